@@ -1,0 +1,13 @@
+cmake_minimum_required(VERSION 3.25)
+file(STRINGS VERSION version)
+project(ballast VERSION ${version} LANGUAGES CXX)
+
+include(cmake/Toolchain.cmake)
+include(GNUInstallDirs)
+
+add_subdirectory(kernels)
+
+if(BALLAST_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

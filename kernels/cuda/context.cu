@@ -1,0 +1,49 @@
+#include <cublasLt.h>
+
+#include "kernels/cuda/context.h"
+
+namespace ballast::kernels::cuda {
+namespace {
+
+// Never launched: its attributes tell which of the built architectures the driver chose.
+__global__ void Marker() {}
+
+}  // namespace
+
+cudaError_t Context::Create(int64_t scratch_allowance, std::unique_ptr<Context>& context) {
+  std::unique_ptr<Context> made(new Context);
+  made->scratch_allowance_ = scratch_allowance;
+
+  int device = 0;
+  BALLAST_CUDA_TRY(cudaGetDevice(&device));
+  BALLAST_CUDA_TRY(
+      cudaDeviceGetAttribute(&made->multiprocessors_, cudaDevAttrMultiProcessorCount, device));
+  BALLAST_CUDA_TRY(cudaDeviceGetAttribute(&made->max_shared_bytes_,
+                                          cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  cudaFuncAttributes marker{};
+  BALLAST_CUDA_TRY(cudaFuncGetAttributes(&marker, Marker));
+  made->architecture_ = marker.ptxVersion;
+
+  // The highest priority, so that repacking a weight on another stream does not delay compute.
+  int least = 0;
+  int greatest = 0;
+  BALLAST_CUDA_TRY(cudaDeviceGetStreamPriorityRange(&least, &greatest));
+  BALLAST_CUDA_TRY(cudaStreamCreateWithPriority(&made->stream_, cudaStreamNonBlocking, greatest));
+
+  constexpr size_t kBytes = kCounters * sizeof(uint32_t);
+  BALLAST_CUDA_TRY(cudaMalloc(&made->counters_, kBytes));
+  BALLAST_CUDA_TRY(cudaMemsetAsync(made->counters_, 0, kBytes, made->stream_));
+  BALLAST_CUDA_TRY(cudaStreamSynchronize(made->stream_));
+  if (cublasLtCreate(&made->blas_) != CUBLAS_STATUS_SUCCESS) return cudaErrorInitializationError;
+
+  context = std::move(made);
+  return cudaSuccess;
+}
+
+Context::~Context() {
+  if (blas_ != nullptr) cublasLtDestroy(blas_);
+  cudaFree(counters_);
+  if (stream_ != nullptr) cudaStreamDestroy(stream_);
+}
+
+}  // namespace ballast::kernels::cuda

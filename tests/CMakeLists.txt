@@ -1,0 +1,14 @@
+find_package(GTest REQUIRED)
+
+# One test program, which ctest runs whole.
+function(ballast_add_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gmock GTest::gtest_main)
+  # Test code is not worth optimizing fully: GoogleTest's macros make that slow.
+  target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
+  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
+  install(TARGETS ${name} COMPONENT tests EXCLUDE_FROM_ALL)
+endfunction()
+
+add_subdirectory(kernels)
