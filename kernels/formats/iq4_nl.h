@@ -1,0 +1,28 @@
+// IQ4_NL: 32 values, scale * level(code). The 4-bit codes are laid out as in Q4_0, and pick one of
+// 16 levels that lie closer together near zero.
+#pragma once
+
+#include "kernels/formats/codebook_tables.h"
+#include "kernels/formats/group.h"
+
+namespace ballast::kernels::formats {
+
+struct IQ4_NL : Format<IQ4_NL> {
+  static constexpr DType kDType = DType::kIQ4_NL;
+
+  struct Block {
+    Half scale;
+    uint8_t codes[16];
+  };
+
+  static BALLAST_HOST_DEVICE Codes Levels(const uint8_t* nibbles) {
+    return Codes::FromNibbles(nibbles).Map([](int code) { return Iq4Level(code); });
+  }
+
+  static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int /*group*/) {
+    return {Levels(block.codes), static_cast<float>(block.scale)};
+  }
+};
+static_assert(kHasDeclaredSize<IQ4_NL>);
+
+}  // namespace ballast::kernels::formats

@@ -1,0 +1,23 @@
+// Q8_1: Q8_0, and the sum of the block's values, which decoding does not use.
+#pragma once
+
+#include "kernels/formats/group.h"
+
+namespace ballast::kernels::formats {
+
+struct Q8_1 : Format<Q8_1> {
+  static constexpr DType kDType = DType::kQ8_1;
+
+  struct Block {
+    Half scale;
+    Half sum;
+    int8_t codes[32];
+  };
+
+  static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int /*group*/) {
+    return {LoadUnaligned<Codes>(block.codes), static_cast<float>(block.scale)};
+  }
+};
+static_assert(kHasDeclaredSize<Q8_1>);
+
+}  // namespace ballast::kernels::formats

@@ -1,0 +1,23 @@
+// TQ2_0: 256 values, scale * (code - 1), with 2-bit codes laid out as in Q2_K.
+#pragma once
+
+#include "kernels/formats/group.h"
+
+namespace ballast::kernels::formats {
+
+struct TQ2_0 : Format<TQ2_0> {
+  static constexpr DType kDType = DType::kTQ2_0;
+
+  struct Block {
+    uint8_t codes[64];
+    Half scale;
+  };
+
+  static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int group) {
+    return {Codes::FromField(block.codes + group / 4 * 32, group % 4 * 2, 2).Minus(1),
+            static_cast<float>(block.scale)};
+  }
+};
+static_assert(kHasDeclaredSize<TQ2_0>);
+
+}  // namespace ballast::kernels::formats
