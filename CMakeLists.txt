@@ -6,6 +6,7 @@ include(cmake/Toolchain.cmake)
 include(GNUInstallDirs)
 
 add_subdirectory(kernels)
+add_subdirectory(engine)
 
 if(BALLAST_TESTS)
   enable_testing()

@@ -12,3 +12,4 @@ function(ballast_add_test name)
 endfunction()
 
 add_subdirectory(kernels)
+add_subdirectory(engine)

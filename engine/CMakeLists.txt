@@ -1,0 +1,21 @@
+find_package(absl REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+if(NOT BALLAST_HAS_CUDA)
+  list(FILTER sources EXCLUDE REGEX "/cuda_[^/]*$")
+endif()
+
+add_library(ballast_engine STATIC ${sources})
+target_link_libraries(ballast_engine
+  PUBLIC ballast_kernels absl::status absl::statusor absl::strings absl::str_format
+  PRIVATE absl::time nlohmann_json::nlohmann_json OpenSSL::Crypto)
+
+if(BALLAST_HAS_CUDA)
+  # Only backends/ sees CUDA, so the rest compiles the same with and without it.
+  target_link_libraries(ballast_engine PRIVATE $<LINK_ONLY:ballast_kernels_cuda>)
+  set_source_files_properties(backends/open.cc backends/cuda_backend.cc PROPERTIES
+    COMPILE_DEFINITIONS BALLAST_HAS_CUDA
+    COMPILE_OPTIONS "-isystem;${CUDAToolkit_INCLUDE_DIRS}")
+endif()

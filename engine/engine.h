@@ -1,0 +1,89 @@
+// Everything that the server does, without the wire. Every call is thread-safe and blocks until it
+// is done; the engine must outlive every call and every buffer that it gave out.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "engine/backend.h"
+#include "engine/device_memory.h"
+#include "engine/host_pool.h"
+#include "engine/request.h"
+#include "engine/run/options.h"
+#include "engine/run/workspace_info.h"
+#include "engine/weights/options.h"
+
+namespace ballast {
+
+class Weights;
+
+struct EngineOptions {
+  WeightsOptions weights;
+  RunOptions run;
+  int64_t max_inflight_bytes = int64_t{8} << 30;  // Host memory for tensors in flight.
+  int max_programs = 1024;                        // Beyond it, the least recently used is dropped.
+  int max_workspaces = 16384;
+  Seconds workspace_idle_timeout{600};
+};
+
+struct DeviceStats {
+  DeviceInfo info;
+  MemoryUsage memory;
+  PoolUsage pool;
+  CacheStats cache;
+  RunStats run;
+  int64_t workspaces = 0;
+};
+
+class Engine {
+ public:
+  // Also opens the store, if there is one.
+  static absl::StatusOr<std::unique_ptr<Engine>> Create(
+      std::vector<std::unique_ptr<Backend>> backends, EngineOptions options);
+  ~Engine();
+
+  Weights& weights();
+  HostPool& host_pool();
+
+  // The program need not be a stored one.
+  absl::StatusOr<Reply> Run(const Request& request);
+
+  // Checks `program` against the weights of `device` (empty: one that has them), stores it, and
+  // returns its outputs.
+  absl::StatusOr<std::vector<NamedValueType>> StoreProgram(std::shared_ptr<const Program> program,
+                                                           std::string_view device);
+  absl::StatusOr<std::shared_ptr<const Program>> FindProgram(std::string_view id);
+
+  // Without a device, on one that has `program`'s weights; `program` may be null.
+  absl::StatusOr<WorkspaceInfo> CreateWorkspace(std::string_view device, const Program* program,
+                                                std::optional<Seconds> idle_timeout);
+  absl::StatusOr<WorkspaceInfo> GetWorkspace(std::string_view id, const Caller& caller);
+  absl::StatusOr<WorkspaceInfo> TruncateWorkspace(std::string_view id,
+                                                  std::optional<int64_t> length,
+                                                  std::span<const std::string> drop_tensors,
+                                                  const Caller& caller);
+  absl::Status DeleteWorkspace(std::string_view id);
+
+  // Computes something known on each device.
+  absl::Status SelfTest();
+
+  // Deletes idle workspaces, and returns Reason::kDeviceFailed if a device is beyond use. Call it
+  // several times a second.
+  absl::Status Maintain();
+
+  std::vector<DeviceStats> Stats();
+
+ private:
+  struct State;
+  explicit Engine(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace ballast

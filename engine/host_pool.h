@@ -1,0 +1,68 @@
+// Host memory for tensors in flight, under one limit. Thread-safe.
+//
+// Buffers of the sizes that matter are the backend's (pinned, for a GPU) and are reused, so that a
+// warm request pays for neither pinning nor page faults. They hold garbage.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+
+#include "engine/backend.h"
+
+namespace ballast {
+
+class HostPool;
+
+// Move-only.
+class HostBuffer {
+ public:
+  HostBuffer() = default;
+
+  std::byte* data() const { return data_.get(); }
+  int64_t size() const { return data_ ? data_.get_deleter().size : 0; }
+  std::span<std::byte> span() const { return {data(), static_cast<size_t>(size())}; }
+
+ private:
+  friend class HostPool;
+  struct Release {
+    HostPool* pool;
+    int64_t size;
+    void operator()(std::byte* data) const;
+  };
+
+  HostBuffer(std::byte* data, Release release) : data_(data, release) {}
+
+  std::unique_ptr<std::byte, Release> data_;
+};
+
+class HostPool {
+ public:
+  HostPool(Backend& backend, int64_t limit_bytes) : backend_(backend), limit_bytes_(limit_bytes) {}
+  ~HostPool();
+  HostPool(const HostPool&) = delete;
+  HostPool& operator=(const HostPool&) = delete;
+
+  // Never waits. RESOURCE_EXHAUSTED over the limit, with Reason::kOverloaded if it could fit later.
+  absl::StatusOr<HostBuffer> Acquire(int64_t bytes);
+
+  int64_t bytes_in_use() const;
+
+ private:
+  friend class HostBuffer;
+
+  absl::StatusOr<std::byte*> Obtain(int64_t bytes);
+  void Return(std::byte* data, int64_t bytes);
+
+  Backend& backend_;
+  const int64_t limit_bytes_;
+  mutable std::mutex mutex_;
+  int64_t bytes_in_use_ = 0;
+  int64_t idle_bytes_ = 0;
+  std::multimap<int64_t, std::byte*> idle_;  // By capacity.
+};
+
+}  // namespace ballast

@@ -1,0 +1,29 @@
+// How each device schedules and runs requests, and what it counts.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "engine/request.h"
+
+namespace ballast {
+
+struct RunOptions {
+  int max_queue = 4096;  // Requests that wait for a device.
+  // The most tokens in a batch. A longer request is cut into slices, if its program allows.
+  int max_batch_tokens = 512;
+  bool batching = true;  // Run waiting requests for the same program together.
+  bool graphs = true;    // Record programs that repeat, and replay them.
+  int max_plans = 256;   // Plans, with their graphs, that a device keeps.
+  // Optional. Called after each batch, while the device waits: be quick.
+  std::function<void(const BatchReport&)> on_batch;
+};
+
+struct RunStats {
+  int64_t queue_depth = 0;
+  int64_t bytes_to_device = 0;
+  int64_t bytes_from_device = 0;
+  int64_t graph_replays = 0;
+};
+
+}  // namespace ballast

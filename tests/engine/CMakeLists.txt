@@ -1,0 +1,2 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+ballast_add_test(engine_tests SOURCES ${sources} LIBRARIES ballast_engine)
