@@ -1,0 +1,36 @@
+// A sub-command's arguments, each of the form --name=value or --name=first,second. The benchmarks
+// depend on the kernels alone, so that they build and run with just the CUDA toolkit.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kernels/dtype.h"
+
+namespace ballast::bench {
+
+// These throw std::runtime_error for what they cannot read.
+int64_t ParsePositive(std::string_view text);
+DType ParseDType(std::string_view text);
+std::vector<std::string> Split(std::string_view text, char separator);
+
+class Flags {
+ public:
+  explicit Flags(std::span<char* const> arguments);
+
+  // A flag's value, or `otherwise` if it was not given.
+  std::string Take(const std::string& name, std::string_view otherwise);
+  std::vector<std::string> TakeList(const std::string& name, std::string_view otherwise);
+
+  // Throws if a flag was given that nothing took.
+  void RejectUnknown() const;
+
+ private:
+  std::map<std::string, std::string> values_;
+};
+
+}  // namespace ballast::bench

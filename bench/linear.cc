@@ -1,0 +1,260 @@
+// ballast_bench linear: y = x W^T, by format, shape and number of tokens.
+#include <cinttypes>
+#include <cstdio>
+#include <random>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "bench/commands.h"
+#include "bench/timing.h"
+#include "kernels/float16.h"
+#include "kernels/formats/random_weights.h"
+
+#ifdef BALLAST_HAS_CUDA
+#include "kernels/cuda/packing.h"
+#endif
+
+namespace ballast::bench {
+namespace {
+
+using kernels::Linear;
+using kernels::Matrix;
+
+constexpr char kFormats[] =
+    "q4_0,q4_1,q5_0,q5_1,q8_0,q8_1,q2_k,q3_k,q4_k,q5_k,q6_k,q8_k,iq4_nl,iq4_xs,mxfp4";
+constexpr char kShapes[] = "4096x4096,14336x4096,4096x14336";
+constexpr char kTokens[] = "1,2,4,8,16,32,64,128,512,2048";
+constexpr float kWeightPeak = 0.1F;
+
+struct Shape {
+  int64_t n;
+  int64_t k;
+};
+
+Shape ParseShape(const std::string& text) {
+  const std::vector<std::string> sides = Split(text, 'x');
+  if (sides.size() != 2) throw std::runtime_error("'" + text + "' is not a shape like 4096x14336");
+  return {ParsePositive(sides[0]), ParsePositive(sides[1])};
+}
+
+// `count` values of `dtype`: a prime number of fresh blocks from `draw`, over and over. Drawing
+// them all would take longer than the benchmark, and with a prime period no two rows are alike.
+template <class Draw>
+std::vector<uint8_t> Repeated(DType dtype, int64_t count, Draw draw) {
+  constexpr int64_t kPeriodBlocks = 65521;
+  const std::vector<uint8_t> period = draw(kPeriodBlocks * Info(dtype).block_values);
+  const auto size = static_cast<size_t>(ByteSize(dtype, count));
+  std::vector<uint8_t> bytes;
+  bytes.reserve(size + period.size());
+  while (bytes.size() < size) bytes.insert(bytes.end(), period.begin(), period.end());
+  bytes.resize(size);
+  return bytes;
+}
+
+// Normal deviates, on the host and on the device.
+struct Activations {
+  Activations(const Device& device, DType dtype, int64_t count)
+      : dtype(dtype),
+        host(Repeated(dtype, count,
+                      [&](int64_t values) {
+                        std::mt19937_64 random(1);
+                        std::normal_distribution<float> normal;
+                        std::vector<uint8_t> bytes(ByteSize(dtype, values));
+                        for (int64_t i = 0; i < values; ++i) {
+                          StoreFloat(bytes.data(), dtype, i, normal(random));
+                        }
+                        return bytes;
+                      })),
+        buffer(device.Upload(host)) {}
+
+  DType dtype;
+  std::vector<uint8_t> host;
+  Buffer buffer;
+};
+
+// Copies of one matrix, stored as the weight cache stores it.
+class ResidentCopies {
+ public:
+  ResidentCopies(const Device& device, DType dtype, Shape shape, const uint8_t* file)
+      : matrix_{nullptr, dtype, shape.n, shape.k} {
+    const int64_t file_bytes = ByteSize(dtype, shape.n * shape.k);
+    buffer_ = device.Allocate(file_bytes);
+    device.Copy(buffer_.get(), file, file_bytes);
+    const int64_t bytes = Repack(device, file_bytes);
+
+    pitch_ = RoundUp(bytes, kernels::kAlignment);
+    count_ = device.ColdCopies(bytes);
+    if (count_ == 1) return;
+    Buffer all = device.Allocate(count_ * pitch_);
+    device.Copy(all.get(), buffer_.get(), bytes);
+    for (int64_t done = 1; done < count_; done *= 2) {
+      device.Copy(all.get() + done * pitch_, all.get(), std::min(done, count_ - done) * pitch_);
+    }
+    buffer_ = std::move(all);
+  }
+
+  // `op` on each copy.
+  std::vector<Linear> Rotate(Linear op) const {
+    std::vector<Linear> ops;
+    op.weight = matrix_;
+    for (int64_t i = 0; i < count_; ++i) {
+      op.weight.data = buffer_.get() + i * pitch_;
+      ops.push_back(op);
+    }
+    return ops;
+  }
+
+ private:
+  // Turns the file's bytes in `buffer_` into the device's layout, and returns its size.
+  int64_t Repack([[maybe_unused]] const Device& device, int64_t file_bytes) {
+#ifdef BALLAST_HAS_CUDA
+    const auto layout = kernels::cuda::LayoutOf(matrix_.dtype, matrix_.rows, matrix_.columns);
+    if (device.on_gpu() && layout.repacked) {
+      Buffer packed = device.Allocate(layout.bytes);
+      matrix_.data = packed.get();
+      Check(kernels::cuda::Pack(matrix_, 0, file_bytes, buffer_.get(), nullptr));
+      Check(cudaDeviceSynchronize());
+      buffer_ = std::move(packed);
+      return layout.bytes;
+    }
+#endif
+    return file_bytes;
+  }
+
+  Matrix matrix_;
+  Buffer buffer_{nullptr, nullptr};
+  int64_t pitch_ = 0;
+  int64_t count_ = 0;
+};
+
+// Up to `samples` indices below `count`, the first and the last among them.
+std::vector<int64_t> Spread(int64_t count, int64_t samples) {
+  samples = std::min(samples, count);
+  std::vector<int64_t> indices = {0};
+  for (int64_t i = 1; i < samples; ++i) indices.push_back(i * (count - 1) / (samples - 1));
+  return indices;
+}
+
+// Compares a sample of op.y with float64, and returns the worst token's NMSE.
+double SampledError(const Device& device, const Linear& op, const uint8_t* file,
+                    const Activations& x) {
+  const int64_t k = op.weight.columns;
+  const std::vector<int64_t> rows = Spread(op.n, 67);
+  std::vector<float> weights(rows.size() * k);
+  for (size_t i = 0; i < rows.size(); ++i) {
+    kernels::cpu::Decode(op.weight.dtype, file + ByteSize(op.weight.dtype, rows[i] * k), k,
+                         &weights[i * k]);
+  }
+
+  double worst = 0;
+  std::vector<float> input(k);
+  std::vector<uint8_t> output(ByteSize(op.y.dtype, op.n));
+  for (const int64_t token : Spread(op.m, 4)) {
+    kernels::cpu::Decode(x.dtype, &x.host[ByteSize(x.dtype, token * k)], k, input.data());
+    device.Copy(output.data(), static_cast<uint8_t*>(op.y.data) + token * output.size(),
+                std::ssize(output));
+    double error = 0;
+    double energy = 0;
+    for (size_t i = 0; i < rows.size(); ++i) {
+      double want = 0;
+      for (int64_t j = 0; j < k; ++j) want += double{weights[i * k + j]} * input[j];
+      const double difference = LoadFloat(output.data(), op.y.dtype, rows[i]) - want;
+      error += difference * difference;
+      energy += want * want;
+    }
+    if (std::isnan(error)) return error;
+    worst = std::max(worst, error / energy);
+  }
+  return worst;
+}
+
+double ContractBound(const Linear& op) {
+  const double bound = op.weight.dtype == DType::kF32 ? 1e-9 : 1e-5;
+  if (op.y.dtype == DType::kF16) return bound + 2e-7;
+  return op.y.dtype == DType::kBF16 ? bound + 1e-5 : bound;
+}
+
+void CheckAndTime(Device& device, const ResidentCopies& copies, Shape shape, int64_t m,
+                  const uint8_t* file, const Activations& x) {
+  const Buffer y = device.Allocate(ByteSize(x.dtype, m * shape.n));
+  const std::vector<Linear> ops = copies.Rotate(
+      {.x = {x.buffer.get(), x.dtype}, .m = m, .n = shape.n, .y = {y.get(), x.dtype}});
+  const Linear& op = ops.back();
+  const std::string name = std::string(Info(op.weight.dtype).name) + "\t" +
+                           std::to_string(shape.n) + "\t" + std::to_string(shape.k) + "\t" +
+                           std::to_string(m);
+  device.Run(op);
+  const double nmse = SampledError(device, op, file, x);
+  if (!(nmse <= ContractBound(op))) {
+    throw std::runtime_error(name + " is wrong: NMSE " + std::to_string(nmse));
+  }
+
+  const double microseconds = device.Time(ops);
+  std::printf("%s\t%.2f\t", name.c_str(), microseconds);
+  if (device.on_gpu()) {
+    const double floor =
+        Device::FloorMicroseconds(static_cast<double>(ByteSize(op.weight.dtype, shape.n * shape.k)),
+                                  2 * static_cast<double>(m * shape.n * shape.k));
+    std::printf("%.2f", floor / microseconds);
+  }
+  std::printf("\t%.1e\n", nmse);
+  std::fflush(stdout);
+}
+
+DType ParseFormat(const std::string& name, const std::vector<Shape>& shapes) {
+  const DType dtype = ParseDType(name);
+  if (!IsWeightFormat(dtype)) throw std::runtime_error(name + " is not a weight format");
+  for (const Shape& shape : shapes) {
+    if (shape.k % Info(dtype).block_values != 0) {
+      throw std::runtime_error("k = " + std::to_string(shape.k) + " is not whole " + name +
+                               " blocks of " + std::to_string(Info(dtype).block_values));
+    }
+  }
+  return dtype;
+}
+
+}  // namespace
+
+void BenchLinear(Flags& flags) {
+  Device device;
+  // The CPU would take hours over the whole table.
+  const bool all = device.on_gpu();
+  std::vector<Shape> shapes;
+  for (const std::string& text : flags.TakeList("shapes", all ? kShapes : "4096x4096")) {
+    shapes.push_back(ParseShape(text));
+  }
+  std::vector<int64_t> tokens;
+  for (const std::string& text : flags.TakeList("m", all ? kTokens : "1,4,16")) {
+    tokens.push_back(ParsePositive(text));
+  }
+  std::vector<DType> formats;
+  for (const std::string& name : flags.TakeList("formats", kFormats)) {
+    formats.push_back(ParseFormat(name, shapes));
+  }
+  const DType activations = ParseDType(flags.Take("activations", "f32"));
+  if (!IsFloat(activations)) throw std::runtime_error("activations are f32, f16 or bf16");
+  flags.RejectUnknown();
+
+  int64_t most_columns = 0;
+  int64_t most_values = 0;
+  for (const Shape& shape : shapes) {
+    most_columns = std::max(most_columns, shape.k);
+    most_values = std::max(most_values, shape.n * shape.k);
+  }
+  const Activations x(device, activations, std::ranges::max(tokens) * most_columns);
+
+  std::printf("format\tn\tk\tm\tmicroseconds\tshare_of_h200_floor\tnmse\n");
+  for (const DType format : formats) {
+    const std::vector<uint8_t> file = Repeated(format, most_values, [&](int64_t values) {
+      std::mt19937_64 random(2);
+      return kernels::formats::RandomWeights(format, values, random, kWeightPeak);
+    });
+    for (const Shape& shape : shapes) {
+      const ResidentCopies copies(device, format, shape, file.data());
+      for (const int64_t m : tokens) CheckAndTime(device, copies, shape, m, file.data(), x);
+    }
+  }
+}
+
+}  // namespace ballast::bench
