@@ -13,7 +13,8 @@ add_library(ballast_kernels STATIC ${cpu_sources})
 target_include_directories(ballast_kernels PUBLIC ${BALLAST_ROOT})
 target_link_libraries(ballast_kernels PUBLIC Threads::Threads)
 if(NOT BALLAST_SANITIZE)
-  set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS "-O3;-fno-math-errno")
+  set_source_files_properties(${cpu_sources} PROPERTIES COMPILE_OPTIONS
+    "-O3;-fno-math-errno;-fno-trapping-math;-ffp-contract=fast")
 endif()
 
 if(BALLAST_HAS_CUDA)

@@ -1,0 +1,76 @@
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/cpu/convert.h"
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/simd.h"
+#include "kernels/functions.h"
+
+namespace ballast::kernels::cpu {
+namespace {
+
+// The values of `operand` for elements [start, start + count) of the output.
+const float* ViewOperand(const Elementwise& op, const Elementwise::Operand& operand, int64_t start,
+                         int64_t count, float* buffer) {
+  const In& array = operand.array;
+  if (array.data == nullptr) {
+    std::fill_n(buffer, count, operand.scalar);
+    return buffer;
+  }
+  const int64_t columns = op.shape[op.rank - 1];
+  const int64_t stride = operand.strides[op.rank - 1];
+  for (int64_t done = 0; done < count;) {
+    const int64_t run = std::min(count - done, columns - (start + done) % columns);
+    const int64_t offset = OperandOffset(op, operand, start + done);
+    if (stride == 1 && run == count) return ViewFloats(array, offset, count, buffer);
+    if (stride == 1) {
+      LoadFloats(array, offset, run, buffer + done);
+    } else if (stride == 0) {
+      std::fill_n(buffer + done, run, LoadFloat(array.data, array.dtype, offset));
+    } else {
+      for (int64_t i = 0; i < run; ++i) {
+        buffer[done + i] = LoadFloat(array.data, array.dtype, offset + i * stride);
+      }
+    }
+    done += run;
+  }
+  return buffer;
+}
+
+void ComputePiece(const Elementwise& op, int64_t start, int64_t count) {
+  float a_buffer[kPiece];
+  float b_buffer[kPiece];
+  float results[kPiece];
+  const float* a = ViewOperand(op, op.a, start, count, a_buffer);
+  const float* b = IsBinary(op.function) ? ViewOperand(op, op.b, start, count, b_buffer) : a;
+  WithFunction(op.function, [&]<class Constant>(Constant) {
+    Vectorized([a, b, count, out = +results] {
+      for (int64_t i = 0; i < count; ++i) out[i] = Apply<Constant::value>(a[i], b[i]);
+    });
+  });
+  StoreFloats(results, count, op.out, start);
+}
+
+}  // namespace
+
+void Run(const Elementwise& op, ThreadPool& pool) {
+  pool.ParallelFor(ElementCount(op), GrainFor(1), [&](int64_t begin, int64_t end) {
+    if (IsIntegerCast(op)) {
+      for (int64_t i = begin; i < end; ++i) CastElement(op, i);
+    } else {
+      for (int64_t i = begin; i < end; i += kPiece) ComputePiece(op, i, std::min(kPiece, end - i));
+    }
+  });
+}
+
+void Run(const Copy& op, ThreadPool& pool) {
+  if (op.row_bytes == 0) return;
+  pool.ParallelFor(op.rows, GrainFor(op.row_bytes / 4), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      std::memcpy(static_cast<uint8_t*>(op.target) + row * op.target_pitch,
+                  static_cast<const uint8_t*>(op.source) + row * op.source_pitch, op.row_bytes);
+    }
+  });
+}
+
+}  // namespace ballast::kernels::cpu

@@ -1,0 +1,180 @@
+// The mathematics of norms, softmax, RoPE, pooling and top-k that does not depend on how a device
+// shares out the work.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <numbers>
+
+#include "kernels/common.h"
+#include "kernels/float16.h"
+#include "kernels/functions.h"
+#include "kernels/ops.h"
+
+namespace ballast::kernels {
+
+BALLAST_HOST_DEVICE float LoadOr(const In& array, int64_t index, float absent) {
+  return array.data != nullptr ? LoadFloat(array.data, array.dtype, index) : absent;
+}
+
+// What a row is multiplied by, given the sum of its squares (about its mean, for a layer norm).
+template <class Real>
+BALLAST_HOST_DEVICE Real NormFactor(const Normalize& op, Real squares) {
+  if (op.norm != Norm::kL2)
+    return 1 / std::sqrt(squares / static_cast<Real>(op.columns) + op.epsilon);
+  const Real length = std::sqrt(squares);
+  return 1 / (length < op.epsilon ? op.epsilon : length);
+}
+
+// A channel's batch norm, as (x - mean) * factor + bias. No float's square overflows a double.
+struct ChannelNorm {
+  double mean;
+  double factor;
+  double bias;
+
+  BALLAST_HOST_DEVICE float operator()(float x) const {
+    return static_cast<float>((x - mean) * factor + bias);
+  }
+};
+
+// Sums of a channel's values less its first. That keeps the variance from cancelling when the mean
+// is large, and takes one pass.
+struct ShiftedSums {
+  double values = 0;
+  double squares = 0;
+
+  BALLAST_HOST_DEVICE void Add(float x, float first) {
+    const double difference = static_cast<double>(x) - first;
+    values += difference;
+    squares += difference * difference;
+  }
+
+  BALLAST_HOST_DEVICE ShiftedSums operator+(const ShiftedSums& other) const {
+    return {values + other.values, squares + other.squares};
+  }
+};
+
+BALLAST_HOST_DEVICE float FirstOfChannel(const BatchNormalize& op, int64_t channel) {
+  return LoadFloat(op.x.data, op.x.dtype, channel * op.inner);
+}
+
+// `sums` is ignored if the op has statistics of its own.
+BALLAST_HOST_DEVICE ChannelNorm NormOfChannel(const BatchNormalize& op, int64_t channel,
+                                              const ShiftedSums& sums) {
+  double mean = LoadOr(op.mean, channel, 0);
+  double variance = LoadOr(op.variance, channel, 0);
+  if (op.mean.data == nullptr) {
+    const auto count = static_cast<double>(op.outer * op.inner);
+    const double shift = sums.values / count;
+    mean = FirstOfChannel(op, channel) + shift;
+    variance = sums.squares / count - shift * shift;
+  }
+  return {mean, LoadOr(op.weight, channel, 1) / std::sqrt(variance + op.epsilon),
+          LoadOr(op.bias, channel, 0)};
+}
+
+// The terms of softmax(scale * x). The peak is subtracted before scaling, where it is exact.
+class SoftmaxTerms {
+ public:
+  BALLAST_HOST_DEVICE explicit SoftmaxTerms(float scale)
+      : sign_(scale < 0 ? -1 : 1), magnitude_(fabsf(scale)) {}
+
+  // A row's peak is its largest logit that is not NaN.
+  BALLAST_HOST_DEVICE float Logit(float x) const { return sign_ * x; }
+
+  BALLAST_HOST_DEVICE float Term(float x, float peak) const {
+    return Logit(x) == -kInfinity ? 0 : Decay((Logit(x) - peak) * magnitude_);
+  }
+
+  static BALLAST_HOST_DEVICE float Factor(float sum) { return sum == 0 ? 0 : 1 / sum; }
+
+ private:
+  float sign_;
+  float magnitude_;
+};
+
+// RoPE's angles, in whole turns and float64: at position 100,000 a float is off by 0.004 radians.
+class RopeAngles {
+ public:
+  explicit RopeAngles(const Rope& op)
+      : first_(op.frequency_scale / (2 * std::numbers::pi)),
+        log2_ratio_(-2 * std::log2(op.base) / static_cast<double>(op.rotary_size)) {}
+
+  // Turns for each step of position, before the pair's factor divides it.
+  BALLAST_HOST_DEVICE double Frequency(int64_t pair) const {
+    return first_ * std::exp2(log2_ratio_ * static_cast<double>(pair));
+  }
+
+ private:
+  double first_;
+  double log2_ratio_;
+};
+
+class Rotation {
+ public:
+  Rotation() = default;
+
+  BALLAST_HOST_DEVICE explicit Rotation(double turns) {
+    const double fraction = turns - std::rint(turns);
+#ifdef __CUDA_ARCH__
+    sincospif(static_cast<float>(2 * fraction), &sine_, &cosine_);
+#else
+    const auto radians = static_cast<float>(2 * std::numbers::pi * fraction);
+    sine_ = std::sin(radians);
+    cosine_ = std::cos(radians);
+#endif
+  }
+
+  BALLAST_HOST_DEVICE float First(float a, float b) const { return a * cosine_ - b * sine_; }
+  BALLAST_HOST_DEVICE float Second(float a, float b) const { return a * sine_ + b * cosine_; }
+
+ private:
+  float sine_;
+  float cosine_;
+};
+
+// Two columns of a head.
+struct Pair {
+  int64_t first;
+  int64_t second;
+};
+
+BALLAST_HOST_DEVICE Pair RotatedPair(const Rope& op, int64_t pair) {
+  return op.split_halves ? Pair{pair, pair + op.rotary_size / 2} : Pair{2 * pair, 2 * pair + 1};
+}
+
+struct RowRange {
+  int64_t begin;
+  int64_t end;
+
+  BALLAST_HOST_DEVICE float Mean(double sum) const {
+    return begin < end ? static_cast<float>(sum / static_cast<double>(end - begin)) : 0;
+  }
+};
+
+// Every pooling is the mean of some of a sequence's rows.
+BALLAST_HOST_DEVICE RowRange PooledRows(const Pool& op, int64_t sequence) {
+  const RowRange all = {op.starts[sequence], op.starts[sequence + 1]};
+  if (op.pooling == Pooling::kMean || all.begin == all.end) return all;
+  return op.pooling == Pooling::kFirst ? RowRange{all.begin, all.begin + 1}
+                                       : RowRange{all.end - 1, all.end};
+}
+
+// A value and its column as one integer, larger for the one that top-k puts first. Never zero.
+BALLAST_HOST_DEVICE uint64_t Rank(float value, uint32_t column) {
+  const auto bits = std::bit_cast<uint32_t>(value + 0.0F);  // The sum makes -0 equal to 0.
+  const uint32_t ordered = bits >> 31 != 0 ? ~bits : bits | 1U << 31;
+  return uint64_t{std::isnan(value) ? ~0U : ordered} << 32 | ~column;
+}
+
+// Writes the `place`-th result of `row`.
+BALLAST_HOST_DEVICE void StoreRanked(const TopK& op, int64_t row, int place, uint64_t rank) {
+  const auto column = static_cast<int32_t>(~rank);
+  op.indices[row * op.k + place] = column;
+  if (op.values.data == nullptr) return;
+  StoreFloat(op.values.data, op.values.dtype, row * op.k + place,
+             LoadFloat(op.x.data, op.x.dtype, row * op.columns + column));
+}
+
+}  // namespace ballast::kernels
