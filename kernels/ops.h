@@ -188,6 +188,8 @@ struct TopK {
 
 inline constexpr int kPageTokens = 64;
 inline constexpr int kMaxHeadSize = 576;
+// A sequence's keys, and its queries times heads / kv_heads, are fewer than this.
+inline constexpr int64_t kMaxSequenceRows = int64_t{1} << 30;
 
 // One layer's keys and values for a batch of sequences. A page holds kPageTokens tokens of every
 // layer of one sequence; this layer's are at two offsets into it. Each takes
@@ -224,6 +226,7 @@ struct AppendToCache {
 //
 // Dense and packed q, k and v have one type. Paged q has any, and may be rounded to the cache's.
 // Sequences may be empty. Rows of q past the last sequence are padding: their output is unwritten.
+// When paged, the starts and the page table are read early: the op just before must not write them.
 struct Attention {
   enum class Layout : uint8_t { kDense, kPacked, kPaged };
   Layout layout = Layout::kDense;

@@ -1,0 +1,240 @@
+// Attention and its cache on the host.
+//
+// A task takes a tile of a HeadGroup's rows through the keys, a page at a time, keeping a running
+// softmax. A page holds keys as [KV head][value][token] and values as [KV head][token][value], so
+// that both products run along rows and need no horizontal sums.
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "kernels/attention_math.h"
+#include "kernels/cpu/convert.h"
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/simd.h"
+#include "kernels/functions.h"
+
+namespace ballast::kernels::cpu {
+namespace {
+
+constexpr int kTileRows = 32;
+constexpr int kStripRows = 4;  // A strip of sums stays in registers.
+constexpr int kStripColumns = 2 * kLanes;
+static_assert(kMaxHeadSize % kStripColumns == 0 && kPageTokens % kStripColumns == 0);
+
+int64_t HeadOffset(int kv_head, int size) { return int64_t{kv_head} * kPageTokens * size; }
+
+// c[kRows, columns] += a[kRows, depth] b[depth, columns], for whole strips of columns.
+template <int kRows>
+void MultiplyRows(const float* a, int a_pitch, const float* b, int depth, int columns, float* c) {
+  for (int column = 0; column < columns; column += kStripColumns) {
+    Floats left[kRows] = {};
+    Floats right[kRows] = {};
+    for (int i = 0; i < depth; ++i) {
+      const Floats b_left = LoadLanes(b + i * columns + column);
+      const Floats b_right = LoadLanes(b + i * columns + column + kLanes);
+      for (int row = 0; row < kRows; ++row) {
+        left[row] += a[row * a_pitch + i] * b_left;
+        right[row] += a[row * a_pitch + i] * b_right;
+      }
+    }
+    for (int row = 0; row < kRows; ++row) {
+      float* strip = c + row * columns + column;
+      StoreLanes(strip, LoadLanes(strip) + left[row]);
+      StoreLanes(strip + kLanes, LoadLanes(strip + kLanes) + right[row]);
+    }
+  }
+}
+
+template <int kRows = kStripRows>
+void Multiply(const float* a, int a_pitch, int rows, const float* b, int depth, int columns,
+              float* c) {
+  for (; rows >= kRows; rows -= kRows, a += kRows * a_pitch, c += kRows * columns) {
+    Vectorized([=] { MultiplyRows<kRows>(a, a_pitch, b, depth, columns, c); });
+  }
+  if constexpr (kRows > 1) Multiply<kRows - 1>(a, a_pitch, rows, b, depth, columns, c);
+}
+
+// Lives on its thread's stack, so that no task allocates.
+class Tile {
+ public:
+  Tile(const Attention& op, const HeadGroup& group, int first_row)
+      : op_(op),
+        group_(group),
+        first_row_(first_row),
+        rows_(std::min(kTileRows, group.rows() - first_row)),
+        sum_pitch_(RoundUp(op.value_size, kStripColumns)) {}
+
+  void Solve() {
+    for (int row = 0; row < rows_; ++row) {
+      LoadFloats(op_.q, group_.QueryRow(first_row_ + row) * op_.head_size, op_.head_size,
+                 &queries_[row * op_.head_size]);
+      largest_[row] = -kInfinity;
+      totals_[row] = 0;
+    }
+    std::fill_n(sums_, rows_ * sum_pitch_, 0.0F);
+
+    const KeyRange range = group_.VisibleToAny(first_row_, rows_);
+    for (int key = range.begin; key < range.end; key += kPageTokens) {
+      const int count = std::min(kPageTokens, range.end - key);
+      std::fill_n(scores_, rows_ * kPageTokens, 0.0F);
+      Multiply(queries_, op_.head_size, rows_, Keys(key, count), op_.head_size, kPageTokens,
+               scores_);
+      for (int row = 0; row < rows_; ++row) Weigh(row, key);
+      Multiply(scores_, kPageTokens, rows_, Values(key, count), count, sum_pitch_, sums_);
+    }
+
+    for (int row = 0; row < rows_; ++row) {
+      ScaleSums(row, Normalizer(totals_[row]));
+      StoreFloats(&sums_[row * sum_pitch_], op_.value_size, op_.out,
+                  group_.QueryRow(first_row_ + row) * op_.value_size);
+    }
+  }
+
+ private:
+  bool Paged() const { return op_.layout == Attention::Layout::kPaged; }
+
+  In InPage(int key, int64_t offset) const { return {group_.Page(key) + offset, op_.cache.dtype}; }
+
+  // [head_size, kPageTokens]. The scores of the columns from `count` on are never used.
+  const float* Keys(int first, int count) {
+    const int size = op_.head_size;
+    if (Paged()) {
+      return ViewFloats(InPage(first, op_.cache.key_offset), HeadOffset(group_.kv_head(), size),
+                        int64_t{size} * kPageTokens, panel_);
+    }
+    if (count < kPageTokens) std::fill_n(panel_, size * kPageTokens, 0.0F);
+    for (int key = 0; key < count; ++key) {
+      float buffer[kMaxHeadSize];
+      const float* row = ViewFloats(op_.k, group_.KeyRow(first + key) * size, size, buffer);
+      for (int i = 0; i < size; ++i) panel_[i * kPageTokens + key] = row[i];
+    }
+    return panel_;
+  }
+
+  // [count, sum_pitch_].
+  const float* Values(int first, int count) {
+    const int size = op_.value_size;
+    const In source = Paged() ? InPage(first, op_.cache.value_offset) : op_.v;
+    const auto start = [&](int key) {
+      return Paged() ? HeadOffset(group_.kv_head(), size) + int64_t{key} * size
+                     : group_.KeyRow(first + key) * size;
+    };
+    if (size == sum_pitch_ && op_.layout != Attention::Layout::kPacked) {
+      return ViewFloats(source, start(0), int64_t{count} * size, panel_);
+    }
+    for (int key = 0; key < count; ++key) {
+      float* row = &panel_[key * sum_pitch_];
+      LoadFloats(source, start(key), size, row);
+      std::fill(row + size, row + sum_pitch_, 0.0F);
+    }
+    return panel_;
+  }
+
+  // Turns a row's products into weights, relative to its largest score so far.
+  void Weigh(int row, int first_key) {
+    float* scores = &scores_[row * kPageTokens];
+    const KeyRange visible = group_.VisibleTo(first_row_ + row);
+    const int begin = std::clamp(visible.begin - first_key, 0, kPageTokens);
+    const int end = std::clamp(visible.end - first_key, begin, kPageTokens);
+    std::fill(scores, scores + begin, -kInfinity);
+    std::fill(scores + end, scores + kPageTokens, -kInfinity);
+    float scale = op_.scale;
+    if (AdjustsScores(op_)) {
+      const int64_t mask_offset = group_.MaskOffset(first_row_ + row);
+      for (int i = begin; i < end; ++i) {
+        scores[i] = AdjustScore(op_, scores[i], mask_offset, first_key + i);
+      }
+      scale = 1;
+    }
+
+    Vectorized([&, scores, scale] {
+      const auto score = [=](int64_t i) { return scores[i]; };
+      const float largest = std::max(largest_[row], Max(kPageTokens, score));
+      const float pivot = Pivot(largest);
+      if (largest > largest_[row]) {
+        const float decay = Weight((largest_[row] - pivot) * scale);
+        ScaleSums(row, decay);
+        totals_[row] *= decay;
+        largest_[row] = largest;
+      }
+      for (int i = 0; i < kPageTokens; ++i) scores[i] = Weight((scores[i] - pivot) * scale);
+      totals_[row] += Sum(kPageTokens, score);
+    });
+  }
+
+  // Weights too small to matter become zero: arithmetic on subnormals is many times slower.
+  static float Weight(float exponent) {
+    constexpr float kLeastExponent = -64;
+    return Exp(exponent < kLeastExponent ? -kInfinity : exponent);
+  }
+
+  void ScaleSums(int row, float factor) {
+    float* sums = &sums_[row * sum_pitch_];
+    for (int i = 0; i < sum_pitch_; ++i) sums[i] *= factor;
+  }
+
+  const Attention& op_;
+  const HeadGroup group_;
+  const int first_row_;
+  const int rows_;
+  const int sum_pitch_;
+
+  alignas(64) float queries_[kTileRows * kMaxHeadSize];
+  alignas(64) float panel_[kPageTokens * kMaxHeadSize];
+  alignas(64) float scores_[kTileRows * kPageTokens];
+  alignas(64) float sums_[kTileRows * kMaxHeadSize];
+  float largest_[kTileRows];
+  float totals_[kTileRows];
+};
+
+void AppendToken(const AppendToCache& op, int64_t token) {
+  const int sequence = op.token_sequences[token];
+  if (sequence < 0) return;
+  const PagedCache& cache = op.cache;
+  const int position = op.positions[token];
+  const int slot = position % kPageTokens;
+  auto* page = static_cast<uint8_t*>(
+      cache.pages[sequence * cache.pages_per_sequence + position / kPageTokens]);
+  for (int head = 0; head < op.kv_heads; ++head) {
+    const int64_t row = token * op.kv_heads + head;
+    float buffer[kMaxHeadSize];
+    const float* key = ViewFloats(op.k, row * op.head_size, op.head_size, buffer);
+    for (int64_t i = 0; i < op.head_size; ++i) {
+      StoreFloat(page + cache.key_offset, cache.dtype,
+                 HeadOffset(head, op.head_size) + i * kPageTokens + slot, key[i]);
+    }
+    StoreFloats(ViewFloats(op.v, row * op.value_size, op.value_size, buffer), op.value_size,
+                {page + cache.value_offset, cache.dtype},
+                HeadOffset(head, op.value_size) + int64_t{slot} * op.value_size);
+  }
+}
+
+}  // namespace
+
+void Run(const AppendToCache& op, ThreadPool& pool) {
+  // A page's tokens share cache lines, so they are better left to one thread.
+  pool.ParallelFor(op.tokens, kPageTokens, [&](int64_t begin, int64_t end) {
+    for (int64_t token = begin; token < end; ++token) AppendToken(op, token);
+  });
+}
+
+void Run(const Attention& op, ThreadPool& pool) {
+  if (op.sequences == 0 || op.heads == 0 || op.value_size == 0) return;
+  std::vector<int64_t> first_tasks = {0};
+  for (int sequence = 0; sequence < op.sequences; ++sequence) {
+    const int64_t tiles = CeilDiv(HeadGroup(op, sequence, 0).rows(), kTileRows);
+    first_tasks.push_back(first_tasks.back() + tiles * op.kv_heads);
+  }
+  const int64_t grain = GrainFor(op.keys * (op.head_size + op.value_size));
+  pool.ParallelFor(first_tasks.back(), grain, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const auto first = std::ranges::upper_bound(first_tasks, task) - 1;
+      const int64_t tiles = (first[1] - first[0]) / op.kv_heads;
+      const HeadGroup group(op, static_cast<int>(first - first_tasks.begin()),
+                            static_cast<int>((task - *first) / tiles));
+      Tile(op, group, static_cast<int>((task - *first) % tiles) * kTileRows).Solve();
+    }
+  });
+}
+
+}  // namespace ballast::kernels::cpu
