@@ -42,6 +42,40 @@ BALLAST_DEVICE uint32_t Permute(uint32_t low, uint32_t high, uint32_t selector) 
   return result;
 }
 
+// ---- Floats ----
+
+// 2^x within 2 ulp. A result too small to be normal is zero.
+BALLAST_DEVICE float Exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// Two values rounded to T = Half or BFloat16, in one word.
+template <class T>
+BALLAST_DEVICE uint32_t RoundPair(float low, float high) {
+  uint32_t result;
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
+  }
+  return result;
+}
+
+// ---- Meeting other blocks ----
+
+// True for the last of `arrivals` callers, which leaves the counter at zero again. What each had
+// written, or had seen written, is visible to that one.
+BALLAST_DEVICE bool ArriveLast(uint32_t* counter, uint32_t arrivals) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(arrivals - 1)
+               : "memory");
+  return before == arrivals - 1;
+}
+
 // ---- Warp-wide matrix products ----
 
 // d[16 x 8] += a[16 x 16] b[16 x 8], for T = Half or BFloat16.
@@ -167,6 +201,16 @@ BALLAST_DEVICE void CopyBulk(uint32_t target, const void* source, uint32_t bytes
           "r"(target),
       "l"(source), "r"(bytes), "r"(barrier)
       : "memory");
+}
+
+// Arrives once this thread's CopyAsync() calls so far have landed.
+BALLAST_DEVICE void ArriveAfterCopies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// One thread asks for `bytes` to be brought into L2. Address and size are multiples of 16.
+BALLAST_DEVICE void PrefetchBulk(const void* source, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
 }
 
 // ---- Warpgroup-wide matrix products: BALLAST_HAS_WGMMA ----
