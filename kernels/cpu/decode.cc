@@ -3,40 +3,22 @@
 
 #include "kernels/cpu/convert.h"
 #include "kernels/cpu/cpu.h"
+#include "kernels/cpu/groups.h"
 #include "kernels/cpu/simd.h"
-#include "kernels/formats/formats.h"
 #include "kernels/functions.h"
 
 namespace ballast::kernels::cpu {
 namespace {
 
-using formats::kGroupSize;
-
 // Format::Decode, an octet at a time.
-template <class Isa>
-void Expand(const formats::Group& group, float* out) {
-  for (int j = 0; j < 4; ++j) {
-    Floats codes = {};
-    Isa::Widen(group.codes.octets[j], codes);
-    StoreLanes(out + kLanes * j, codes * group.scale.of[j / 2] + group.offset.of[j / 2]);
-  }
-}
-
 template <class F, class Isa>
-void DecodeBlocks(const typename F::Block* __restrict blocks, int64_t count,
-                  float* __restrict out) {
+void DecodeBlocks(const typename F::Block* blocks, int64_t count, float* out) {
   for (int64_t i = 0; i < count; ++i) {
-    if constexpr (std::is_same_v<Isa, Portable>) {
-#pragma GCC unroll 1
-      for (int group = 0; group < formats::kBlockGroups<F>; ++group, out += kGroupSize) {
-        F::Decode(blocks[i], group, out);
+    ForEachGroup<F, Isa>(blocks[i], [&](const formats::Group& group) {
+      for (int j = 0; j < 4; ++j, out += kLanes) {
+        StoreLanes(out, OctetOf<Isa>(group, j) * group.scale.of[j / 2] + group.offset.of[j / 2]);
       }
-    } else {
-#pragma GCC unroll 8  // Which makes every shift and offset in GroupAt() a constant.
-      for (int group = 0; group < formats::kBlockGroups<F>; ++group, out += kGroupSize) {
-        Expand<Isa>(F::GroupAt(blocks[i], group), out);
-      }
-    }
+    });
   }
 }
 

@@ -1,11 +1,13 @@
 // Linear decodes a panel of a few rows to floats, small enough to stay in L1, and multiplies a tile
-// of tokens by it. So there is one kernel for all formats, and activations are never quantized. The
-// order of each sum is fixed, so a token's result does not depend on the batch around it.
+// of tokens by it. So there is one kernel for all formats, and activations are never quantized. For
+// a token or two the panel does not pay, and dot.h multiplies straight from the blocks.
 #include <algorithm>
 #include <memory>
+#include <vector>
 
 #include "kernels/cpu/convert.h"
 #include "kernels/cpu/cpu.h"
+#include "kernels/cpu/dot.h"
 #include "kernels/cpu/simd.h"
 
 namespace ballast::kernels::cpu {
@@ -18,7 +20,7 @@ constexpr int kTileRows = 32;              // A tile of the output is one thread
 constexpr int kTileTokens = 96;            // A panel's width of these stays in L2.
 constexpr int64_t kBatchValues = 1 << 20;  // Activations that are converted at a time.
 constexpr int64_t kTaskProducts = 1 << 16;
-constexpr int kCacheLine = 64;
+constexpr int kMostDirectTokens = 2;
 
 using Panel = float[kPanelRows][kPanelColumns];
 
@@ -75,10 +77,8 @@ void DecodePanel(const Matrix& weight, int64_t first_row, int rows, int64_t colu
                       ByteSize(weight.dtype, column);
   for (int row = 0; row < kPanelRows; ++row) {
     const int decoded = row < rows ? width : 0;
-    if (first_row + row + kPanelRows < weight.rows) {
-      const uint8_t* next = first + (row + kPanelRows) * row_bytes;
-      for (int64_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(next + i, 0, 2);
-    }
+    for (int64_t i = 0; i < bytes; i += kCacheLine)
+      Prefetch(first, (row + kPanelRows) * row_bytes + i);
     if (decoded > 0) Decode(weight.dtype, first + row * row_bytes, width, panel[row]);
     std::fill(panel[row] + decoded, panel[row] + RoundUp(width, kLanes), 0.0F);
   }
@@ -121,11 +121,19 @@ void MultiplyPanel(const Panel& panel, int width, const Tile& tile, int64_t colu
   });
 }
 
+void LoadBias(const Linear& op, int64_t first, int64_t count, float* target) {
+  if (op.bias.data != nullptr) {
+    LoadFloats(op.bias, first, count, target);
+  } else {
+    std::fill_n(target, count, 0.0F);
+  }
+}
+
 void ComputeTile(const Linear& op, const Tile& tile) {
   alignas(kCacheLine) Panel panel;
   float sums[kTileTokens * kTileRows];
   float bias[kTileRows] = {};
-  if (op.bias.data != nullptr) LoadFloats(op.bias, tile.first_output, tile.outputs, bias);
+  LoadBias(op, tile.first_output, tile.outputs, bias);
   for (int64_t token = 0; token < tile.tokens; ++token) {
     std::ranges::copy(bias, sums + token * kTileRows);
   }
@@ -146,10 +154,24 @@ void ComputeTile(const Linear& op, const Tile& tile) {
   }
 }
 
-}  // namespace
+void RunDirect(const Linear& op, ThreadPool& pool) {
+  std::vector<DotInput> tokens;
+  tokens.reserve(op.m);
+  for (int64_t token = 0; token < op.m; ++token) {
+    tokens.emplace_back(op.x, token * op.weight.columns, op.weight.columns);
+  }
+  const int64_t grain = std::min(CeilDiv(kTaskProducts, op.weight.columns + 1), kPiece);
+  pool.ParallelFor(op.n, grain, [&](int64_t begin, int64_t end) {
+    float sums[kPiece];
+    for (int64_t token = 0; token < op.m; ++token) {
+      LoadBias(op, begin, end - begin, sums);
+      AddDots(op.weight, op.first_row + begin, end - begin, tokens[token], sums);
+      StoreFloats(sums, end - begin, op.y, token * op.n + begin);
+    }
+  });
+}
 
-void Run(const Linear& op, ThreadPool& pool) {
-  if (op.m == 0 || op.n == 0) return;
+void RunTiled(const Linear& op, ThreadPool& pool) {
   const int64_t columns = std::max<int64_t>(op.weight.columns, 1);
   const int64_t capacity =
       std::min(op.m, RoundUp(CeilDiv(kBatchValues, RoundUp(columns, 32)), kTileTokens));
@@ -176,6 +198,17 @@ void Run(const Linear& op, ThreadPool& pool) {
                          .outputs = static_cast<int>(std::min<int64_t>(kTileRows, op.n - output))});
           }
         });
+  }
+}
+
+}  // namespace
+
+void Run(const Linear& op, ThreadPool& pool) {
+  if (op.n == 0) return;
+  if (op.m <= kMostDirectTokens) {
+    RunDirect(op, pool);
+  } else {
+    RunTiled(op, pool);
   }
 }
 

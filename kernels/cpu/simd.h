@@ -8,6 +8,7 @@
 // by ifunc, keeps the sanitizers working.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -24,6 +25,7 @@
 namespace ballast::kernels::cpu {
 
 inline constexpr int kLanes = 8;
+inline constexpr int kCacheLine = 64;
 
 // Has the arithmetic operators, lane by lane or with a scalar.
 using Floats = float __attribute__((vector_size(kLanes * sizeof(float))));
@@ -43,6 +45,12 @@ BALLAST_HOST_DEVICE float SumLanes(const Floats& lanes) {
                     __builtin_shufflevector(lanes, lanes, 4, 5, 6, 7);
   const auto two = four + __builtin_shufflevector(four, four, 2, 3, 2, 3);
   return two[0] + two[1];
+}
+
+// The address may lie past the end of the array.
+BALLAST_HOST_DEVICE void Prefetch(const void* array, uintptr_t offset) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(array) + offset));
 }
 
 // Folds term(0) .. term(count - 1) into `identity`. Compilers do not reorder floating-point sums,
@@ -79,7 +87,11 @@ float Max(int64_t count, Term term) {
 // The conversions of kLanes values that compilers do not find the instruction for.
 struct Portable {
   static void Widen(uint64_t signed_bytes, Floats& out) {
-    for (int i = 0; i < kLanes; ++i) out[i] = static_cast<int8_t>(signed_bytes >> 8 * i);
+    using Bytes = int8_t __attribute__((vector_size(kLanes)));
+    using Shorts = int16_t __attribute__((vector_size(kLanes * sizeof(int16_t))));
+    using Ints = int32_t __attribute__((vector_size(kLanes * sizeof(int32_t))));
+    const Shorts shorts = __builtin_convertvector(std::bit_cast<Bytes>(signed_bytes), Shorts);
+    out = __builtin_convertvector(__builtin_convertvector(shorts, Ints), Floats);
   }
   static void Convert(const Half* source, float* target) {
     for (int i = 0; i < kLanes; ++i) target[i] = static_cast<float>(source[i]);

@@ -106,22 +106,36 @@ struct Codes {
   }
 };
 
-// One factor for the first 16 values of a group, and one for the last 16.
+// A factor of a whole group, or one for its first 16 values and one for its last 16. `count` is a
+// constant once a format is inlined, so kernels may branch on it freely.
 struct Halves {
-  BALLAST_HOST_DEVICE Halves(float both) : of{both, both} {}  // NOLINT(google-explicit-constructor)
-  BALLAST_HOST_DEVICE Halves(float first, float second) : of{first, second} {}
-  float of[2];
+  Halves() = default;
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  BALLAST_HOST_DEVICE Halves(float both) : of{both, both}, count(1) {}
+  BALLAST_HOST_DEVICE Halves(float first, float second) : of{first, second}, count(2) {}
+
+  float of[2] = {-0.0F, -0.0F};  // Adding -0 changes no float, so the compiler drops the addition.
+  int count = 0;
 };
 
 struct Group {
   Codes codes;
   Halves scale;
-  Halves offset = -0.0F;  // Adding -0 changes no float, so the compiler drops the addition.
+  Halves offset = {};
 };
+
+// Half's own conversion is made for loops. For a lone scale, the compiler's is one instruction.
+BALLAST_HOST_DEVICE float ToFloat(Half value) {
+#if defined(__x86_64__) && defined(__FLT16_MAX__) && !defined(__CUDACC__)
+  return std::bit_cast<_Float16>(value);
+#else
+  return static_cast<float>(value);
+#endif
+}
 
 // `factor` times a small integer.
 BALLAST_HOST_DEVICE float Times(Half factor, int multiple) {
-  return static_cast<float>(factor) * static_cast<float>(multiple);
+  return ToFloat(factor) * static_cast<float>(multiple);
 }
 
 // The base of every format, which adds `kDType`, `Block` and

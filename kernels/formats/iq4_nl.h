@@ -20,7 +20,7 @@ struct IQ4_NL : Format<IQ4_NL> {
   }
 
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int /*group*/) {
-    return {Levels(block.codes), static_cast<float>(block.scale)};
+    return {Levels(block.codes), ToFloat(block.scale)};
   }
 };
 static_assert(kHasDeclaredSize<IQ4_NL>);

@@ -15,7 +15,7 @@ struct Q1_0 : Format<Q1_0> {
 
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int group) {
     const Codes doubled = Codes{}.WithHighBits(Codes::FromBits(block.bits + 4 * group), 1);
-    return {doubled.Minus(1), static_cast<float>(block.scale)};
+    return {doubled.Minus(1), ToFloat(block.scale)};
   }
 };
 static_assert(kHasDeclaredSize<Q1_0>);

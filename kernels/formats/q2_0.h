@@ -16,7 +16,7 @@ struct Q2_0 : Format<Q2_0> {
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int group) {
     const Codes codes =
         Codes::FromEach([&](int i) { return Bits(block.codes[8 * group + i / 4], i % 4 * 2, 2); });
-    return {codes.Minus(1), static_cast<float>(block.scale)};
+    return {codes.Minus(1), ToFloat(block.scale)};
   }
 };
 static_assert(kHasDeclaredSize<Q2_0>);

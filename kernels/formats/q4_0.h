@@ -15,7 +15,7 @@ struct Q4_0 : Format<Q4_0> {
   };
 
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int /*group*/) {
-    return {Codes::FromNibbles(block.codes).Minus(8), static_cast<float>(block.scale)};
+    return {Codes::FromNibbles(block.codes).Minus(8), ToFloat(block.scale)};
   }
 };
 static_assert(kHasDeclaredSize<Q4_0>);

@@ -15,8 +15,7 @@ struct Q4_1 : Format<Q4_1> {
   };
 
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int /*group*/) {
-    return {Codes::FromNibbles(block.codes), static_cast<float>(block.scale),
-            static_cast<float>(block.offset)};
+    return {Codes::FromNibbles(block.codes), ToFloat(block.scale), ToFloat(block.offset)};
   }
 };
 static_assert(kHasDeclaredSize<Q4_1>);

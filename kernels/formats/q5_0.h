@@ -17,7 +17,7 @@ struct Q5_0 : Format<Q5_0> {
 
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int /*group*/) {
     const Codes codes = Codes::FromNibbles(block.low).WithHighBits(Codes::FromBits(block.high), 4);
-    return {codes.Minus(16), static_cast<float>(block.scale)};
+    return {codes.Minus(16), ToFloat(block.scale)};
   }
 };
 static_assert(kHasDeclaredSize<Q5_0>);

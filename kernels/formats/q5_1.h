@@ -17,7 +17,7 @@ struct Q5_1 : Format<Q5_1> {
 
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int /*group*/) {
     const Codes codes = Codes::FromNibbles(block.low).WithHighBits(Codes::FromBits(block.high), 4);
-    return {codes, static_cast<float>(block.scale), static_cast<float>(block.offset)};
+    return {codes, ToFloat(block.scale), ToFloat(block.offset)};
   }
 };
 static_assert(kHasDeclaredSize<Q5_1>);

@@ -15,7 +15,7 @@ struct Q8_1 : Format<Q8_1> {
   };
 
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int /*group*/) {
-    return {LoadUnaligned<Codes>(block.codes), static_cast<float>(block.scale)};
+    return {LoadUnaligned<Codes>(block.codes), ToFloat(block.scale)};
   }
 };
 static_assert(kHasDeclaredSize<Q8_1>);

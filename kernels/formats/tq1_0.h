@@ -30,7 +30,7 @@ struct TQ1_0 : Format<TQ1_0> {
       if (value < 80) return Digit(block.middle[i % 16], value / 16);
       return Digit(block.tail[i % 4], i % 16 / 4);
     });
-    return {digits.Minus(1), static_cast<float>(block.scale)};
+    return {digits.Minus(1), ToFloat(block.scale)};
   }
 };
 static_assert(kHasDeclaredSize<TQ1_0>);

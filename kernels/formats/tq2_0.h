@@ -15,7 +15,7 @@ struct TQ2_0 : Format<TQ2_0> {
 
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int group) {
     return {Codes::FromField(block.codes + group / 4 * 32, group % 4 * 2, 2).Minus(1),
-            static_cast<float>(block.scale)};
+            ToFloat(block.scale)};
   }
 };
 static_assert(kHasDeclaredSize<TQ2_0>);
