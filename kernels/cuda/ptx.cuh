@@ -252,7 +252,7 @@ BALLAST_DEVICE void AwaitWgmma() {
 template <int kCount>
 BALLAST_DEVICE void PinRegisters(float (&values)[kCount]) {
 #pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 // d[64 x N] = a[64 x 16] b[16 x N] + (accumulate ? d : 0), for T = Half or BFloat16 and N = 16, 32,
