@@ -1,0 +1,42 @@
+"""The client of Ballast, which keeps quantized weights resident on GPUs. Start with `Client`."""
+
+from ballast import models
+from ballast._client import Client
+from ballast._connection import Tls
+from ballast._errors import Error, WorkspaceLostError
+from ballast._ops import Kept
+from ballast._program import TOKENS, Program, Value
+from ballast._records import (
+    DeviceInfo,
+    Loaded,
+    OpTime,
+    Reply,
+    ServerInfo,
+    TensorType,
+    WeightInfo,
+    WorkspaceInfo,
+)
+from ballast._version import __version__
+from ballast._workspace import Workspace
+
+__all__ = [
+    "TOKENS",
+    "Client",
+    "DeviceInfo",
+    "Error",
+    "Kept",
+    "Loaded",
+    "OpTime",
+    "Program",
+    "Reply",
+    "ServerInfo",
+    "TensorType",
+    "Tls",
+    "Value",
+    "WeightInfo",
+    "Workspace",
+    "WorkspaceInfo",
+    "WorkspaceLostError",
+    "__version__",
+    "models",
+]

@@ -1,0 +1,118 @@
+"""The client."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Sequence
+
+from ballast import _compute, _records
+from ballast._compute import Compute, Request, Session
+from ballast._connection import Connection, Settings, Tls
+from ballast._errors import invalid
+from ballast._program import Program
+from ballast._replicas import Replicas
+from ballast._weights import Weights
+from ballast._workspace import Workspace
+from ballast.v1 import compute_pb2, server_pb2
+
+DEFAULT_TARGET = "127.0.0.1:50051"
+
+
+class Client(Weights, Compute):
+    """A connection to a server, or to several replicas. Any number of threads may share one.
+
+    Args:
+        target: "HOST:PORT" or "unix:PATH"; for replicas, a list of those or "dns:///HOST:PORT".
+        token: A bearer token, if the server wants one.
+        tls: True, or a `Tls` that names the certificates.
+        timeout: Seconds to wait for an answer or, during a transfer, for progress.
+        retry_for: Seconds to keep trying a server that is down or overloaded. One that has never
+            answered gets three at most.
+    """
+
+    def __init__(
+        self,
+        target: str | Sequence[str] = DEFAULT_TARGET,
+        *,
+        token: str | None = None,
+        tls: Tls | bool = False,
+        timeout: float = 300.0,
+        retry_for: float = 30.0,
+    ) -> None:
+        if not 0 < timeout < math.inf:
+            raise invalid(f"timeout is {timeout}, not a positive number of seconds")
+        if token and not (token.isascii() and token.isprintable()):
+            raise invalid("the token has a line break, or another character that is not plain text")
+        settings = Settings(token, Tls() if tls is True else tls or None, timeout)
+        targets = [target] if isinstance(target, str) else list(target)
+        self._replicas = Replicas(targets, settings, retry_for)
+        self._finalizer = weakref.finalize(self, self._replicas.close)
+        Compute.__init__(self, Session(self._replicas, _compute.duration(timeout)))
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends its calls and connections. Weights stay, and open workspaces expire."""
+        self._finalizer()
+
+    @property
+    def last_reply(self) -> _records.Reply | None:
+        """Where this thread's last successful computation ran, and how long it took."""
+        return self._session.last_reply()
+
+    def info(self) -> _records.ServerInfo:
+        """The server's version, devices, memory and limits."""
+
+        def attempt(connection: Connection) -> _records.ServerInfo:
+            request = server_pb2.GetServerInfoRequest()
+            response = connection.call(request, server_pb2.GetServerInfoResponse)
+            return _records.server_info(connection.address, response)
+
+        return self._replicas.on_any(attempt)
+
+    def register(
+        self, program: Program, *, device: str | None = None
+    ) -> dict[str, _records.TensorType]:
+        """Has the server check `program` now, not on its first run. Returns its outputs' types.
+
+        A first dimension of -1 is the tokens axis, and -2 the sequences axis.
+        """
+        response = self._replicas.on_any(lambda c: _compute.register(c, program, device))
+        return _records.tensor_types(response.outputs)
+
+    def workspace(
+        self,
+        program: Program | None = None,
+        *,
+        device: str | None = None,
+        idle_timeout: float | None = None,
+    ) -> Workspace:
+        """Opens a workspace on `device`, or else on one that has the weights of `program`.
+
+        It expires after `idle_timeout` seconds without use: by default and at most, the server's.
+        """
+        idle = None if idle_timeout is None else _compute.duration(idle_timeout)
+
+        def attempt(connection: Connection) -> Workspace:
+            def create(program_id: str) -> Workspace:
+                request = compute_pb2.CreateWorkspaceRequest(
+                    device=device, program_id=program_id, idle_timeout=idle
+                )
+                response = connection.call(request, compute_pb2.CreateWorkspaceResponse)
+                return Workspace(self, connection, response.workspace)
+
+            if program is None:
+                return create("")
+            return _compute.with_program_id(connection, program, device, create)
+
+        return self._replicas.on_any(attempt)
+
+    def _deliver(
+        self, request: Request
+    ) -> tuple[Connection, tuple[compute_pb2.ReplyHeader, bytearray]]:
+        return self._replicas.on_any(lambda connection: (connection, request.send(connection)))

@@ -1,0 +1,173 @@
+"""The servers behind a client: which one a call goes to, and what happens when it fails."""
+
+from __future__ import annotations
+
+import itertools
+import random
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import grpc
+
+from ballast._connection import Connection, Settings
+from ballast._errors import Error, UnansweredError, invalid
+
+_T = TypeVar("_T")
+
+_DNS_SCHEME = "dns:///"
+_RESOLVE_EVERY_SECONDS = 5.0
+_AVOID_FOR_SECONDS = 2.0  # How long a replica that failed goes to the back of the line.
+_FIRST_CONTACT_SECONDS = 3.0  # A server that never answered is more likely a wrong address.
+_FIRST_PAUSE_SECONDS = 0.02
+_LONGEST_PAUSE_SECONDS = 1.0
+
+
+def _is_transient(error: Error) -> bool:
+    if error.code is grpc.StatusCode.CANCELLED:  # As a server that is shutting down ends calls.
+        return isinstance(error, UnansweredError)
+    return error.code is grpc.StatusCode.UNAVAILABLE or error.reason == "overloaded"
+
+
+def _resolve(target: str) -> dict[str, str | None]:
+    """The addresses of `target`, each with the host name that it came from."""
+    if not target.startswith(_DNS_SCHEME):
+        return {target: None}
+    host, _, port = target.removeprefix(_DNS_SCHEME).rpartition(":")
+    if not host or not port.isdigit():
+        raise invalid(f"target {target!r} is not {_DNS_SCHEME}HOST:PORT")
+    found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    # One family only, or a dual-stack replica would count twice.
+    v4 = [f"{entry[4][0]}:{port}" for entry in found if entry[0] == socket.AF_INET]
+    return dict.fromkeys(sorted(v4 or [f"[{entry[4][0]}]:{port}" for entry in found]), host)
+
+
+class _Backoff:
+    def __init__(self, patience: float) -> None:
+        self._give_up = time.monotonic() + patience
+        self._pause = 0.0
+
+    def wait(self) -> bool:
+        """Pauses before another attempt, or returns False if it is time to give up.
+
+        One more attempt is always allowed, at once: it reopens a stream that the server retired.
+        """
+        if self._pause:
+            left = self._give_up - time.monotonic()
+            if left <= 0:
+                return False
+            time.sleep(min(random.uniform(self._pause / 2, self._pause), left))
+        self._pause = min(2 * self._pause or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+        return True
+
+
+class Replicas:
+    """Runs attempts, functions of a `Connection` that are safe to repeat, until they succeed."""
+
+    def __init__(self, targets: Sequence[str], settings: Settings, retry_for: float) -> None:
+        if not targets:
+            raise invalid("a client needs at least one target")
+        self._settings = settings
+        self._retry_for = retry_for
+        self._lock = threading.Lock()
+        self._closed = False
+        self._addresses: dict[str, dict[str, str | None]] = {target: {} for target in targets}
+        self._current: list[Connection] = []
+        # A replica that leaves DNS may be draining, and still have workspaces: it stays open
+        # until it stops answering.
+        self._opened: dict[str, Connection] = {}
+        self._failed_at: dict[Connection, float] = {}
+        self._turns = itertools.count(random.randrange(1 << 16))
+        self._resolve_at = 0.0
+        self._refresh()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for connection in self._opened.values():
+                connection.close()
+
+    def on_any(self, attempt: Callable[[Connection], _T], only: Connection | None = None) -> _T:
+        """Runs `attempt` on the next replica in turn, or `only` on that one.
+
+        A replica that is down, is overloaded, or lacks a weight passes the call on to the next.
+        """
+        backoff = None
+        while True:
+            errors: list[Error] = []
+            for connection in (only,) if only else self._line_up():
+                try:
+                    return attempt(connection)
+                except Error as error:
+                    if _is_transient(error) and not self._closed:
+                        self._failed_at[connection] = time.monotonic()
+                    elif error.reason != "weight_not_found":
+                        raise
+                    errors.append(error)
+            reasons = [error.reason for error in errors]
+            if "weight_not_found" in reasons and "overloaded" not in reasons:
+                raise errors[reasons.index("weight_not_found")]
+            backoff = backoff or _Backoff(self._patience())
+            if not backoff.wait():
+                raise errors[-1] if errors else self._no_address()
+
+    def on_all(self, attempt: Callable[[Connection], _T]) -> list[_T]:
+        """Runs `attempt` on every replica. One's failure does not keep it from the others."""
+        self.on_any(lambda _: None)  # Waits for DNS to name one.
+        connections = self._current
+        results: list[_T] = []
+        errors: dict[str, Error] = {}
+        for connection in sorted(connections, key=self._is_avoided):
+            try:
+                results.append(self.on_any(attempt, only=connection))
+            except Error as error:
+                errors[connection.address] = error
+        if not results:
+            raise next(iter(errors.values()), self._no_address())
+        if errors:
+            first = next(iter(errors.values()))
+            done = f"done on {len(results)} of {len(connections)} replicas"
+            message = f"{done}, but not on {', '.join(errors)}: {first.message}"
+            raise Error(first.code, message, first.reason, first.subject)
+        return results
+
+    def _line_up(self) -> list[Connection]:
+        if time.monotonic() >= self._resolve_at:
+            self._refresh()
+        connections = self._current
+        if len(connections) <= 1:
+            return connections
+        turn = next(self._turns) % len(connections)
+        return sorted(connections[turn:] + connections[:turn], key=self._is_avoided)
+
+    def _is_avoided(self, connection: Connection) -> bool:
+        failed_at = self._failed_at.get(connection)
+        return failed_at is not None and time.monotonic() - failed_at < _AVOID_FOR_SECONDS
+
+    def _patience(self) -> float:
+        if any(connection.answered for connection in list(self._opened.values())):
+            return self._retry_for
+        return min(self._retry_for, _FIRST_CONTACT_SECONDS)
+
+    def _refresh(self) -> None:
+        self._resolve_at = time.monotonic() + _RESOLVE_EVERY_SECONDS
+        for target in self._addresses:
+            try:
+                self._addresses[target] = _resolve(target)
+            except socket.gaierror:
+                continue  # The last known addresses are the best guess.
+        with self._lock:
+            if self._closed:
+                return
+            hosts = {at: host for found in self._addresses.values() for at, host in found.items()}
+            for address in hosts.keys() - self._opened.keys():
+                self._opened[address] = Connection(address, self._settings, hosts[address])
+            self._current = [self._opened[address] for address in hosts]
+            for address in self._opened.keys() - hosts.keys():
+                if self._failed_at.pop(self._opened[address], None) is not None:
+                    self._opened.pop(address).close()
+
+    def _no_address(self) -> Error:
+        return Error(grpc.StatusCode.UNAVAILABLE, f"{', '.join(self._addresses)} has no address")

@@ -1,0 +1,235 @@
+"""The client's calls that manage weights."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ballast import _tensors
+from ballast._connection import Connection
+from ballast._errors import Error, invalid
+from ballast._framing import CHUNK_BYTES, frame
+from ballast._records import Loaded, WeightInfo, weight_info
+from ballast._replicas import Replicas
+from ballast._tensors import Array
+from ballast.v1 import tensor_pb2, weights_pb2
+
+Progress: TypeAlias = Callable[[int, int], object]
+"""Called with the bytes done and the bytes in all."""
+
+
+def describe(
+    data: Array, dtype: str | None, shape: Sequence[int] | None
+) -> tuple[memoryview, str, Sequence[int]]:
+    """The bytes, dtype and shape of what `Client.upload` is given."""
+    if isinstance(data, bytes | bytearray | memoryview):
+        view = memoryview(data)
+        raw = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
+    else:
+        array = _tensors.as_numpy(data)
+        raw, own = _tensors.raw_bytes(array), _tensors.dtype_of(array)
+        if dtype in (None, own):
+            return raw, own, array.shape if shape is None else shape
+        if own != "u8":
+            raise invalid(f"the array is {own}, not {dtype}: an upload is never converted")
+    if dtype is None or shape is None:
+        raise invalid("raw bytes need a dtype and a shape")
+    return raw, dtype, shape
+
+
+def checksum(raw: memoryview, dtype: str, shape: Sequence[int]) -> str:
+    digest = hashlib.sha256(f"{dtype}[{','.join(map(str, shape))}]\n".encode())
+    digest.update(raw)
+    return digest.hexdigest()
+
+
+def _listed(names: str | Sequence[str] | None) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names or ()
+
+
+def _upload_messages(
+    header: dict[str, Any], raw: memoryview, progress: Progress | None
+) -> Iterator[bytes]:
+    head = weights_pb2.UploadWeightRequest(header=header).SerializeToString()
+    for count, message in enumerate(frame(head, [raw], mark_more=False), 1):
+        yield message
+        if progress:
+            progress(min(count * CHUNK_BYTES, len(raw)), len(raw))
+
+
+def _collect(parts: Iterator[weights_pb2.LoadWeightsResponse], progress: Progress | None) -> Loaded:
+    weights: list[WeightInfo] = []
+    skipped: dict[str, str] = {}
+    documents: defaultdict[str, bytearray] = defaultdict(bytearray)
+    for part in parts:
+        if progress and part.total_bytes:
+            progress(part.loaded_bytes, part.total_bytes)
+        weights += map(weight_info, part.weights)
+        skipped.update((tensor.name, tensor.reason) for tensor in part.skipped)
+        for document in part.documents:
+            documents[document.name] += document.data
+    texts = {name: data.decode("utf-8-sig", "replace") for name, data in documents.items()}
+    return Loaded(weights, json.loads(texts.pop("metadata", "{}")) or {}, texts, skipped)
+
+
+class Weights:
+    """Calls that change weights go to every replica. Those that look, go to one.
+
+    `delete`, `pin`, `unpin`, `prefetch` and `evict` take weights by name, by prefix ("" is all) or
+    both, on every device unless one is given, and return how many they took.
+    """
+
+    _replicas: Replicas
+
+    def upload(
+        self,
+        name: str,
+        data: Array,
+        dtype: str | None = None,
+        shape: Sequence[int] | None = None,
+        pin: bool = False,
+        *,
+        device: str | Sequence[str] | None = None,
+        reuse: bool = False,
+        progress: Progress | None = None,
+    ) -> WeightInfo:
+        """Makes a weight, or replaces one atomically.
+
+        Args:
+            data: An array; or raw bytes (or an array of uint8), with their `dtype` and `shape`.
+            device: One or several. By default those that have this name, or else the first.
+            reuse: Compute a checksum, and send nothing if the server has a weight that matches.
+        """
+        raw, dtype, shape = describe(data, dtype, shape)
+        header = {
+            "name": name,
+            "type": _tensors.wire_type(dtype, shape),
+            "devices": _listed(device),
+            "pin": pin,
+            "sha256": checksum(raw, dtype, shape) if reuse else None,
+        }
+
+        def attempt(connection: Connection) -> weights_pb2.UploadWeightResponse:
+            if reuse:
+                request = weights_pb2.UploadWeightRequest(header={**header, "reuse": True})
+                try:
+                    return connection.upload([request.SerializeToString()])
+                except Error as error:
+                    if error.reason != "weight_not_found":
+                        raise
+            return connection.upload(_upload_messages(header, raw, progress))
+
+        return weight_info(self._replicas.on_all(attempt)[0].weights[0])
+
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        prefix: str = "",
+        *,
+        tensors: str | Sequence[str] | None = None,
+        pin: bool = False,
+        device: str | Sequence[str] | None = None,
+        validate_only: bool = False,
+        progress: Progress | None = None,
+    ) -> Loaded:
+        """Loads a GGUF file, a safetensors file or a model's folder from the server's disk.
+
+        Args:
+            path: Under one of the server's weights roots, or relative to one.
+            prefix: Put before each tensor's name.
+            tensors: Names, or patterns with * and ?. By default all.
+            device: As for `upload`.
+            validate_only: Only report what the file holds.
+        """
+        request = weights_pb2.LoadWeightsRequest(
+            path=os.fspath(path),
+            prefix=prefix,
+            tensors=_listed(tensors),
+            devices=_listed(device),
+            pin=pin,
+            validate_only=validate_only,
+        )
+
+        def attempt(connection: Connection) -> Loaded:
+            return _collect(connection.receive(request, weights_pb2.LoadWeightsResponse), progress)
+
+        replicas = self._replicas
+        return replicas.on_any(attempt) if validate_only else replicas.on_all(attempt)[0]
+
+    def weights(self, prefix: str = "", *, device: str | None = None) -> list[WeightInfo]:
+        """The weights whose names start with `prefix`, by name and then device."""
+
+        def attempt(connection: Connection) -> list[WeightInfo]:
+            request = weights_pb2.ListWeightsRequest(prefix=prefix, device=device)
+            found: list[WeightInfo] = []
+            while True:
+                page = connection.call(request, weights_pb2.ListWeightsResponse)
+                found += map(weight_info, page.weights)
+                if not page.next_page_token:
+                    return found
+                request.page_token = page.next_page_token
+
+        return self._replicas.on_any(attempt)
+
+    def weight(self, name: str, *, device: str | None = None) -> WeightInfo:
+        request = weights_pb2.GetWeightRequest(name=name, device=device)
+        response = self._replicas.on_any(lambda c: c.call(request, weights_pb2.GetWeightResponse))
+        return weight_info(response.weight)
+
+    def read(self, name: str, *, device: str | None = None) -> bytes:
+        """The weight's original bytes."""
+        data, _ = self._read(weights_pb2.ReadWeightRequest(name=name, device=device))
+        return bytes(data)
+
+    def dequantize(self, name: str, *, device: str | None = None) -> NDArray[np.float32]:
+        """The weight's values."""
+        request = weights_pb2.ReadWeightRequest(name=name, device=device, decode=True)
+        data, kind = self._read(request)
+        return _tensors.from_bytes(data, 0, kind)
+
+    def delete(self, *names: str, prefix: str | None = None, device: str | None = None) -> int:
+        """Removes weights. Calls that are using them finish."""
+        return self._change("DeleteWeights", names, prefix, device)
+
+    def pin(self, *names: str, prefix: str | None = None, device: str | None = None) -> int:
+        """Makes weights resident, and keeps them so."""
+        return self._change("PinWeights", names, prefix, device)
+
+    def unpin(self, *names: str, prefix: str | None = None, device: str | None = None) -> int:
+        """Lets weights be evicted again."""
+        return self._change("UnpinWeights", names, prefix, device)
+
+    def prefetch(self, *names: str, prefix: str | None = None, device: str | None = None) -> int:
+        """Makes evicted weights resident now, ahead of their use."""
+        return self._change("PrefetchWeights", names, prefix, device)
+
+    def evict(self, *names: str, prefix: str | None = None, device: str | None = None) -> int:
+        """Frees the device memory of weights that can be restored. Their next use restores them."""
+        return self._change("EvictWeights", names, prefix, device)
+
+    def _read(
+        self, request: weights_pb2.ReadWeightRequest
+    ) -> tuple[bytearray, tensor_pb2.TensorType]:
+        def attempt(connection: Connection) -> tuple[bytearray, tensor_pb2.TensorType]:
+            data, kind = bytearray(), tensor_pb2.TensorType()
+            for part in connection.receive(request, weights_pb2.ReadWeightResponse):
+                kind.MergeFrom(part.type)
+                data += part.data
+            return data, kind
+
+        return self._replicas.on_any(attempt)
+
+    def _change(
+        self, method: str, names: Sequence[str], prefix: str | None, device: str | None
+    ) -> int:
+        selector = weights_pb2.WeightSelector(names=names, prefix=prefix, device=device)
+        request = getattr(weights_pb2, f"{method}Request")(selector=selector)
+        response = getattr(weights_pb2, f"{method}Response")
+        return max(self._replicas.on_all(lambda c: int(c.call(request, response).count)))

@@ -1,0 +1,148 @@
+"""A client's state on one device of one server."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from ballast import _records
+from ballast._compute import Compute, Request, declare, inline_request
+from ballast._connection import Connection
+from ballast._errors import Error, UnansweredError, WorkspaceLostError
+from ballast._ops import Kept, Operand, Options
+from ballast._program import Program
+from ballast._tensors import Array
+from ballast.v1 import compute_pb2
+
+_Response = TypeVar("_Response", bound=Message)
+
+
+class Workspace(Compute):
+    """KV caches and kept tensors. Get one from `Client.workspace`, and close it when done.
+
+    It has the client's ops and `run`, which here may also use a `cache`, `keep` their results, and
+    take `Kept` operands. Its calls run one at a time. Once it is lost, they raise
+    `WorkspaceLostError`.
+
+    Attributes:
+        id: Whoever knows it may use the workspace.
+        device: Such as "cuda:0".
+    """
+
+    def __init__(
+        self, client: Compute, connection: Connection, created: compute_pb2.Workspace
+    ) -> None:
+        super().__init__(client._session)
+        self._client = client  # Which would close the connection if it were collected.
+        self.id = created.id
+        self.device = created.device
+        self._connection = connection
+        self._lock = threading.RLock()
+        self._length = 0
+        self._unanswered_step = False  # The server's caches may be one step longer than `_length`.
+
+    def __enter__(self) -> Workspace:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def length(self) -> int:
+        """The tokens in its KV caches, and so the position of the next step."""
+        return self._length
+
+    def info(self) -> _records.WorkspaceInfo:
+        """Asks the server about it, which also restarts its idle timer."""
+        request = compute_pb2.GetWorkspaceRequest(id=self.id)
+        response = self._call(request, compute_pb2.GetWorkspaceResponse)
+        return _records.workspace_info(response.workspace)
+
+    def truncate(self, length: int) -> None:
+        """Shortens the KV caches to `length` tokens."""
+        with self._lock:
+            self._truncate(length, ())
+            self._length, self._unanswered_step = length, False
+
+    def keep(self, name: str, array: Array) -> Kept:
+        """Sends `array`, to stay here under `name`."""
+        kept: Kept = self._echo(array, {"keep": name})
+        return kept
+
+    def read(self, tensor: Kept | str) -> Array:
+        """Downloads a kept tensor."""
+        if isinstance(tensor, str):
+            kind = self.info().tensors.get(tensor)
+            if kind is None:
+                message = f"the workspace keeps no tensor {tensor!r}"
+                raise Error(grpc.StatusCode.NOT_FOUND, message, "tensor_not_found", tensor)
+            tensor = Kept(tensor, kind.dtype, kind.shape)
+        return self._echo(tensor, {})
+
+    def drop(self, *tensors: Kept | str) -> None:
+        """Frees kept tensors."""
+        self._truncate(None, [t if isinstance(t, str) else t.name for t in tensors])
+
+    def close(self) -> None:
+        """Frees it. If the server cannot be reached, it is left to expire."""
+        try:
+            request = compute_pb2.DeleteWorkspaceRequest(id=self.id)
+            self._connection.call(request, compute_pb2.DeleteWorkspaceResponse)
+        except Error as error:
+            gone = isinstance(error, WorkspaceLostError | UnansweredError)
+            if not gone and error.code is not grpc.StatusCode.UNAVAILABLE:
+                raise
+
+    def _call(self, request: Message, response: type[_Response]) -> _Response:
+        return self._session.replicas.on_any(lambda c: c.call(request, response), self._connection)
+
+    def _truncate(self, length: int | None, drop: Sequence[str]) -> None:
+        request = compute_pb2.TruncateWorkspaceRequest(id=self.id, length=length, drop_tensors=drop)
+        self._call(request, compute_pb2.TruncateWorkspaceResponse)
+
+    def _echo(self, operand: Operand, options: Options) -> Array:
+        """Runs a program with no ops, which moves a tensor to or from the workspace."""
+        program = Program()
+        program.output(tensor=declare(program, "tensor", operand))
+        return self._execute(inline_request(program, {"tensor": operand}, options))["tensor"]
+
+    def _deliver(
+        self, request: Request
+    ) -> tuple[Connection, tuple[compute_pb2.ReplyHeader, bytearray]]:
+        options = request.header["options"]
+        options["workspace"] = self.id
+        options["device"] = options["device"] or self.device
+        with self._lock:
+            if request.appends is not None:
+                request.header.setdefault("position", self._length)
+            replicas = self._session.replicas
+            reply = replicas.on_any(lambda _: self._attempt(request), self._connection)
+            if request.appends is not None:
+                self._length = request.header["position"] + request.appends
+                self._unanswered_step = False
+        return self._connection, reply
+
+    def _attempt(self, request: Request) -> tuple[compute_pb2.ReplyHeader, bytearray]:
+        try:
+            return self._send(request)
+        except Error as error:
+            ours = self._unanswered_step and request.header.get("position") == self._length
+            if error.reason != "wrong_position" or not ours:
+                raise
+        self.truncate(self._length)  # The step did run, and its reply was lost. Take it back.
+        return self._send(request)
+
+    def _send(self, request: Request) -> tuple[compute_pb2.ReplyHeader, bytearray]:
+        try:
+            return request.send(self._connection)
+        except (UnansweredError, KeyboardInterrupt) as error:
+            self._unanswered_step |= request.appends is not None
+            overwritten = request.reads & request.writes
+            if overwritten and isinstance(error, Error):
+                message = f"{error.message}; the call may have replaced {sorted(overwritten)}"
+                raise Error(grpc.StatusCode.ABORTED, f"{message}, so it is not repeated") from error
+            raise

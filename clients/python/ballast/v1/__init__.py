@@ -1,0 +1,1 @@
+"""The gRPC API: messages and stubs, generated from proto/ when the package is built."""
