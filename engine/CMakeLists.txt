@@ -15,7 +15,8 @@ target_link_libraries(ballast_engine
 if(BALLAST_HAS_CUDA)
   # Only backends/ sees CUDA, so the rest compiles the same with and without it.
   target_link_libraries(ballast_engine PRIVATE $<LINK_ONLY:ballast_kernels_cuda>)
-  set_source_files_properties(backends/open.cc backends/cuda_backend.cc PROPERTIES
+  list(FILTER sources INCLUDE REGEX "/backends/(open|cuda_.*)\\.cc$")
+  set_source_files_properties(${sources} PROPERTIES
     COMPILE_DEFINITIONS BALLAST_HAS_CUDA
     COMPILE_OPTIONS "-isystem;${CUDAToolkit_INCLUDE_DIRS}")
 endif()

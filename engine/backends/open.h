@@ -18,6 +18,10 @@ struct Fraction {
 // For each device. By default 90% of what is free on a GPU, and 50% for the CPU.
 using BudgetRequest = std::variant<std::monostate, int64_t, Fraction>;
 
+// In bytes, which must be at least 1 MiB and no more than the device has.
+absl::StatusOr<int64_t> ResolveBudget(BudgetRequest budget, const DeviceInfo& device,
+                                      int64_t by_default);
+
 // `devices` is "auto" (the GPUs, or else the CPU, and it logs why), "cuda" (every GPU), "cpu", or a
 // list such as "cuda:0,cuda:1" or "cpu:0,cpu:1". `cpu_threads` is for each CPU device; 0 divides
 // the usable cores among them.

@@ -20,6 +20,14 @@ inline constexpr int64_t kSequencesAxis = -2;
 struct ValueType {
   DType dtype = DType::kF32;
   Shape shape;
+
+  int rank() const { return static_cast<int>(shape.size()); }
+
+  // kTokensAxis, kSequencesAxis, or 0 if every dimension is fixed.
+  int64_t open_axis() const { return !shape.empty() && shape[0] < 0 ? shape[0] : 0; }
+
+  // Such as "f32[tokens,4096]".
+  std::string ToString() const;
 };
 
 struct NamedValueType {
@@ -169,6 +177,10 @@ class Program {
 
   // Every weight that it names: sorted, once each.
   const std::vector<std::string>& weights() const { return weights_; }
+  int WeightIndex(const std::string& name) const;  // Of one of those.
+
+  // What it counts as in a cache of programs: one for each 1024 ops.
+  int64_t cost() const { return 1 + std::ssize(ops_) / 1024; }
 
  private:
   std::string id_;

@@ -1,0 +1,54 @@
+// One device and everything that lives on it. Devices share nothing but the host pool, so each runs
+// independently. Thread-safe.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+#include "engine/lru_cache.h"
+#include "engine/run/executor.h"
+#include "engine/run/scheduler.h"
+#include "engine/weights/cache.h"
+
+namespace ballast {
+
+class Device {
+ public:
+  static absl::StatusOr<std::unique_ptr<Device>> Create(Backend& backend, HostPool& host_pool,
+                                                        const EngineOptions& options);
+
+  const std::string& name() const { return backend_.info().name; }
+  DeviceMemory& memory() { return memory_; }
+  WeightCache& cache() { return cache_; }
+
+  // Of program.weights(), resident or not.
+  absl::StatusOr<std::vector<TensorType>> WeightTypes(const Program& program) const;
+
+  // `workspace` is null, or on this device and lent to this call.
+  absl::StatusOr<Reply> Run(const Request& request, Workspace* workspace);
+
+  DeviceStats Stats();
+
+ private:
+  Device(Backend& backend, HostPool& host_pool, const EngineOptions& options);
+
+  absl::StatusOr<std::shared_ptr<const Executable>> Prepare(
+      const std::shared_ptr<const Program>& program, std::span<const WeightLease> leases);
+
+  Backend& backend_;
+  HostPool& host_pool_;
+  const int max_batch_tokens_;
+  DeviceMemory memory_;
+  WeightCache cache_;
+  std::unique_ptr<Executor> executor_;
+  std::unique_ptr<Scheduler> scheduler_;
+
+  std::mutex mutex_;
+  LruCache<std::string, std::shared_ptr<const Executable>> executables_;  // By program id.
+};
+
+}  // namespace ballast

@@ -1,0 +1,177 @@
+#include "engine/engine.h"
+
+#include <mutex>
+
+#include "absl/strings/str_join.h"
+#include "engine/device.h"
+#include "engine/lru_cache.h"
+#include "engine/run/workspace_table.h"
+#include "engine/self_test.h"
+#include "engine/weights/weights.h"
+
+namespace ballast {
+
+// Members are destroyed from the last to the first, and each uses only those above it.
+struct Engine::State {
+  State(std::vector<std::unique_ptr<Backend>> opened, EngineOptions chosen)
+      : options(std::move(chosen)),
+        backends(std::move(opened)),
+        host_pool(*backends.front(), options.max_inflight_bytes),
+        workspaces(options.max_workspaces),
+        programs(options.max_programs) {}
+
+  absl::StatusOr<Device*> Named(std::string_view name) const;
+  absl::StatusOr<Device*> Choose(std::string_view name, const Program* program) const;
+
+  const EngineOptions options;
+  const std::vector<std::unique_ptr<Backend>> backends;
+  HostPool host_pool;
+  std::vector<std::unique_ptr<Device>> devices;
+  std::unique_ptr<Weights> weights;
+  WorkspaceTable workspaces;
+
+  std::mutex programs_mutex;
+  LruCache<std::string, std::shared_ptr<const Program>> programs;
+};
+
+absl::StatusOr<Device*> Engine::State::Named(std::string_view name) const {
+  std::vector<std::string> names;
+  for (const std::unique_ptr<Device>& device : devices) {
+    if (device->name() == name) return device.get();
+    names.push_back(device->name());
+  }
+  return InvalidArgument("there is no device ", Quote(name), ": this server has ",
+                         absl::StrJoin(names, ", "));
+}
+
+// The named device, or else the first that has all of the program's weights.
+absl::StatusOr<Device*> Engine::State::Choose(std::string_view name, const Program* program) const {
+  if (!name.empty()) return Named(name);
+  if (program == nullptr || devices.size() == 1) return devices.front().get();
+  for (const std::unique_ptr<Device>& device : devices) {
+    if (device->WeightTypes(*program).ok()) return device.get();
+  }
+  // None has them all. The one that has the first will say which it lacks.
+  for (const std::unique_ptr<Device>& device : devices) {
+    if (device->cache().TypeOf(program->weights().front()).ok()) return device.get();
+  }
+  return devices.front().get();
+}
+
+absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(
+    std::vector<std::unique_ptr<Backend>> backends, EngineOptions options) {
+  if (backends.empty()) return InvalidArgument("an engine needs a device");
+  auto state = std::make_unique<State>(std::move(backends), std::move(options));
+  std::vector<WeightCache*> caches;
+  for (const std::unique_ptr<Backend>& backend : state->backends) {
+    BALLAST_ASSIGN_OR_RETURN(state->devices.emplace_back(),
+                             Device::Create(*backend, state->host_pool, state->options));
+    caches.push_back(&state->devices.back()->cache());
+  }
+  BALLAST_ASSIGN_OR_RETURN(
+      state->weights, Weights::Create(std::move(caches), state->host_pool, state->options.weights));
+  return std::unique_ptr<Engine>(new Engine(std::move(state)));
+}
+
+Engine::Engine(std::unique_ptr<State> state) : state_(std::move(state)) {}
+
+Engine::~Engine() = default;
+
+Weights& Engine::weights() { return *state_->weights; }
+
+HostPool& Engine::host_pool() { return state_->host_pool; }
+
+absl::StatusOr<Reply> Engine::Run(const Request& request) {
+  WorkspaceTable::Loan workspace;
+  std::string_view device_name = request.device;
+  if (!request.workspace.empty()) {
+    BALLAST_ASSIGN_OR_RETURN(workspace,
+                             state_->workspaces.Borrow(request.workspace, request.caller));
+    if (!device_name.empty() && device_name != workspace->device()) {
+      return InvalidArgument("the request names device ", Quote(device_name),
+                             ", but its workspace is on ", workspace->device());
+    }
+    device_name = workspace->device();
+  }
+  BALLAST_ASSIGN_OR_RETURN(Device * device, state_->Choose(device_name, request.program.get()));
+  return device->Run(request, workspace.get());
+}
+
+absl::StatusOr<std::vector<NamedValueType>> Engine::StoreProgram(
+    std::shared_ptr<const Program> program, std::string_view device) {
+  BALLAST_ASSIGN_OR_RETURN(const Device* chosen, state_->Choose(device, program.get()));
+  BALLAST_ASSIGN_OR_RETURN(const std::vector<TensorType> types, chosen->WeightTypes(*program));
+  BALLAST_ASSIGN_OR_RETURN(const CheckedProgram checked, Check(*program, types));
+  std::vector<NamedValueType> outputs;
+  for (size_t i = 0; i < checked.outputs.size(); ++i) {
+    outputs.push_back(
+        {program->outputs()[i], {checked.outputs[i].dtype, checked.outputs[i].shape}});
+  }
+  const std::scoped_lock lock(state_->programs_mutex);
+  state_->programs.Insert(program->id(), program, program->cost());
+  return outputs;
+}
+
+absl::StatusOr<std::shared_ptr<const Program>> Engine::FindProgram(std::string_view id) {
+  const std::scoped_lock lock(state_->programs_mutex);
+  if (const auto* program = state_->programs.Find(id)) return *program;
+  return Error(Reason::kProgramNotFound, id,
+               Cat("program ", Quote(id), " is not stored: create it again"));
+}
+
+absl::StatusOr<WorkspaceInfo> Engine::CreateWorkspace(std::string_view device,
+                                                      const Program* program,
+                                                      std::optional<Seconds> idle_timeout) {
+  const Seconds longest = state_->options.workspace_idle_timeout;
+  const Seconds timeout = idle_timeout.value_or(longest);
+  if (timeout <= Seconds(0) || timeout > longest) {
+    return InvalidArgument("the idle timeout is ", timeout.count(),
+                           " s, and must be positive and at most --workspace_idle_timeout, ",
+                           longest.count(), " s");
+  }
+  BALLAST_ASSIGN_OR_RETURN(Device * chosen, state_->Choose(device, program));
+  return state_->workspaces.Create(chosen->name(), chosen->memory(), timeout);
+}
+
+absl::StatusOr<WorkspaceInfo> Engine::GetWorkspace(std::string_view id, const Caller& caller) {
+  BALLAST_ASSIGN_OR_RETURN(const auto workspace, state_->workspaces.Borrow(id, caller));
+  return workspace->Describe();
+}
+
+absl::StatusOr<WorkspaceInfo> Engine::TruncateWorkspace(std::string_view id,
+                                                        std::optional<int64_t> length,
+                                                        std::span<const std::string> drop_tensors,
+                                                        const Caller& caller) {
+  BALLAST_ASSIGN_OR_RETURN(const auto workspace, state_->workspaces.Borrow(id, caller));
+  BALLAST_RETURN_IF_ERROR(workspace->Truncate(length, drop_tensors));
+  return workspace->Describe();
+}
+
+absl::Status Engine::DeleteWorkspace(std::string_view id) { return state_->workspaces.Delete(id); }
+
+absl::Status Engine::SelfTest() {
+  for (const std::unique_ptr<Device>& device : state_->devices) {
+    BALLAST_RETURN_IF_ERROR(InContext(Cat(device->name(), " failed its self-test"),
+                                      ballast::SelfTest(*device, state_->host_pool)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Engine::Maintain() {
+  state_->workspaces.DeleteIdle();
+  for (const std::unique_ptr<Backend>& backend : state_->backends) {
+    BALLAST_RETURN_IF_ERROR(backend->Health());
+  }
+  return absl::OkStatus();
+}
+
+std::vector<DeviceStats> Engine::Stats() {
+  std::vector<DeviceStats> all;
+  for (const std::unique_ptr<Device>& device : state_->devices) {
+    all.push_back(device->Stats());
+    all.back().workspaces = state_->workspaces.CountOn(device->name());
+  }
+  return all;
+}
+
+}  // namespace ballast

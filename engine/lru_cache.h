@@ -1,0 +1,67 @@
+// A map of bounded total cost that drops what was used least recently. Not thread-safe.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <map>
+#include <utility>
+
+namespace ballast {
+
+template <class Key, class Value>
+class LruCache {
+ public:
+  explicit LruCache(int64_t capacity) : capacity_(capacity) {}
+
+  // Null if absent. The pointer is valid until the entry is dropped.
+  template <class AnyKey>
+  Value* Find(const AnyKey& key) {
+    const auto found = index_.find(key);
+    if (found == index_.end()) return nullptr;
+    entries_.splice(entries_.begin(), entries_, found->second);
+    return &found->second->value;
+  }
+
+  // Replaces any entry of that key. The new entry stays even if it alone is over the capacity.
+  Value& Insert(const Key& key, Value value, int64_t cost = 1) {
+    if (const auto found = index_.find(key); found != index_.end()) Erase(found->second);
+    while (!entries_.empty() && cost_ + cost > capacity_) Erase(std::prev(entries_.end()));
+    entries_.push_front({key, std::move(value), cost});
+    index_.emplace(key, entries_.begin());
+    cost_ += cost;
+    return entries_.front().value;
+  }
+
+  template <class Predicate>
+  void EraseIf(Predicate matches) {
+    for (auto entry = entries_.begin(); entry != entries_.end();) {
+      entry = matches(entry->value) ? Erase(entry) : std::next(entry);
+    }
+  }
+
+  void Clear() {
+    EraseIf([](const Value&) { return true; });
+  }
+
+ private:
+  struct Entry {
+    Key key;
+    Value value;
+    int64_t cost;
+  };
+  using Position = typename std::list<Entry>::iterator;
+
+  Position Erase(Position entry) {
+    cost_ -= entry->cost;
+    index_.erase(entry->key);
+    return entries_.erase(entry);
+  }
+
+  int64_t capacity_;
+  int64_t cost_ = 0;
+  std::list<Entry> entries_;  // Most recently used first.
+  std::map<Key, Position, std::less<>> index_;
+};
+
+}  // namespace ballast

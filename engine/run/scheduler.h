@@ -1,0 +1,60 @@
+// Decides what one device runs next. Thread-safe.
+//
+// It has no thread of its own. A caller that finds the device idle runs batches itself, others' as
+// well as its own, until its own job is done, and then wakes the next in line to take over. So a
+// lone request neither waits for company nor changes threads.
+//
+// Jobs are served in turn. A batch is a slice of the first in line, joined by every waiting job of
+// the same executable that fits in whole. A job with more to do goes to the back of the line.
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "engine/run/executor.h"
+#include "engine/run/job.h"
+#include "engine/run/options.h"
+
+namespace ballast {
+
+class Scheduler {
+ public:
+  Scheduler(Executor& executor, const RunOptions& options)
+      : executor_(executor), max_queue_(options.max_queue), batching_(options.batching) {}
+
+  // Returns when the device is done with the job, whether it finished or not.
+  absl::Status Run(Job& job);
+
+  int64_t queue_depth() const;
+
+ private:
+  struct Ticket {
+    Job* job = nullptr;
+    std::condition_variable wake;
+    bool running = false;
+    std::optional<absl::Status> result;
+    absl::Status abandoned;  // Why its caller no longer wants it, if so.
+    Clock::duration time_running{};
+  };
+  using Tickets = std::vector<std::shared_ptr<Ticket>>;
+  using Lock = std::unique_lock<std::mutex>;
+
+  void CheckCaller(const std::shared_ptr<Ticket>& ticket, Lock& lock);
+  void RunNextBatch(const Ticket& own, Lock& lock);
+  Tickets TakeBatch(std::vector<Slice>& slices, Tickets& done);
+
+  Executor& executor_;
+  const size_t max_queue_;
+  const bool batching_;
+
+  mutable std::mutex mutex_;
+  std::list<std::shared_ptr<Ticket>> queue_;
+  bool busy_ = false;
+};
+
+}  // namespace ballast

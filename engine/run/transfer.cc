@@ -1,0 +1,94 @@
+#include "engine/run/transfer.h"
+
+#include <algorithm>
+
+namespace ballast {
+namespace {
+
+// Copying a piece of this size on the host takes about as long as starting a copy to the device.
+constexpr int64_t kLargePieceBytes = int64_t{128} << 10;
+
+int64_t HostBytes(const std::vector<Batch::Piece>& pieces) {
+  int64_t bytes = 0;
+  for (const Batch::Piece& piece : pieces) bytes += piece.on_host ? piece.bytes : 0;
+  return bytes;
+}
+
+}  // namespace
+
+Transfer::Transfer(const Batch& batch, const Plan& plan, Backend& backend,
+                   std::span<std::byte> mirror, HostPool& host_pool)
+    : batch_(batch),
+      plan_(plan),
+      backend_(backend),
+      mirror_(mirror),
+      host_pool_(host_pool),
+      inputs_(batch.Inputs()),
+      outputs_(batch.Outputs()) {
+  const int64_t pieces = std::ssize(inputs_) + std::ssize(outputs_);
+  gathered_ = plan.layout.outputs_end() <= std::min(std::ssize(mirror), pieces * kLargePieceBytes);
+}
+
+absl::Status Transfer::Send() {
+  const ArenaLayout& layout = plan_.layout;
+  std::byte* front = mirror_.data();
+  if (layout.header_end() > std::ssize(mirror_)) {
+    BALLAST_ASSIGN_OR_RETURN(long_header_, host_pool_.Acquire(layout.header_end()));
+    front = long_header_.data();
+  }
+  batch_.WriteHeader(layout, front);
+
+  const int64_t front_bytes = gathered_ ? layout.inputs_end() : layout.header_end();
+  if (batch_.shape().tokens > batch_.tokens()) {  // Padding should look like valid indices.
+    std::fill(front + layout.header_end(), front + front_bytes, std::byte{0});
+  }
+  for (const Batch::Piece& piece : inputs_) {
+    if (Mirrored(piece)) std::copy_n(piece.outside, piece.bytes, InMirror(piece));
+  }
+  BALLAST_RETURN_IF_ERROR(backend_.Copy(plan_.arena, front, front_bytes));
+
+  for (const Batch::Piece& piece : inputs_) {
+    if (Mirrored(piece)) continue;
+    BALLAST_RETURN_IF_ERROR(backend_.Copy(OnDevice(piece), piece.outside, piece.bytes));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Transfer::Fetch() {
+  const ArenaLayout& layout = plan_.layout;
+  if (std::ranges::any_of(outputs_,
+                          [this](const Batch::Piece& piece) { return Mirrored(piece); })) {
+    BALLAST_RETURN_IF_ERROR(backend_.Copy(mirror_.data() + layout.inputs_end(),
+                                          plan_.arena + layout.inputs_end(),
+                                          layout.outputs_end() - layout.inputs_end()));
+  }
+  for (const Batch::Piece& piece : outputs_) {
+    if (Mirrored(piece)) continue;
+    BALLAST_RETURN_IF_ERROR(backend_.Copy(piece.outside, OnDevice(piece), piece.bytes));
+  }
+  return absl::OkStatus();
+}
+
+void Transfer::Deliver() const {
+  for (const Batch::Piece& piece : outputs_) {
+    if (Mirrored(piece)) std::copy_n(InMirror(piece), piece.bytes, piece.outside);
+  }
+}
+
+int64_t Transfer::bytes_sent() const { return plan_.layout.header_end() + HostBytes(inputs_); }
+
+int64_t Transfer::bytes_fetched() const { return HostBytes(outputs_); }
+
+bool Transfer::Mirrored(const Batch::Piece& piece) const {
+  return gathered_ && piece.on_host && piece.in_own_region;
+}
+
+std::byte* Transfer::OnDevice(const Batch::Piece& piece) const {
+  return plan_.slots[piece.slot] + piece.offset;
+}
+
+std::byte* Transfer::InMirror(const Batch::Piece& piece) const {
+  return mirror_.data() + plan_.layout.place(piece.slot).offset + piece.offset;
+}
+
+}  // namespace ballast

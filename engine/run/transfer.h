@@ -1,0 +1,50 @@
+// Copies one batch to the device and back.
+//
+// A copy costs microseconds however small it is, so small pieces are gathered in a host mirror of
+// the arena's front and cross in one copy each way. Large ones go straight from and to their jobs.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "engine/host_pool.h"
+#include "engine/run/batch.h"
+#include "engine/run/plan.h"
+
+namespace ballast {
+
+class Transfer {
+ public:
+  // `mirror` is the backend's host memory. A header too long for it takes a buffer of `host_pool`.
+  Transfer(const Batch& batch, const Plan& plan, Backend& backend, std::span<std::byte> mirror,
+           HostPool& host_pool);
+
+  // These two enqueue, so the transfer must live until Backend::Finish().
+  absl::Status Send();
+  absl::Status Fetch();
+
+  // After Backend::Finish(): completes the jobs' outputs.
+  void Deliver() const;
+
+  int64_t bytes_sent() const;
+  int64_t bytes_fetched() const;
+
+ private:
+  bool Mirrored(const Batch::Piece& piece) const;
+  std::byte* OnDevice(const Batch::Piece& piece) const;
+  std::byte* InMirror(const Batch::Piece& piece) const;
+
+  const Batch& batch_;
+  const Plan& plan_;
+  Backend& backend_;
+  std::span<std::byte> mirror_;
+  HostPool& host_pool_;
+  std::vector<Batch::Piece> inputs_;
+  std::vector<Batch::Piece> outputs_;
+  bool gathered_ = false;
+  HostBuffer long_header_;
+};
+
+}  // namespace ballast
