@@ -33,24 +33,28 @@ class HeadGroup {
         group_(op.heads / op.kv_heads),
         queries_(static_cast<int>(op.queries)),
         keys_(static_cast<int>(op.keys)) {
-    if (op.layout == Attention::Layout::kDense) return;
+    if (op.layout == Attention::Layout::kDense) {
+      first_query_row_ = (int64_t{sequence} * op.heads + kv_head * group_) * queries_;
+      head_stride_ = queries_;
+      return;
+    }
     query_start_ = op.query_starts[sequence];
     key_start_ = op.key_starts[sequence];
     queries_ = op.query_starts[sequence + 1] - query_start_;
     keys_ = op.key_starts[sequence + 1] - key_start_;
+    first_query_row_ = int64_t{query_start_} * op.heads + kv_head * group_;
+    query_stride_ = op.heads;
   }
 
   BALLAST_HOST_DEVICE int kv_head() const { return kv_head_; }
   BALLAST_HOST_DEVICE int query_start() const { return query_start_; }
   BALLAST_HOST_DEVICE int queries() const { return queries_; }
-  BALLAST_HOST_DEVICE int keys() const { return keys_; }
   BALLAST_HOST_DEVICE int rows() const { return queries_ * group_; }
 
   // Which row of q and of the output this is.
   BALLAST_HOST_DEVICE int64_t QueryRow(unsigned row) const {
-    return op_->layout == Attention::Layout::kDense
-               ? (int64_t{sequence_} * op_->heads + Head(row)) * queries_ + Query(row)
-               : int64_t{query_start_ + Query(row)} * op_->heads + Head(row);
+    return first_query_row_ + int64_t{Query(row)} * query_stride_ +
+           int64_t{Member(row)} * head_stride_;
   }
 
   // Which row of k and of v this key is, unless they are paged.
@@ -68,7 +72,8 @@ class HeadGroup {
 
   BALLAST_HOST_DEVICE int64_t MaskOffset(unsigned row) const {
     const auto& strides = op_->mask_strides;
-    return sequence_ * strides[0] + Head(row) * strides[1] + Query(row) * strides[2];
+    return sequence_ * strides[0] + (kv_head_ * group_ + Member(row)) * strides[1] +
+           Query(row) * strides[2];
   }
 
   // What the sequence's length, the causal mask and the window leave. Neither end ever falls from
@@ -89,9 +94,7 @@ class HeadGroup {
 
  private:
   BALLAST_HOST_DEVICE int Query(unsigned row) const { return static_cast<int>(row / group_); }
-  BALLAST_HOST_DEVICE int Head(unsigned row) const {
-    return kv_head_ * group_ + static_cast<int>(row % group_);
-  }
+  BALLAST_HOST_DEVICE int Member(unsigned row) const { return static_cast<int>(row % group_); }
 
   const Attention* op_ = nullptr;
   int sequence_ = 0;
@@ -101,6 +104,9 @@ class HeadGroup {
   int keys_ = 0;
   int query_start_ = 0;
   int key_start_ = 0;
+  int64_t first_query_row_ = 0;
+  int query_stride_ = 1;
+  int head_stride_ = 1;
 };
 
 // If not, scores can stay raw products, and the scale joins the exponent for free.

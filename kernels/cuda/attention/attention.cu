@@ -1,0 +1,130 @@
+// Plans an Attention op as one or two launches.
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "kernels/cuda/attention/kernels.cuh"
+#include "kernels/cuda/attention/split.cuh"
+#include "kernels/cuda/cuda.h"
+
+namespace ballast::kernels::cuda {
+namespace attention {
+namespace {
+
+constexpr int kMostDecodeRows = 64;
+constexpr int kMostSplits = 32;
+constexpr int kBlocksToFillMultiprocessor = 2;
+
+// A kernel, and the sequences that it takes, by their number of queries.
+struct Share {
+  Kernel kernel;
+  int64_t least_queries = 1;
+  int64_t most_queries = 0;
+};
+
+// A batch may mix decoding sequences with prefills, and then each kind gets its own kernel.
+std::array<Share, 2> ChooseKernels(const Attention& op, const Context& context) {
+  if (TileSize(KeyType(op), op.head_size, op.value_size) == 0) {
+    return {Share{GeneralKernel(op), 1, op.queries}};
+  }
+  const int few = std::max(1, kMostDecodeRows / (op.heads / op.kv_heads));
+  if (op.queries <= few) return {Share{DecodeKernel(op), 1, op.queries}};
+
+  const bool hopper = context.architecture() == 90 && !AdjustsScores(op);
+  const Kernel prefill = hopper ? HopperPrefillKernel(op) : PrefillKernel(op);
+  if (op.layout == Layout::kDense || op.sequences == 1) return {Share{prefill, 1, op.queries}};
+  return {Share{prefill, few + 1, op.queries}, Share{DecodeKernel(op), 1, few}};
+}
+
+int64_t SumsPerRow(const Attention& op) { return CeilDiv(op.value_size, 4); }
+
+int64_t ScratchRowBytes(const Attention& op) {
+  return SumsPerRow(op) * sizeof(float4) + sizeof(float2);
+}
+
+int64_t ScratchRows(const Work& work) {
+  const Splitting& splitting = work.splitting;
+  return splitting.most > 1 ? work.Blocks() * splitting.most * splitting.rows : 0;
+}
+
+Splitting PlanSplitting(const Work& work, const Context& context) {
+  const Attention& op = work.op;
+  Splitting splitting;
+  if (work.Blocks() > Context::kCounters) return splitting;
+  splitting.rows = std::min(work.most_queries * work.group, int{kSplitTileRows});
+  // Beside a prefill, most sequences have one query and so one tile.
+  const int64_t busy_blocks =
+      work.most_queries < op.queries ? op.sequences * op.kv_heads : work.Blocks();
+  splitting.to_fill_device =
+      static_cast<int>(kBlocksToFillMultiprocessor * context.multiprocessors() / busy_blocks);
+  const int64_t affordable =
+      context.scratch_allowance() / (work.Blocks() * splitting.rows * ScratchRowBytes(op));
+  splitting.most = static_cast<int>(std::min<int64_t>(affordable, kMostSplits));
+  splitting.most = CountSplits(splitting, static_cast<int>(op.keys));
+  return splitting;
+}
+
+Work PlanWork(const Attention& op, const Share& share, const Context& context) {
+  Work work = {.op = op,
+               .least_queries = static_cast<int>(share.least_queries),
+               .most_queries = static_cast<int>(share.most_queries),
+               .group = op.heads / op.kv_heads,
+               .adjusts_scores = AdjustsScores(op)};
+  work.exponent_scale = work.adjusts_scores ? kLog2E : kLog2E * op.scale;
+
+  const int rows = share.kernel.tile_rows;
+  work.tiles_per_sequence = CeilDiv(work.most_queries * work.group, rows);
+  work.tiles = op.sequences * work.tiles_per_sequence;
+  const int64_t ragged_tiles = op.tokens * work.group / rows + op.sequences;
+  if (op.layout != Layout::kDense && ragged_tiles < work.tiles) {
+    work.tiles = ragged_tiles;
+    work.tiles_per_sequence = 0;
+  }
+  if (share.kernel.splits_keys) work.splitting = PlanSplitting(work, context);
+  return work;
+}
+
+// Calls `visit(kernel, work)` for each launch of the op, until one fails.
+template <class Visit>
+cudaError_t ForEachLaunch(const Attention& op, const Context& context, Visit visit) {
+  if (op.sequences == 0 || op.queries == 0 || op.heads == 0 || op.value_size == 0) {
+    return cudaSuccess;
+  }
+  for (const Share& share : ChooseKernels(op, context)) {
+    if (share.kernel.function == nullptr) continue;
+    const Work work = PlanWork(op, share, context);
+    if (work.Blocks() > std::numeric_limits<int>::max()) return cudaErrorInvalidValue;
+    BALLAST_CUDA_TRY(visit(share.kernel, work));
+  }
+  return cudaSuccess;
+}
+
+}  // namespace
+}  // namespace attention
+
+int64_t ScratchBytes(const Attention& op, const Context& context) {
+  using namespace attention;
+  int64_t rows = 0;
+  ForEachLaunch(op, context, [&](const Kernel&, const Work& work) {
+    rows = std::max(rows, ScratchRows(work));
+    return cudaSuccess;
+  });
+  return rows * ScratchRowBytes(op);
+}
+
+cudaError_t Launch(const Attention& op, Context& context, Scratch scratch) {
+  using namespace attention;
+  return ForEachLaunch(op, context, [&](const Kernel& kernel, Work work) {
+    if (ScratchRows(work) * ScratchRowBytes(op) > scratch.bytes) return cudaErrorInvalidValue;
+    Splitting& splitting = work.splitting;
+    splitting.sums = static_cast<float4*>(scratch.data);
+    splitting.statistics =
+        reinterpret_cast<float2*>(splitting.sums + ScratchRows(work) * SumsPerRow(op));
+    splitting.counters = context.counters();
+    const Grid grid = {dim3(work.Blocks(), splitting.most), dim3(kernel.threads),
+                       kernel.shared_bytes};
+    return LaunchKernel(kernel.function, grid, context, work);
+  });
+}
+
+}  // namespace ballast::kernels::cuda

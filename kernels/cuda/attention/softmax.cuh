@@ -1,0 +1,201 @@
+// The online softmax of a warp's 16 rows, on the tensor cores' fragments, and its two products by
+// mma.sync.
+//
+// mma.sync and wgmma agree on where results land. Of an array of scores or sums, lane (g, t) holds
+// at index i:
+//
+//   row      g + 8 * (i / 2 % 2)
+//   column   8 * (i / 4) + 2t + i % 2
+//
+// Two neighbouring groups of 8 scores are also laid out as one left operand, so the weights go from
+// the first product to the second without leaving their registers.
+#pragma once
+
+#include "kernels/cuda/attention/tile.cuh"
+
+namespace ballast::kernels::cuda::attention {
+
+inline constexpr int kWarpRows = 16;
+inline constexpr int kStep = 16;  // Of a product along its inner dimension.
+
+BALLAST_DEVICE constexpr int HalfOf(int index) { return index / 2 % 2; }
+BALLAST_DEVICE constexpr int ColumnOf(int index) { return index / 4 * 8 + index % 2; }
+BALLAST_DEVICE int LaneRow() { return threadIdx.x % kWarpSize / 4; }
+BALLAST_DEVICE int LaneColumn() { return threadIdx.x % 4 * 2; }
+
+// For kKeys keys at a time. Each lane follows two rows, together with the rest of its quad.
+template <class T, int kSize, int kKeys>
+class OnlineSoftmax {
+ public:
+  using Scores = float[kKeys / 2];
+  using Weights = uint32_t[kKeys / kStep][4];
+  using Sums = float[kSize / 2];
+
+  BALLAST_DEVICE OnlineSoftmax(const Work& work, const RowTile& tile, int first_row)
+      : work_(work),
+        tile_(tile),
+        row_(first_row + LaneRow()),
+        visible_{tile.VisibleTo(row_), tile.VisibleTo(row_ + 8)} {}
+
+  // Applies the scale, the soft cap and the mask, if the work asks for it.
+  BALLAST_DEVICE void Adjust(Scores& scores, int first_key) const {
+    if (!work_.adjusts_scores) return;
+    const int64_t mask_offsets[2] = {tile_.MaskOffset(row_), tile_.MaskOffset(row_ + 8)};
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      const int key = first_key + LaneColumn() + ColumnOf(i);
+      if (key < visible_[HalfOf(i)].end) {
+        scores[i] = AdjustScore(work_.op, scores[i], mask_offsets[HalfOf(i)], key);
+      }
+    }
+  }
+
+  // Turns scores into weights, relative to the largest score so far. Rescale() must follow before
+  // they are added to the sums.
+  BALLAST_DEVICE void Weigh(Scores& scores, int first_key) {
+    HideInvisible(scores, first_key);
+    float largest[2] = {largest_[0], largest_[1]};
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) largest[HalfOf(i)] = fmaxf(largest[HalfOf(i)], scores[i]);
+    float pivots[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      largest[half] = fmaxf(largest[half], __shfl_xor_sync(kAllLanes, largest[half], 1));
+      largest[half] = fmaxf(largest[half], __shfl_xor_sync(kAllLanes, largest[half], 2));
+      pivots[half] = Pivot(largest[half]);
+      decay_[half] = ptx::Exp2((largest_[half] - pivots[half]) * work_.exponent_scale);
+      largest_[half] = largest[half];
+      totals_[half] *= decay_[half];
+    }
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      scores[i] = ptx::Exp2(fmaf(scores[i] - pivots[HalfOf(i)], work_.exponent_scale, kHeadroom));
+      totals_[HalfOf(i)] += scores[i];
+    }
+  }
+
+  BALLAST_DEVICE void Rescale(Sums& sums) const {
+#pragma unroll
+    for (int i = 0; i < kSize / 2; ++i) sums[i] *= decay_[HalfOf(i)];
+  }
+
+  static BALLAST_DEVICE void Round(const Scores& scores, Weights& weights) {
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) {
+      weights[i / 4][i % 4] = ptx::RoundPair<T>(scores[2 * i], scores[2 * i + 1]);
+    }
+  }
+
+  BALLAST_DEVICE float Largest(int half) const { return largest_[half]; }
+
+  // Called by the whole warp.
+  BALLAST_DEVICE float Total(int half) const {
+    const float pair = totals_[half] + __shfl_xor_sync(kAllLanes, totals_[half], 1);
+    return pair + __shfl_xor_sync(kAllLanes, pair, 2);
+  }
+
+  // Writes the output, once every key has been seen.
+  BALLAST_DEVICE void Store(const Sums& sums) const {
+    const Attention& op = work_.op;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float factor = Normalizer(Total(half));
+      const int row = row_ + 8 * half;
+      const int columns = row < tile_.rows() ? op.value_size : 0;
+      const int64_t offset = tile_.QueryRow(row) * op.value_size + LaneColumn();
+      WithFloatType(op.out.dtype, [&]<class Target>(Target) {
+        Target* out = static_cast<Target*>(op.out.data) + offset;
+#pragma unroll
+        for (int i = 2 * half; i < kSize / 2; i += 4) {
+          if (ColumnOf(i) < columns) {
+            StorePair(out + ColumnOf(i), sums[i] * factor, sums[i + 1] * factor);
+          }
+        }
+      });
+    }
+  }
+
+ private:
+  // Weights are at most 1, which would waste half of F16's exponents; they are scaled by 2^this.
+  static constexpr float kHeadroom = std::is_same_v<T, Half> ? 14 : 0;
+
+  template <class Target>
+  static BALLAST_DEVICE void StorePair(Target* target, float first, float second) {
+    if constexpr (std::is_same_v<Target, float>) {
+      *reinterpret_cast<float2*>(target) = {first, second};
+    } else {
+      *reinterpret_cast<uint32_t*>(target) = ptx::RoundPair<Target>(first, second);
+    }
+  }
+
+  BALLAST_DEVICE void HideInvisible(Scores& scores, int first_key) const {
+    const bool whole = first_key >= visible_[1].begin && first_key + kKeys <= visible_[0].end;
+    if (__all_sync(kAllLanes, whole)) return;
+    const int key = first_key + LaneColumn();
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      const KeyRange& range = visible_[HalfOf(i)];
+      if (ColumnOf(i) < range.begin - key || ColumnOf(i) >= range.end - key) scores[i] = -INFINITY;
+    }
+  }
+
+  const Work& work_;
+  const RowTile& tile_;
+  int row_;
+  KeyRange visible_[2];
+  float largest_[2] = {-INFINITY, -INFINITY};
+  float totals_[2] = {};  // This lane's share.
+  float decay_[2] = {};   // By which the last Weigh() devalued what came before it.
+};
+
+// The address of chunk 2 * step + c of a row, given that of its chunk c, which is 0 or 1.
+BALLAST_DEVICE uint32_t AtStep(uint32_t address, int step) {
+  return (address ^ (step % 4 * 2 * kChunkBytes)) + step / 4 * kAtomBytes;
+}
+
+template <int kCount>
+BALLAST_DEVICE auto& Fragment(float (&values)[kCount], int index) {
+  return reinterpret_cast<float(&)[4]>(values[4 * index]);
+}
+
+// scores = 16 queries times kKeys keys. Tiles start on 1 KiB boundaries.
+template <class T, int kSize, int kKeys>
+BALLAST_DEVICE void MultiplyKeys(uint32_t queries, uint32_t keys, float (&scores)[kKeys / 2]) {
+  const unsigned lane = threadIdx.x % kWarpSize;
+  queries += TileOffset(kSize, lane % 16, lane / 16);
+  keys += TileOffset(kSize, lane % 8 + lane / 16 * 8, lane / 8 % 2);
+#pragma unroll
+  for (int i = 0; i < kKeys / 2; ++i) scores[i] = 0;
+#pragma unroll
+  for (int step = 0; step < kSize / kStep; ++step) {
+    uint32_t q[4];
+    ptx::LoadMatrices(q, AtStep(queries, step));
+#pragma unroll
+    for (int i = 0; i < kKeys / 16; ++i) {
+      uint32_t k[4];
+      ptx::LoadMatrices(k, AtStep(keys, step) + TileBytes(16 * i, kSize));
+      ptx::Mma<T>(Fragment(scores, 2 * i), q, k[0], k[1]);
+      ptx::Mma<T>(Fragment(scores, 2 * i + 1), q, k[2], k[3]);
+    }
+  }
+}
+
+// sums += weights times kKeys values.
+template <class T, int kSize, int kKeys>
+BALLAST_DEVICE void MultiplyValues(const uint32_t (&weights)[kKeys / kStep][4], uint32_t values,
+                                   float (&sums)[kSize / 2]) {
+  const unsigned lane = threadIdx.x % kWarpSize;
+  values += TileOffset(kSize, lane % 16, lane / 16);
+#pragma unroll
+  for (int step = 0; step < kKeys / kStep; ++step) {
+#pragma unroll
+    for (int i = 0; i < kSize / 16; ++i) {
+      uint32_t v[4];
+      ptx::LoadMatrices</*kTranspose=*/true>(v, AtStep(values, i) + TileBytes(kStep * step, kSize));
+      ptx::Mma<T>(Fragment(sums, 2 * i), weights[step], v[0], v[1]);
+      ptx::Mma<T>(Fragment(sums, 2 * i + 1), weights[step], v[2], v[3]);
+    }
+  }
+}
+
+}  // namespace ballast::kernels::cuda::attention

@@ -1,0 +1,128 @@
+// Tiles of 16-bit rows, as the tensor cores read them from shared memory.
+//
+// A row is 64, 128 or 256 values, in chunks of 8 (16 bytes). A tile is made of atoms of 8 rows by
+// 8 chunks, 1 KiB each, in which row r keeps chunk c at place c ^ r. So any 8 x 8 matrix touches
+// every bank once, which is what ldmatrix needs and what wgmma calls the 128-byte swizzle:
+//
+//                values 0-63     values 64-127          within an atom
+//               +--------------+--------------+         row 0:  0 1 2 3 4 5 6 7
+//   rows 0-7    | byte 0       | byte 1024    |         row 1:  1 0 3 2 5 4 7 6
+//               +--------------+--------------+         row 2:  2 3 0 1 6 7 4 5
+//   rows 8-15   | byte 2048    | byte 3072    |          ...
+//               +--------------+--------------+         row 7:  7 6 5 4 3 2 1 0
+//
+// Where the head size is exactly a row, each head of a page is such a tile already, and any 8n
+// tokens reach shared memory by one straight copy. Other pages are [KV head][token][value].
+#pragma once
+
+#include <cstring>
+
+#include "kernels/cuda/attention/work.cuh"
+
+namespace ballast::kernels::cuda::attention {
+
+inline constexpr int kChunkValues = 8;
+inline constexpr int kChunkBytes = 16;
+inline constexpr int kAtomRows = 8;
+inline constexpr int kAtomBytes = 1024;
+
+// The row that holds these heads, padded with zeros, or 0 if they are not for the tensor cores.
+BALLAST_HOST_DEVICE int TileSize(DType dtype, int head_size, int value_size) {
+  if (dtype == DType::kF32 || (head_size | value_size) % kChunkValues != 0) return 0;
+  const int size = head_size > value_size ? head_size : value_size;
+  return size <= 64 ? 64 : size <= 128 ? 128 : size <= 256 ? 256 : 0;
+}
+
+BALLAST_HOST_DEVICE bool PagesAreTiles(DType dtype, int head_size, int value_size) {
+  return head_size == value_size && TileSize(dtype, head_size, value_size) == head_size;
+}
+
+BALLAST_DEVICE bool ReadsTiles(const Attention& op) {
+  return op.layout == Layout::kPaged && PagesAreTiles(op.cache.dtype, op.head_size, op.value_size);
+}
+
+BALLAST_HOST_DEVICE constexpr int TileBytes(int rows, int size) { return rows * size * 2; }
+
+// In bytes.
+BALLAST_DEVICE uint32_t TileOffset(int size, unsigned row, unsigned chunk) {
+  return row / kAtomRows * TileBytes(kAtomRows, size) + chunk / 8 * kAtomBytes +
+         row % kAtomRows * 8 * kChunkBytes + (chunk ^ row) % 8 * kChunkBytes;
+}
+
+// Eight values from a 16-byte boundary, rounded to T.
+template <class T, class Source>
+BALLAST_DEVICE uint4 LoadChunk(const Source* source) {
+  constexpr int kPieces = kChunkValues * sizeof(Source) / sizeof(uint4);
+  uint4 pieces[kPieces];
+#pragma unroll
+  for (int i = 0; i < kPieces; ++i) pieces[i] = reinterpret_cast<const uint4*>(source)[i];
+  if constexpr (std::is_same_v<T, Source>) return pieces[0];
+  Source values[kChunkValues];
+  memcpy(values, pieces, sizeof(values));
+  const auto pair = [&](int i) {
+    return ptx::RoundPair<T>(static_cast<float>(values[i]), static_cast<float>(values[i + 1]));
+  };
+  return {pair(0), pair(2), pair(4), pair(6)};
+}
+
+// kThreads threads fill `target` with kRows of the tile's queries.
+template <class T, int kSize, int kRows, int kThreads>
+BALLAST_DEVICE void LoadQueries(const Attention& op, const RowTile& tile, int first_row,
+                                uint8_t* target) {
+  constexpr int kRowChunks = kSize / kChunkValues;
+  constexpr int kPassRows = kThreads / kRowChunks;
+  constexpr int kPasses = kRows / kPassRows;
+  const int row = threadIdx.x % kThreads / kRowChunks;
+  const int chunk = threadIdx.x % kRowChunks;
+
+  uint4 chunks[kPasses] = {};
+  if (chunk * kChunkValues < op.head_size) {
+    int64_t offsets[kPasses];
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      offsets[i] =
+          tile.QueryRow(first_row + i * kPassRows + row) * op.head_size + chunk * kChunkValues;
+    }
+    WithFloatType(op.q.dtype, [&]<class Source>(Source) {
+#pragma unroll
+      for (int i = 0; i < kPasses; ++i) {
+        chunks[i] = LoadChunk<T>(static_cast<const Source*>(op.q.data) + offsets[i]);
+      }
+    });
+  }
+#pragma unroll
+  for (int i = 0; i < kPasses; ++i) {
+    *reinterpret_cast<uint4*>(target + TileOffset(kSize, i * kPassRows + row, chunk)) = chunks[i];
+  }
+}
+
+// kThreads threads start to copy kRows keys or values of `size` into a tile. Rows from `count` on
+// become zeros: they may hold NaN, which a weight of zero would not hide.
+template <int kSize, int kRows, int kThreads>
+BALLAST_DEVICE void CopyRows(const Attention& op, const uint8_t* source, int size, int count,
+                             uint32_t target) {
+  const unsigned thread = threadIdx.x % kThreads;
+  if (ReadsTiles(op)) {
+#pragma unroll
+    for (int pass = 0; pass < TileBytes(kRows, kSize); pass += kThreads * kChunkBytes) {
+      const unsigned offset = pass + thread * kChunkBytes;
+      const int row = offset / TileBytes(kAtomRows, kSize) * kAtomRows +
+                      offset % kAtomBytes / (kAtomBytes / kAtomRows);
+      ptx::CopyAsync(target + offset, source + offset, row < count);
+    }
+    return;
+  }
+  constexpr int kRowChunks = kSize / kChunkValues;
+  constexpr int kPassRows = kThreads / kRowChunks;
+  const int chunk = thread % kRowChunks;
+  const int64_t stride = KeyStride(op, size) * 2;
+  if (chunk * kChunkValues >= size) count = 0;
+  source += thread / kRowChunks * stride + chunk * kChunkBytes;
+#pragma unroll 4
+  for (int pass = 0; pass < kRows; pass += kPassRows, source += kPassRows * stride) {
+    const int row = pass + thread / kRowChunks;
+    ptx::CopyAsync(target + TileOffset(kSize, row, chunk), source, row < count);
+  }
+}
+
+}  // namespace ballast::kernels::cuda::attention
