@@ -7,5 +7,7 @@
 namespace ballast::bench {
 
 void BenchLinear(Flags& flags);
+void BenchAttention(Flags& flags);
+void BenchElementwise(Flags& flags);
 
 }  // namespace ballast::bench

@@ -31,6 +31,22 @@ std::vector<std::string> Split(std::string_view text, char separator) {
   return parts;
 }
 
+std::vector<int64_t> ParseExtents(std::string_view text, std::string_view example) {
+  std::vector<int64_t> extents;
+  for (const std::string& part : Split(text, 'x')) extents.push_back(ParsePositive(part));
+  if (extents.size() != Split(example, 'x').size()) {
+    throw std::runtime_error("'" + std::string(text) + "' is not a shape like " +
+                             std::string(example));
+  }
+  return extents;
+}
+
+DType ParseFloatType(std::string_view text) {
+  const DType dtype = ParseDType(text);
+  if (!IsFloat(dtype)) throw std::runtime_error(std::string(text) + " is not f32, f16 or bf16");
+  return dtype;
+}
+
 Flags::Flags(std::span<char* const> arguments) {
   for (const std::string argument : arguments) {
     const size_t equals = argument.find('=');

@@ -16,6 +16,9 @@ namespace ballast::bench {
 // These throw std::runtime_error for what they cannot read.
 int64_t ParsePositive(std::string_view text);
 DType ParseDType(std::string_view text);
+// Positive numbers joined by 'x', as many as in `example`.
+std::vector<int64_t> ParseExtents(std::string_view text, std::string_view example);
+DType ParseFloatType(std::string_view text);
 std::vector<std::string> Split(std::string_view text, char separator);
 
 class Flags {

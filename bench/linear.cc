@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "bench/commands.h"
+#include "bench/inputs.h"
 #include "bench/timing.h"
 #include "kernels/float16.h"
 #include "kernels/formats/random_weights.h"
@@ -33,45 +34,9 @@ struct Shape {
 };
 
 Shape ParseShape(const std::string& text) {
-  const std::vector<std::string> sides = Split(text, 'x');
-  if (sides.size() != 2) throw std::runtime_error("'" + text + "' is not a shape like 4096x14336");
-  return {ParsePositive(sides[0]), ParsePositive(sides[1])};
+  const std::vector<int64_t> sides = ParseExtents(text, "4096x14336");
+  return {sides[0], sides[1]};
 }
-
-// `count` values of `dtype`: a prime number of fresh blocks from `draw`, over and over. Drawing
-// them all would take longer than the benchmark, and with a prime period no two rows are alike.
-template <class Draw>
-std::vector<uint8_t> Repeated(DType dtype, int64_t count, Draw draw) {
-  constexpr int64_t kPeriodBlocks = 65521;
-  const std::vector<uint8_t> period = draw(kPeriodBlocks * Info(dtype).block_values);
-  const auto size = static_cast<size_t>(ByteSize(dtype, count));
-  std::vector<uint8_t> bytes;
-  bytes.reserve(size + period.size());
-  while (bytes.size() < size) bytes.insert(bytes.end(), period.begin(), period.end());
-  bytes.resize(size);
-  return bytes;
-}
-
-// Normal deviates, on the host and on the device.
-struct Activations {
-  Activations(const Device& device, DType dtype, int64_t count)
-      : dtype(dtype),
-        host(Repeated(dtype, count,
-                      [&](int64_t values) {
-                        std::mt19937_64 random(1);
-                        std::normal_distribution<float> normal;
-                        std::vector<uint8_t> bytes(ByteSize(dtype, values));
-                        for (int64_t i = 0; i < values; ++i) {
-                          StoreFloat(bytes.data(), dtype, i, normal(random));
-                        }
-                        return bytes;
-                      })),
-        buffer(device.Upload(host)) {}
-
-  DType dtype;
-  std::vector<uint8_t> host;
-  Buffer buffer;
-};
 
 // Copies of one matrix, stored as the weight cache stores it.
 class ResidentCopies {
@@ -128,14 +93,6 @@ class ResidentCopies {
   int64_t count_ = 0;
 };
 
-// Up to `samples` indices below `count`, the first and the last among them.
-std::vector<int64_t> Spread(int64_t count, int64_t samples) {
-  samples = std::min(samples, count);
-  std::vector<int64_t> indices = {0};
-  for (int64_t i = 1; i < samples; ++i) indices.push_back(i * (count - 1) / (samples - 1));
-  return indices;
-}
-
 // Compares a sample of op.y with float64, and returns the worst token's NMSE.
 double SampledError(const Device& device, const Linear& op, const uint8_t* file,
                     const Activations& x) {
@@ -170,9 +127,7 @@ double SampledError(const Device& device, const Linear& op, const uint8_t* file,
 }
 
 double ContractBound(const Linear& op) {
-  const double bound = op.weight.dtype == DType::kF32 ? 1e-9 : 1e-5;
-  if (op.y.dtype == DType::kF16) return bound + 2e-7;
-  return op.y.dtype == DType::kBF16 ? bound + 1e-5 : bound;
+  return (op.weight.dtype == DType::kF32 ? 1e-9 : 1e-5) + RoundingAllowance(op.y.dtype);
 }
 
 void CheckAndTime(Device& device, const ResidentCopies& copies, Shape shape, int64_t m,
@@ -186,9 +141,7 @@ void CheckAndTime(Device& device, const ResidentCopies& copies, Shape shape, int
                            std::to_string(m);
   device.Run(op);
   const double nmse = SampledError(device, op, file, x);
-  if (!(nmse <= ContractBound(op))) {
-    throw std::runtime_error(name + " is wrong: NMSE " + std::to_string(nmse));
-  }
+  RequireWithin(ContractBound(op), nmse, name);
 
   const double microseconds = device.Time(ops);
   std::printf("%s\t%.2f\t", name.c_str(), microseconds);
@@ -232,8 +185,7 @@ void BenchLinear(Flags& flags) {
   for (const std::string& name : flags.TakeList("formats", kFormats)) {
     formats.push_back(ParseFormat(name, shapes));
   }
-  const DType activations = ParseDType(flags.Take("activations", "f32"));
-  if (!IsFloat(activations)) throw std::runtime_error("activations are f32, f16 or bf16");
+  const DType activations = ParseFloatType(flags.Take("activations", "f32"));
   flags.RejectUnknown();
 
   int64_t most_columns = 0;

@@ -19,6 +19,9 @@ struct Command {
 constexpr Command kCommands[] = {
     {"linear", BenchLinear,
      "[--formats=q4_k,f16] [--shapes=NxK,...] [--m=1,512] [--activations=f32]"},
+    {"attention", BenchAttention,
+     "[--cases=BATCHxQUERIESxKEYS,...] [--dtype=f16] [--head_size=128] [--layout=paged|dense]"},
+    {"elementwise", BenchElementwise, "[--dtypes=f32,f16] [--shape=ROWSxCOLUMNS]"},
 };
 
 int Main(std::span<char* const> arguments) {

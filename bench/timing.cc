@@ -135,6 +135,23 @@ void Device::Copy(void* target, const void* source, int64_t bytes) const {
   std::memcpy(target, source, bytes);
 }
 
+double Device::TimeCopy(void* target, const void* source, int64_t bytes) const {
+#ifdef BALLAST_HAS_CUDA
+  // Outside a graph, where the driver picks its fastest way.
+  if (on_gpu_) {
+    constexpr int kCopies = 32;
+    return TimeOnHost([&] {
+             for (int i = 0; i < kCopies; ++i) {
+               Check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, context_->stream()));
+             }
+             Finish();
+           }) /
+           kCopies;
+  }
+#endif
+  return TimeOnHost([&] { std::memcpy(target, source, bytes); });
+}
+
 void Device::Finish() const {
 #ifdef BALLAST_HAS_CUDA
   if (on_gpu_) Check(cudaDeviceSynchronize());

@@ -75,6 +75,9 @@ class Device {
     return MedianMicroseconds(enqueue) / static_cast<double>(ops.size());
   }
 
+  // Microseconds for the driver, or the C library, to copy `bytes` within the device.
+  double TimeCopy(void* target, const void* source, int64_t bytes) const;
+
  private:
   template <class Op>
   void ReserveScratch([[maybe_unused]] const Op& op) {
