@@ -1,0 +1,202 @@
+// Normalize and Softmax: a team of threads makes two or three passes over a row that it holds in
+// registers, so memory is read once.
+#include "kernels/cuda/cuda.h"
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ops/packet.cuh"
+#include "kernels/cuda/ops/team.cuh"
+#include "kernels/row_math.h"
+
+namespace ballast::kernels::cuda {
+namespace {
+
+constexpr int kPackets = 4;  // That a thread holds at a time.
+
+// A thread's share of a row of type kDType. A row too long for the team's registers is read again
+// in each pass.
+template <DType kDType, int kRowWidth>
+class Row {
+ public:
+  static constexpr int kWidth = kRowWidth;
+
+  __device__ Row(const In& x, int64_t start, int64_t columns)
+      : x_{static_cast<const uint8_t*>(x.data) + start * kValueBytes, kDType}, columns_(columns) {}
+
+  // Calls visit(values, column) for each of the thread's packets.
+  template <class Visit>
+  __device__ __forceinline__ void ForEachPacket(Visit visit) {
+    const int step = blockDim.x * kWidth;
+    for (int64_t first = threadIdx.x * kWidth; first < columns_; first += kPackets * step) {
+      const int left = static_cast<int>(min(columns_ - first, int64_t{kPackets * step}));
+      if (!held_) {
+        Unrolled<kPackets>([&](int p) {
+          if (p * step < left) packets_[p].Fetch(x_, first + p * step);
+        });
+      }
+      Unrolled<kPackets>([&](int p) {
+        if (p * step < left) visit(packets_[p].Widen(kDType), first + p * step);
+      });
+    }
+    held_ = columns_ <= kPackets * step;
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void ForEachValue(Visit visit) {
+    ForEachPacket([&](const Values<kWidth>& x, int64_t /*column*/) {
+      Unrolled<kWidth>([&](int i) { visit(x.at[i]); });
+    });
+  }
+
+ private:
+  static constexpr int kValueBytes = Info(kDType).block_bytes;
+
+  In x_;
+  int64_t columns_;
+  bool held_ = false;
+  Packet<kWidth> packets_[kPackets];
+};
+
+// Of a row's values less their computed mean, whose rounding error the first sum reveals.
+struct Deviations {
+  float values = 0;
+  float squares = 0;
+
+  __device__ Deviations operator+(const Deviations& other) const {
+    return {values + other.values, squares + other.squares};
+  }
+};
+
+// For the rare row whose squares a float cannot sum.
+__device__ __noinline__ void NormalizeInDoubles(const Normalize& op, int64_t start) {
+  const auto for_each = [&](auto visit) {
+#pragma unroll 1
+    for (int64_t column = threadIdx.x; column < op.columns; column += blockDim.x) {
+      visit(double{LoadFloat(op.x.data, op.x.dtype, start + column)}, column);
+    }
+  };
+  double mean = 0;
+  if (op.norm == Norm::kLayer) {
+    for_each([&](double x, int64_t /*column*/) { mean += x; });
+    mean = TeamSum(mean) / static_cast<double>(op.columns);
+  }
+  double squares = 0;
+  for_each([&](double x, int64_t /*column*/) { squares += (x - mean) * (x - mean); });
+  const double factor = NormFactor(op, TeamSum(squares));
+  for_each([&](double x, int64_t column) {
+    StoreFloat(op.out.data, op.out.dtype, start + column,
+               static_cast<float>((x - mean) * factor) * LoadOr(op.weight, column, 1) +
+                   LoadOr(op.bias, column, 0));
+  });
+}
+
+// Whether a sum of squares has lost nothing that matters to overflow or underflow.
+__device__ __forceinline__ bool IsTrustworthy(const Normalize& op, float squares) {
+  constexpr float kSmall = 1e-25F;
+  constexpr float kDominantEpsilon = 1e-12F;
+  return squares < kInfinity && (squares > kSmall || op.epsilon >= kDominantEpsilon);
+}
+
+// When decoding, the weight was last used a whole model ago. L2 is coherent, so asking for it early
+// is safe even if the previous kernel is still writing it.
+__device__ __forceinline__ void PrefetchToL2(const In& array, int64_t count) {
+  constexpr int kLineBytes = 128;
+  const int64_t offset = int64_t{threadIdx.x} * kLineBytes;
+  if (array.data != nullptr && offset < count * (array.dtype == DType::kF32 ? 4 : 2)) {
+    asm volatile(
+        "prefetch.global.L2 [%0];" ::"l"(static_cast<const uint8_t*>(array.data) + offset));
+  }
+}
+
+template <class RowType>
+__device__ __forceinline__ void ComputeRow(const Normalize& op, RowType& row, int64_t start) {
+  using Wide = Packet<RowType::kWidth>;
+  const auto count = static_cast<float>(op.columns);
+  float mean = 0;
+  float mean_error = 0;
+  float squares = 0;
+  if (op.norm == Norm::kLayer) {
+    row.ForEachValue([&](float x) { mean += x; });
+    mean = TeamSum(mean) / count;
+    Deviations sums;
+    row.ForEachValue([&](float x) { sums = sums + Deviations{x - mean, (x - mean) * (x - mean)}; });
+    sums = TeamSum(sums);
+    mean_error = sums.values / count;
+    squares = fabsf(sums.squares - mean_error * sums.values);
+  } else {
+    row.ForEachValue([&](float x) { squares += x * x; });
+    squares = TeamSum(squares);
+  }
+  if (!IsTrustworthy(op, squares)) return NormalizeInDoubles(op, start);
+
+  const float factor = NormFactor(op, squares);
+  row.ForEachPacket([&](const auto& x, int64_t column) {
+    auto y = Wide::Each([&](int i) { return (x.at[i] - mean - mean_error) * factor; });
+    if (op.weight.data != nullptr) {
+      const auto weight = Wide::Load(op.weight, column);
+      y = Wide::Each([&](int i) { return y.at[i] * weight.at[i]; });
+    }
+    if (op.bias.data != nullptr) {
+      const auto bias = Wide::Load(op.bias, column);
+      y = Wide::Each([&](int i) { return y.at[i] + bias.at[i]; });
+    }
+    Wide::Store(op.out, start + column, y);
+  });
+}
+
+template <class RowType>
+__device__ __forceinline__ void ComputeRow(const Softmax& op, RowType& row, int64_t start) {
+  using Wide = Packet<RowType::kWidth>;
+  const SoftmaxTerms terms(op.scale);
+  float peak = -kInfinity;
+  row.ForEachValue([&](float x) { peak = fmaxf(peak, terms.Logit(x)); });
+  peak = TeamReduce(peak, -kInfinity, [](float a, float b) { return fmaxf(a, b); });
+  float sum = 0;
+  row.ForEachValue([&](float x) { sum += terms.Term(x, peak); });
+  const float factor = SoftmaxTerms::Factor(TeamSum(sum));
+  row.ForEachPacket([&](const auto& x, int64_t column) {
+    Wide::Store(op.out, start + column,
+                Wide::Each([&](int i) { return terms.Term(x.at[i], peak) * factor; }));
+  });
+}
+
+template <class RowOp, DType kDType, int kWidth>
+__global__ void __launch_bounds__(kMaxTeam) ComputeRows(const __grid_constant__ RowOp op) {
+  if constexpr (std::is_same_v<RowOp, Normalize>) {
+    if (blockIdx.x == 0) PrefetchToL2(op.weight, op.columns);
+  }
+  AwaitPredecessor();
+  if (TeamRow() >= op.rows) return;
+  const int64_t start = TeamRow() * op.columns;
+  Row<kDType, kWidth> row(op.x, start, op.columns);
+  ComputeRow(op, row, start);
+}
+
+template <DType kDType, class RowOp>
+cudaError_t LaunchRowsOf(const RowOp& op, const Context& context) {
+  constexpr int kVector = 16 / Info(kDType).block_bytes;
+  const bool aligned = op.columns % kVector == 0;
+  const int64_t packets = aligned ? op.columns / kVector : op.columns;
+  // With few rows latency is what counts, so each thread takes as little as it can.
+  const int per_thread = op.rows <= context.multiprocessors() ? 1 : kPackets;
+  return LaunchKernel(aligned ? ComputeRows<RowOp, kDType, kVector> : ComputeRows<RowOp, kDType, 1>,
+                      TeamGrid(op.rows, CeilDiv(packets, per_thread)), context, op);
+}
+
+template <class RowOp>
+cudaError_t LaunchRows(const RowOp& op, const Context& context) {
+  if (op.columns == 0) return cudaSuccess;
+  if (op.x.dtype == DType::kF16) return LaunchRowsOf<DType::kF16>(op, context);
+  if (op.x.dtype == DType::kBF16) return LaunchRowsOf<DType::kBF16>(op, context);
+  return LaunchRowsOf<DType::kF32>(op, context);
+}
+
+}  // namespace
+
+cudaError_t Launch(const Normalize& op, Context& context, Scratch /*scratch*/) {
+  return LaunchRows(op, context);
+}
+
+cudaError_t Launch(const Softmax& op, Context& context, Scratch /*scratch*/) {
+  return LaunchRows(op, context);
+}
+
+}  // namespace ballast::kernels::cuda

@@ -1,0 +1,212 @@
+#include <numbers>
+#include <numeric>
+
+#include "tests/kernels/op_test.h"
+
+namespace ballast::kernels {
+namespace {
+
+using enum Function;
+
+constexpr Function kFunctions[] = {
+    kAdd, kSub, kMul,  kDiv,   kMin,  kMax,     kPow,  kSwiGlu, kGeGlu, kGeGluTanh, kNeg, kAbs,
+    kExp, kLog, kSqrt, kRsqrt, kTanh, kSigmoid, kRelu, kSilu,   kGelu,  kGeluTanh,  kCast};
+
+double Reference(Function function, double a, double b) {
+  const bool nan = std::isnan(a) || std::isnan(b);
+  const double u = std::sqrt(2 / std::numbers::pi) * (a + 0.044715 * a * a * a);
+  switch (function) {
+      // clang-format off
+    case kAdd: return a + b;
+    case kSub: return a - b;
+    case kMul: return a * b;
+    case kDiv: return a / b;
+    case kMin: return nan ? kNan : std::min(a, b);
+    case kMax: return nan ? kNan : std::max(a, b);
+    case kPow: return std::pow(a, b);
+    case kSwiGlu: return Reference(kSilu, a, 0) * b;
+    case kGeGlu: return Reference(kGelu, a, 0) * b;
+    case kGeGluTanh: return Reference(kGeluTanh, a, 0) * b;
+    case kNeg: return -a;
+    case kAbs: return std::abs(a);
+    case kExp: return std::exp(a);
+    case kLog: return std::log(a);
+    case kSqrt: return std::sqrt(a);
+    case kRsqrt: return 1 / std::sqrt(a);
+    case kTanh: return std::tanh(a);
+    case kSigmoid: return 1 / (1 + std::exp(-a));
+    case kRelu: return std::isnan(a) ? a : std::max(a, 0.0);
+    case kSilu: return a / (1 + std::exp(-a));
+    case kGelu: return a * std::erfc(-a / std::numbers::sqrt2) / 2;
+    case kGeluTanh: return a / (1 + std::exp(-2 * u));  // 1 + tanh(u) would cancel, even here.
+    case kCast: return a;
+      // clang-format on
+  }
+  return kNan;
+}
+
+Doubles Reference(Function function, const Doubles& a, const Doubles& b) {
+  Doubles want(a.size());
+  for (size_t i = 0; i < a.size(); ++i) want[i] = Reference(function, a[i], b[i]);
+  return want;
+}
+
+class ElementwiseTest : public OpTest {
+ protected:
+  Elementwise Dense(Function function, const Doubles& a, const Doubles& b,
+                    DType dtype = DType::kF32) {
+    Elementwise op = {
+        .function = function, .shape = {std::ssize(a)}, .a = {Input(a, dtype), 0, {1}}};
+    if (IsBinary(function)) op.b = {Input(b, dtype), 0, {1}};
+    return op;
+  }
+
+  Doubles Cast(const Doubles& values, DType from, DType to) {
+    return Result(Dense(kCast, values, {}, from), std::ssize(values), to);
+  }
+
+  // A scalar, or an array that broadcasts along random axes. Returns its value at each output.
+  Doubles RandomOperand(const Elementwise& op, int64_t count, bool positive,
+                        Elementwise::Operand& operand) {
+    const bool scalar = random_() % 8 == 0;
+    int64_t size = OneOf({1, 1, 1, 1, 1, 2});  // Sometimes only every other value is used.
+    for (int axis = op.rank - 1; axis >= 0 && !scalar; --axis) {
+      if (random_() % 3 == 0) continue;
+      operand.strides[axis] = size;
+      size *= op.shape[axis];
+    }
+    const DType dtype = AnyFloat();
+    Doubles values = Random(size, dtype, 2);
+    for (double& value : values) value = positive ? std::abs(value) : value;
+    operand.scalar = static_cast<float>(values[0]);
+    if (!scalar) operand.array = Input(values, dtype);
+
+    Doubles expanded;
+    Extents at{};
+    for (int64_t i = 0; i < count; ++i) {
+      expanded.push_back(
+          values[std::inner_product(at.begin(), at.end(), operand.strides.begin(), int64_t{0})]);
+      for (int axis = op.rank - 1; axis >= 0 && ++at[axis] == op.shape[axis]; --axis) at[axis] = 0;
+    }
+    return expanded;
+  }
+
+  void CheckRandomOperands(Function function, const std::vector<int64_t>& shape) {
+    Elementwise op = {.function = function, .rank = static_cast<int>(shape.size())};
+    std::ranges::copy(shape, op.shape.begin());
+    const int64_t count = std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+    const bool positive =
+        function == kPow || function == kLog || function == kSqrt || function == kRsqrt;
+    const Doubles a = RandomOperand(op, count, positive, op.a);
+    const Doubles b = IsBinary(function) ? RandomOperand(op, count, false, op.b) : a;
+    SCOPED_TRACE(
+        ::testing::PrintToString(std::tuple(int(function), shape, op.a.strides, op.b.strides)));
+    ExpectResult(op, Reference(function, a, b), shape.back());
+  }
+};
+BALLAST_ON_EVERY_BACKEND(ElementwiseTest);
+
+TEST_P(ElementwiseTest, EveryFunctionMatchesFloat64UnderBroadcasting) {
+  for (const Function function : kFunctions) {
+    CheckRandomOperands(function, {OneOf({1, 3, 4, 1027, 4096})});
+    CheckRandomOperands(function, {OneOf({2, 7, 33}), OneOf({5, 8, 64, 1100})});
+    CheckRandomOperands(function, {OneOf({2, 3}), OneOf({1, 5}), 3, OneOf({1, 4, 12, 67})});
+  }
+  CheckRandomOperands(kSub, {2, 3, 2, 1, 3, 2, 2, 4});
+}
+
+TEST_P(ElementwiseTest, LargeTensorsAreWrittenWhole) {
+  const Doubles a = Random(1'200'003, DType::kBF16);
+  const Doubles b(a.rbegin(), a.rend());
+  ExpectResult(Dense(kSwiGlu, a, b, DType::kBF16), Reference(kSwiGlu, a, b), std::ssize(a));
+  CheckRandomOperands(kSub, {31, 37, 1028});
+}
+
+TEST_P(ElementwiseTest, EmptyTensorsAreFine) {
+  Elementwise op = Dense(kAdd, {}, {});
+  op.rank = 2;
+  op.shape = {3, 0};
+  EXPECT_TRUE(Result(op, 0).empty());
+}
+
+TEST_P(ElementwiseTest, UnaryFunctionsAreAccurateValueByValue) {
+  Doubles x;
+  for (int i = -12000; i <= 12000; ++i) x.push_back(i / 101.0);
+  for (int exponent = -37; exponent <= 38; ++exponent) {
+    x.insert(x.end(), {std::pow(10.0, exponent), -std::pow(10.0, exponent)});
+  }
+  x = Rounded(x);
+  for (const Function function : kFunctions) {
+    if (IsBinary(function)) continue;
+    EXPECT_TRUE(Near(Result(Dense(function, x, x), std::ssize(x)),
+                     Rounded(Reference(function, x, x)), 3e-5))
+        << "function " << int(function);
+  }
+}
+
+TEST_P(ElementwiseTest, SpecialValuesFollowIeee) {
+  const Doubles specials = {0.0, -0.0, 1, -1, 0.5, -2, 0x1p127, -0x1p127, kInf, -kInf, kNan};
+  Doubles a;
+  Doubles b;
+  for (const double first : specials) {
+    a.insert(a.end(), specials.size(), first);
+    b.insert(b.end(), specials.begin(), specials.end());
+  }
+  for (const Function function : kFunctions) {
+    EXPECT_TRUE(Near(Result(Dense(function, a, b), std::ssize(a)),
+                     Rounded(Reference(function, a, b)), 1e-5))
+        << "function " << int(function);
+  }
+}
+
+TEST_P(ElementwiseTest, GeluDoesNotOverflow) {
+  EXPECT_TRUE(Near(Result(Dense(kGeluTanh, {-40, -13.5, 1, 11, 40}, {}), 5),
+                   {0, 0, 0.841192, 11, 40}, 1e-6));
+}
+
+TEST_P(ElementwiseTest, CastToIntegerTruncatesAndSaturates) {
+  const Doubles x = {2.9, -2.9, 3e9, -1e30, kInf, kNan, 0};
+  EXPECT_TRUE(
+      Near(Cast(x, DType::kF32, DType::kI32), {2, -2, 0x1p31 - 1, -0x1p31, 0x1p31 - 1, 0, 0}));
+  EXPECT_TRUE(Near(Cast(x, DType::kF32, DType::kI64), {2, -2, 3e9, -0x1p63, 0x1p63, 0, 0}));
+  EXPECT_TRUE(Near(Cast(x, DType::kF16, DType::kBool), {1, 1, 1, 1, 1, 1, 0}));
+}
+
+TEST_P(ElementwiseTest, CastOfIntegersIsExact) {
+  const Doubles x = {16777217, -5, 0, 0x1p40 + 1};
+  EXPECT_TRUE(Near(Cast(x, DType::kI64, DType::kI64), x));
+  EXPECT_TRUE(Near(Cast(x, DType::kI64, DType::kI32), {16777217, -5, 0, 0x1p31 - 1}));
+  EXPECT_TRUE(Near(Cast(x, DType::kI64, DType::kF16), {kInf, -5, 0, kInf}));
+  EXPECT_TRUE(Near(Cast({16777217, -5}, DType::kI32, DType::kI64), {16777217, -5}));
+  EXPECT_TRUE(Near(Cast({1, 0}, DType::kBool, DType::kF32), {1, 0}));
+}
+
+using CopyTest = OpTest;
+BALLAST_ON_EVERY_BACKEND(CopyTest);
+
+TEST_P(CopyTest, MovesItsRunsAndNothingBetweenThem) {
+  for (int trial = 0; trial < 40; ++trial) {
+    const int64_t unit = OneOf({1, 2, 4, 16});
+    const int64_t rows = OneOf({0, 1, 3, 70});
+    const int64_t row_bytes = unit * OneOf({0, 1, 5, 600});
+    const int64_t source_start = unit * OneOf({0, 1});
+    const int64_t target_start = unit * OneOf({0, 3});
+    const int64_t source_pitch = row_bytes + unit * OneOf({0, 3});
+    const int64_t target_pitch = row_bytes + unit * OneOf({0, 2});
+    std::vector<uint8_t> source(source_start + rows * source_pitch);
+    for (uint8_t& byte : source) byte = static_cast<uint8_t>(random_());
+    std::vector<uint8_t> want(target_start + rows * target_pitch, 7);
+    uint8_t* target = Upload(want);
+
+    Execute(Copy{Upload(source) + source_start, source_pitch, target + target_start, target_pitch,
+                 rows, row_bytes});
+    for (int64_t row = 0; row < rows; ++row) {
+      std::copy_n(source.begin() + source_start + row * source_pitch, row_bytes,
+                  want.begin() + target_start + row * target_pitch);
+    }
+    EXPECT_TRUE(Download(target, std::ssize(want)) == want) << "trial " << trial;
+  }
+}
+
+}  // namespace
+}  // namespace ballast::kernels
