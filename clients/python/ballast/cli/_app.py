@@ -84,7 +84,9 @@ def _with_shared_options(function: Callable[..., None], skip: int) -> Callable[.
             with options.connect() as client:
                 function(Invocation(client, options.as_json), **arguments)
 
-    first = inspect.signature(wrapper, follow_wrapped=False).parameters["typer_context"]
+    first = inspect.Parameter(
+        "typer_context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context
+    )
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (first, *own, *shared.values())]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
