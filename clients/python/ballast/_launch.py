@@ -7,10 +7,9 @@ import re
 import signal
 import subprocess
 import threading
-import urllib.request
 from collections.abc import Mapping
 
-from ballast._metrics import Metrics
+from ballast._metrics import Metrics, scrape
 
 _START_SECONDS = 120
 _STOP_SECONDS = 60
@@ -69,9 +68,7 @@ class Server:
             self._reader.join()
 
     def metrics(self) -> Metrics:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://{self.metrics_address}/metrics", timeout=30) as response:
-            return Metrics(response.read().decode())
+        return scrape(self.metrics_address)
 
     def _read_log(self, settled: threading.Event) -> None:
         assert self.process.stderr is not None

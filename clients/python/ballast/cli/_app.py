@@ -56,6 +56,7 @@ class Invocation:
     """A command's first argument."""
 
     client: Client
+    server: str
     as_json: bool
 
     def report(self, data: object, *readable: Table | str) -> None:
@@ -82,7 +83,7 @@ def _with_shared_options(function: Callable[..., None], skip: int) -> Callable[.
         if typer_context.parent is not None:
             options = _Shared(**given)
             with options.connect() as client:
-                function(Invocation(client, options.as_json), **arguments)
+                function(Invocation(client, options.server, options.as_json), **arguments)
 
     first = inspect.Parameter(
         "typer_context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context
