@@ -1,6 +1,7 @@
 find_package(absl REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(ZLIB REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 if(NOT BALLAST_HAS_CUDA)
@@ -10,7 +11,7 @@ endif()
 add_library(ballast_engine STATIC ${sources})
 target_link_libraries(ballast_engine
   PUBLIC ballast_kernels absl::status absl::statusor absl::strings absl::str_format
-  PRIVATE absl::time nlohmann_json::nlohmann_json OpenSSL::Crypto)
+  PRIVATE absl::time nlohmann_json::nlohmann_json OpenSSL::Crypto ZLIB::ZLIB)
 
 if(BALLAST_HAS_CUDA)
   # Only backends/ sees CUDA, so the rest compiles the same with and without it.

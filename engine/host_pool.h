@@ -49,6 +49,7 @@ class HostPool {
   // Never waits. RESOURCE_EXHAUSTED over the limit, with Reason::kOverloaded if it could fit later.
   absl::StatusOr<HostBuffer> Acquire(int64_t bytes);
 
+  int64_t limit_bytes() const { return limit_bytes_; }
   int64_t bytes_in_use() const;
 
  private:

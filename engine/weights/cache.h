@@ -1,8 +1,21 @@
 // One device's weights, by name. Thread-safe, and its lock is never held during I/O.
+//
+// When the device needs room, the least recently used weights that are not pinned or leased and
+// that have another copy are evicted. Leasing one brings it back.
+//
+// Calls that need room take turns, first come first served. That is what makes concurrent misses
+// load once, and keeps two sets of weights from evicting each other half-restored. If leases hold
+// the room, the call whose turn it is waits for them to end, and meanwhile new leases of evictable
+// weights wait for it, so that it cannot starve. Leases of resident weights wait for nothing else.
 #pragma once
 
+#include <atomic>
+#include <condition_variable>
 #include <cstdint>
+#include <list>
 #include <memory>
+#include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -12,10 +25,35 @@
 #include "engine/caller.h"
 #include "engine/device_memory.h"
 #include "engine/host_pool.h"
+#include "engine/weights/info.h"
 #include "engine/weights/lease.h"
 #include "engine/weights/options.h"
+#include "engine/weights/table.h"
+#include "engine/weights/transfer.h"
 
 namespace ballast {
+
+// Room for a weight that is still being written. Move-only; dropped, it refunds itself.
+class StagedWeight {
+ public:
+  StagedWeight() = default;  // No room: the weight starts out evicted.
+
+  const kernels::Matrix& matrix() const { return weight_->matrix; }
+
+ private:
+  friend class WeightCache;
+  struct Unstage {
+    std::atomic<int64_t>* staged_bytes;
+    void operator()(ResidentWeight* weight) const;
+  };
+
+  std::unique_ptr<ResidentWeight, Unstage> weight_;
+};
+
+struct StagedChange {
+  WeightChange change;
+  StagedWeight staged;  // For a put.
+};
 
 class WeightCache {
  public:
@@ -27,6 +65,9 @@ class WeightCache {
   // Leases all of `names`, in order, or none; a name may repeat. Evicted weights are restored on
   // this thread, which may mean waiting for other leases to end. So hold no lease when calling, and
   // nothing that a lease's holder waits for.
+  //
+  // Reason::kOverBudget, with nothing evicted, if they cannot fit together; Reason::kOverloaded if
+  // they could once other work is done.
   absl::StatusOr<std::vector<WeightLease>> Lease(std::span<const std::string> names,
                                                  const Caller& caller);
 
@@ -34,6 +75,79 @@ class WeightCache {
   absl::StatusOr<TensorType> TypeOf(std::string_view name) const;
 
   CacheStats stats() const;
+
+  // The rest is for Weights, which checks arguments and keeps the store in step.
+
+  struct Found {
+    WeightInfo info;
+    std::optional<Origin> origin;
+    absl::Status loss;  // If not OK, it could not be restored, and is hidden until it can.
+  };
+
+  const std::string& device() const { return backend_.info().name; }
+  WeightTransfer& transfer() { return transfer_; }
+
+  std::optional<Found> Find(std::string_view name) const;
+  std::optional<std::string> NameWithChecksum(const std::string& sha256) const;
+
+  // In order, from `first` on.
+  std::vector<std::string> Names(std::string_view prefix, std::string_view first, size_t limit,
+                                 bool with_lost) const;
+
+  // What such a weight takes of the budget, and how much there would be if all that can be evicted
+  // were.
+  int64_t ChargeOf(const TensorType& type) const;
+  int64_t Room() const;
+
+  // Room for all of `types` or none. It waits and fails as Lease() does.
+  absl::StatusOr<std::vector<StagedWeight>> Stage(std::span<const TensorType> types,
+                                                  const Caller& caller);
+
+  // Makes the changes that are for this device, as one step.
+  void Apply(std::span<StagedChange> changes);
+
+  // All of `names` or none. With `check_only`, none.
+  absl::Status Evict(std::span<const std::string> names, bool check_only);
+
+ private:
+  class Turn;
+  using Lock = std::unique_lock<std::mutex>;
+
+  // These need the lock.
+  bool LeaseResident(std::span<const std::string> names, std::vector<WeightLease>& leases);
+  void Publish(WeightTable::Entry& entry, StagedWeight& staged);
+  absl::Status CheckRoom(std::span<const TensorType> types, int64_t own_bytes) const;
+  int64_t RoomLocked() const;
+  bool LeasesHoldRoom(int64_t own_bytes) const;
+
+  // These need the lock and the turn, and release the lock for a while. `own_bytes` is the room
+  // that the caller's own leases hold.
+  absl::Status Restore(Lock& lock, std::span<const std::string> names, const Caller& caller,
+                       int64_t& misses);
+  absl::StatusOr<std::vector<StagedWeight>> MakeRoom(Lock& lock, std::span<const TensorType> types,
+                                                     int64_t own_bytes, const Caller& caller);
+
+  // Allocates for the types that `staged` has none for yet.
+  absl::Status Allocate(std::span<const TensorType> types, std::vector<StagedWeight>& staged);
+  bool Reclaim(int64_t bytes);
+
+  Backend& backend_;
+  DeviceMemory& memory_;
+  WeightTransfer transfer_;
+  const std::chrono::milliseconds room_timeout_;
+  std::atomic<int64_t> staged_bytes_ = 0;
+  std::mutex reclaim_mutex_;  // Held until what was evicted is free. Taken before `mutex_`.
+
+  mutable std::mutex mutex_;
+  WeightTable table_;
+  std::list<const Turn*> turns_;
+  std::condition_variable turn_ended_;
+  bool draining_ = false;  // The first of `turns_` waits for leases to end.
+  int64_t hits_ = 0;
+  int64_t misses_ = 0;
+  int64_t evictions_ = 0;
 };
+
+absl::Status WeightNotFound(std::string_view name, std::string_view device);
 
 }  // namespace ballast

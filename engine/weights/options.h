@@ -1,6 +1,7 @@
 // Where weights may come from and are stored, and what each device's cache counts.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -12,6 +13,8 @@ struct WeightsOptions {
   std::string store_dir;           // Empty: nothing outlives the server.
   int64_t store_limit_bytes = int64_t{1} << 40;
   int max_weights = 1'000'000;  // For each device.
+  // How long a weight waits for room that leases hold.
+  std::chrono::milliseconds room_timeout{5000};
 };
 
 struct CacheStats {

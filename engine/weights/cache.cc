@@ -1,0 +1,163 @@
+// The cache's bookkeeping. Leasing and making room are in cache_room.cc.
+#include "engine/weights/cache.h"
+
+namespace ballast {
+namespace {
+
+uint64_t NextSerial() {
+  static std::atomic<uint64_t> last = 0;
+  return ++last;
+}
+
+const char* WhyNotEvictable(const WeightTable::Entry& entry) {
+  if (entry.spec.pinned) return "it is pinned";
+  if (!entry.spec.origin) return "it has no other copy, being an upload with no --store_dir";
+  return entry.leased() ? "it is in use" : nullptr;
+}
+
+}  // namespace
+
+absl::Status WeightNotFound(std::string_view name, std::string_view device) {
+  return Error(Reason::kWeightNotFound, name,
+               Cat("there is no weight ", Quote(name), device.empty() ? "" : " on ", device));
+}
+
+void StagedWeight::Unstage::operator()(ResidentWeight* weight) const {
+  *staged_bytes -= weight->buffer.bytes();
+  delete weight;
+}
+
+WeightCache::WeightCache(Backend& backend, DeviceMemory& memory, HostPool& host_pool,
+                         const WeightsOptions& options)
+    : backend_(backend),
+      memory_(memory),
+      transfer_(backend, host_pool),
+      room_timeout_(options.room_timeout) {
+  memory_.set_reclaimer([this](int64_t bytes) { return Reclaim(bytes); });
+}
+
+WeightCache::~WeightCache() { memory_.set_reclaimer(nullptr); }
+
+absl::StatusOr<TensorType> WeightCache::TypeOf(std::string_view name) const {
+  const std::scoped_lock lock(mutex_);
+  const WeightTable::Entry* entry = table_.Find(name);
+  if (!entry) return WeightNotFound(name, device());
+  return entry->spec.type;
+}
+
+CacheStats WeightCache::stats() const {
+  CacheStats stats = transfer_.stats();
+  const std::scoped_lock lock(mutex_);
+  stats.weights = std::ssize(table_.entries());
+  stats.hits = hits_;
+  stats.misses = misses_;
+  stats.evictions = evictions_;
+  return stats;
+}
+
+std::optional<WeightCache::Found> WeightCache::Find(std::string_view name) const {
+  const std::scoped_lock lock(mutex_);
+  const WeightTable::Entry* entry = table_.Find(name);
+  if (!entry) return std::nullopt;
+  const WeightSpec& spec = entry->spec;
+  return Found{.info = {.name = spec.name,
+                        .device = device(),
+                        .type = spec.type,
+                        .resident_bytes = entry->resident ? entry->resident->buffer.bytes() : 0,
+                        .resident = entry->resident != nullptr,
+                        .pinned = spec.pinned,
+                        .restorable = spec.origin.has_value(),
+                        .generation = entry->generation,
+                        .path = spec.path,
+                        .sha256 = spec.sha256},
+               .origin = spec.origin,
+               .loss = entry->loss};
+}
+
+std::optional<std::string> WeightCache::NameWithChecksum(const std::string& sha256) const {
+  const std::scoped_lock lock(mutex_);
+  const WeightTable::Entry* entry = table_.FindByChecksum(sha256);
+  return entry ? std::optional(entry->spec.name) : std::nullopt;
+}
+
+std::vector<std::string> WeightCache::Names(std::string_view prefix, std::string_view first,
+                                            size_t limit, bool with_lost) const {
+  std::vector<std::string> names;
+  const std::scoped_lock lock(mutex_);
+  const auto& entries = table_.entries();
+  for (auto entry = entries.lower_bound(std::max(prefix, first));
+       entry != entries.end() && entry->first.starts_with(prefix) && names.size() < limit;
+       ++entry) {
+    if (with_lost || entry->second.loss.ok()) names.push_back(entry->first);
+  }
+  return names;
+}
+
+void WeightCache::Apply(std::span<StagedChange> changes) {
+  using Kind = WeightChange::Kind;
+  std::vector<WeightTable::Resident> retired;  // Freed after the lock is released.
+  const std::scoped_lock lock(mutex_);
+  for (auto& [change, staged] : changes) {
+    if (change.device != device() || change.kind == Kind::kKeep) continue;
+    WeightTable::Entry* entry = table_.Find(change.spec.name);
+    if (change.kind == Kind::kPin || change.kind == Kind::kUnpin) {
+      if (entry) table_.SetPinned(*entry, change.kind == Kind::kPin);
+      continue;
+    }
+    if (entry) retired.push_back(table_.Erase(*entry));
+    if (change.kind == Kind::kPut) Publish(table_.Insert(change.spec, NextSerial()), staged);
+  }
+}
+
+void WeightCache::Publish(WeightTable::Entry& entry, StagedWeight& staged) {
+  if (!staged.weight_) return;
+  staged_bytes_ -= staged.weight_->buffer.bytes();
+  staged.weight_->generation = entry.generation;
+  staged.weight_->residency = NextSerial();
+  table_.SetResident(entry, WeightTable::Resident(staged.weight_.release()));
+  entry.loss = absl::OkStatus();
+}
+
+absl::Status WeightCache::Evict(std::span<const std::string> names, bool check_only) {
+  std::vector<WeightTable::Resident> evicted;  // Freed after the lock is released.
+  const std::scoped_lock lock(mutex_);
+  for (const std::string& name : names) {
+    const WeightTable::Entry* entry = table_.Find(name);
+    if (const char* why = entry ? WhyNotEvictable(*entry) : nullptr) {
+      return absl::FailedPreconditionError(
+          Cat("weight ", Quote(name), " cannot be evicted from ", device(), ": ", why));
+    }
+  }
+  if (check_only) return absl::OkStatus();
+  for (const std::string& name : names) {
+    WeightTable::Entry* entry = table_.Find(name);
+    if (entry && entry->resident) evicted.push_back(table_.SetResident(*entry, nullptr));
+  }
+  evictions_ += std::ssize(evicted);
+  return absl::OkStatus();
+}
+
+bool WeightCache::Reclaim(int64_t bytes) {
+  const Lock reclaiming(reclaim_mutex_, std::try_to_lock);
+  if (!reclaiming) {
+    // What the other call frees may be enough for both, so have the allocation tried again.
+    const std::scoped_lock wait(reclaim_mutex_);
+    return true;
+  }
+  std::vector<WeightTable::Resident> evicted;  // Freed after the lock is released.
+  const std::scoped_lock lock(mutex_);
+  std::vector<WeightTable::Entry*> victims;
+  for (WeightTable::Entry* entry : table_.by_use()) {
+    if (bytes <= 0) break;
+    if (entry->leased()) continue;
+    victims.push_back(entry);
+    bytes -= entry->resident->buffer.bytes();
+  }
+  if (bytes > 0) return false;
+  evicted.reserve(victims.size());
+  for (WeightTable::Entry* entry : victims) evicted.push_back(table_.SetResident(*entry, nullptr));
+  evictions_ += std::ssize(evicted);
+  return true;
+}
+
+}  // namespace ballast

@@ -1,0 +1,220 @@
+// How the cache leases, restores and makes room.
+#include <algorithm>
+#include <thread>
+#include <unordered_set>
+#include <utility>
+
+#include "engine/weights/cache.h"
+
+namespace ballast {
+namespace {
+
+// Ending a lease signals nothing, so that it stays one atomic operation. Whoever waits looks again.
+constexpr std::chrono::microseconds kDrainInterval{500};
+
+// Runs `work` with `lock` released.
+template <class Work>
+auto Unlocked(std::unique_lock<std::mutex>& lock, Work work) {
+  lock.unlock();
+  auto result = work();
+  lock.lock();
+  return result;
+}
+
+}  // namespace
+
+// A place in the queue for room. Made, used and destroyed under the cache's lock.
+class WeightCache::Turn {
+ public:
+  explicit Turn(WeightCache& cache)
+      : cache_(cache), place_(cache.turns_.insert(cache.turns_.end(), this)) {}
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+  ~Turn() {
+    cache_.turns_.erase(place_);
+    cache_.turn_ended_.notify_all();
+  }
+
+  bool has_come() const { return cache_.turns_.front() == this; }
+
+  // Until some turn ends, or it is time to look at the caller again.
+  absl::Status Wait(Lock& lock, const Caller& caller) {
+    cache_.turn_ended_.wait_for(lock, Caller::kPollInterval);
+    return Unlocked(lock, [&] { return caller.Check(); });
+  }
+
+ private:
+  WeightCache& cache_;
+  const std::list<const Turn*>::iterator place_;
+};
+
+absl::StatusOr<std::vector<WeightLease>> WeightCache::Lease(std::span<const std::string> names,
+                                                            const Caller& caller) {
+  std::vector<WeightLease> leases;
+  leases.reserve(names.size());
+  int64_t misses = 0;
+  Lock lock(mutex_);
+  std::optional<Turn> turn;
+  while (!LeaseResident(names, leases)) {
+    for (const std::string& name : names) {
+      if (!table_.Find(name)) return WeightNotFound(name, device());
+    }
+    if (!turn) turn.emplace(*this);
+    BALLAST_RETURN_IF_ERROR(turn->has_come() ? Restore(lock, names, caller, misses)
+                                             : turn->Wait(lock, caller));
+  }
+  hits_ += std::max<int64_t>(std::ssize(names) - misses, 0);
+  return leases;
+}
+
+bool WeightCache::LeaseResident(std::span<const std::string> names,
+                                std::vector<WeightLease>& leases) {
+  for (const std::string& name : names) {
+    WeightTable::Entry* entry = table_.Find(name);
+    if (!entry || !entry->resident || (draining_ && entry->evictable())) {
+      leases.clear();
+      return false;
+    }
+    table_.Touch(*entry);
+    leases.emplace_back(entry->resident);
+  }
+  return true;
+}
+
+// It returns under the lock with all of `names` resident, unless one was replaced meanwhile.
+absl::Status WeightCache::Restore(Lock& lock, std::span<const std::string> names,
+                                  const Caller& caller, int64_t& misses) {
+  std::vector<WeightTable::Resident> held;
+  int64_t held_bytes = 0;
+  std::vector<WeightSpec> specs;
+  std::vector<TensorType> types;
+  std::vector<uint64_t> generations;
+  std::unordered_set<const WeightTable::Entry*> seen;
+  for (const std::string& name : names) {
+    const WeightTable::Entry* entry = table_.Find(name);
+    if (!seen.insert(entry).second) continue;
+    if (entry->resident) {
+      held.push_back(entry->resident);
+      if (entry->evictable()) held_bytes += entry->resident->buffer.bytes();
+    } else {
+      specs.push_back(entry->spec);
+      types.push_back(entry->spec.type);
+      generations.push_back(entry->generation);
+    }
+  }
+  misses += std::ssize(specs);
+  misses_ += std::ssize(specs);
+
+  BALLAST_ASSIGN_OR_RETURN(std::vector<StagedWeight> staged,
+                           MakeRoom(lock, types, held_bytes, caller));
+  std::vector<FillJob> jobs;
+  jobs.reserve(specs.size());
+  for (size_t i = 0; i < specs.size(); ++i) {
+    jobs.push_back({&specs[i], staged[i].matrix()});
+  }
+  absl::Status filled = Unlocked(lock, [&] { return transfer_.Fill(jobs, caller); });
+
+  for (size_t i = 0; i < specs.size(); ++i) {
+    WeightTable::Entry* entry = table_.Find(specs[i].name);
+    const bool current = entry && entry->generation == generations[i];
+    if (jobs[i].lost && !current) return absl::OkStatus();  // Its file went with it.
+    if (jobs[i].lost) entry->loss = filled;
+    if (filled.ok() && current) {
+      entry->spec.origin->crc = specs[i].origin->crc;
+      Publish(*entry, staged[i]);
+    }
+  }
+  return filled;
+}
+
+absl::StatusOr<std::vector<StagedWeight>> WeightCache::Stage(std::span<const TensorType> types,
+                                                             const Caller& caller) {
+  if (types.empty()) return std::vector<StagedWeight>();
+  Lock lock(mutex_);
+  Turn turn(*this);
+  while (!turn.has_come()) BALLAST_RETURN_IF_ERROR(turn.Wait(lock, caller));
+  return MakeRoom(lock, types, 0, caller);
+}
+
+absl::StatusOr<std::vector<StagedWeight>> WeightCache::MakeRoom(Lock& lock,
+                                                                std::span<const TensorType> types,
+                                                                int64_t own_bytes,
+                                                                const Caller& caller) {
+  BALLAST_RETURN_IF_ERROR(CheckRoom(types, own_bytes));
+  const Clock::time_point timeout = Clock::now() + room_timeout_;
+  std::vector<StagedWeight> staged;
+  absl::Status status = Unlocked(lock, [&] { return Allocate(types, staged); });
+
+  // It ends with an attempt that no lease stood in the way of.
+  for (bool leased = true; leased && ReasonOf(status) == Reason::kOverBudget;) {
+    draining_ = true;
+    leased = LeasesHoldRoom(own_bytes);
+    status = Unlocked(lock, [&]() -> absl::Status {
+      BALLAST_RETURN_IF_ERROR(caller.Check());
+      if (leased) std::this_thread::sleep_for(kDrainInterval);
+      return Allocate(types, staged);
+    });
+    if (leased && ReasonOf(status) == Reason::kOverBudget && Clock::now() >= timeout) {
+      status = Error(Reason::kOverloaded, device(),
+                     Cat(status.message(), " while it is in use; waited ", room_timeout_.count(),
+                         " ms for that to end"));
+    }
+  }
+  if (std::exchange(draining_, false)) turn_ended_.notify_all();
+  if (!status.ok()) return status;
+  return staged;
+}
+
+absl::Status WeightCache::CheckRoom(std::span<const TensorType> types, int64_t own_bytes) const {
+  int64_t needed = own_bytes;
+  for (const TensorType& type : types) needed += ChargeOf(type);
+  const int64_t room = RoomLocked();
+  const int64_t staged = staged_bytes_;
+  if (needed <= room - staged) return absl::OkStatus();
+
+  const DeviceInfo& info = backend_.info();
+  return Error(
+      needed > room ? Reason::kOverBudget : Reason::kOverloaded, info.name,
+      Cat(info.name, " has no room for ", ByteCount(needed), " of weights: of its budget of ",
+          ByteCount(info.budget_bytes), ", weights that cannot be evicted take ",
+          ByteCount(table_.fixed_bytes()), ", uploads and loads in flight ", ByteCount(staged),
+          ", workspaces ", ByteCount(memory_.usage().workspace_bytes), " and scratch ",
+          ByteCount(info.scratch_allowance())));
+}
+
+absl::Status WeightCache::Allocate(std::span<const TensorType> types,
+                                   std::vector<StagedWeight>& staged) {
+  for (const TensorType& type : types.subspan(staged.size())) {
+    BALLAST_ASSIGN_OR_RETURN(DeviceBuffer buffer,
+                             memory_.Allocate(MemoryKind::kWeights, backend_.LayoutOf(type).bytes));
+    const kernels::Matrix matrix{buffer.data(), type.dtype(), type.rows(), type.columns()};
+    staged_bytes_ += buffer.bytes();
+    staged.emplace_back().weight_ = {new ResidentWeight{type, std::move(buffer), matrix},
+                                     StagedWeight::Unstage{&staged_bytes_}};
+  }
+  return absl::OkStatus();
+}
+
+// The leases may be of weights in the table, or of ones that have since been replaced or deleted.
+bool WeightCache::LeasesHoldRoom(int64_t own_bytes) const {
+  int64_t leased = memory_.usage().weight_bytes - table_.fixed_bytes() - staged_bytes_;
+  for (const WeightTable::Entry* entry : table_.by_use()) {
+    if (!entry->leased()) leased -= entry->resident->buffer.bytes();
+  }
+  return leased > own_bytes;
+}
+
+int64_t WeightCache::ChargeOf(const TensorType& type) const {
+  return DeviceMemory::Charge(backend_.LayoutOf(type).bytes);
+}
+
+int64_t WeightCache::Room() const {
+  const std::scoped_lock lock(mutex_);
+  return RoomLocked();
+}
+
+int64_t WeightCache::RoomLocked() const {
+  return memory_.capacity() - memory_.usage().workspace_bytes - table_.fixed_bytes();
+}
+
+}  // namespace ballast

@@ -1,0 +1,60 @@
+// All that is known of a weight apart from its bytes, and the changes that can be made to that. The
+// caches and the store apply the same changes in the same order.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "engine/io/file.h"
+#include "engine/tensor.h"
+
+namespace ballast {
+
+struct WeightSpec;
+
+// Where the files of restorable weights are kept: under the roots, or in the store. Thread-safe.
+class FileSource {
+ public:
+  virtual ~FileSource() = default;
+
+  virtual absl::StatusOr<File> Open(const std::string& file) = 0;
+
+  // Notes that the bytes of `weight` are no longer in their file, and returns the error for it.
+  // `found` is of the file that was read, if any. `why` continues a sentence about it.
+  virtual absl::Status Lost(const WeightSpec& weight, const FileStamp& found,
+                            std::string_view why) = 0;
+};
+
+// A weight's other copy. It is trusted if its CRC matches; or, until it has first been read, while
+// the file's stamp does. So a file that was only touched or copied still serves.
+struct Origin {
+  std::shared_ptr<FileSource> source;
+  std::string file;
+  FileStamp stamp;
+  int64_t offset = 0;
+  bool big_endian = false;
+  std::optional<uint32_t> crc;  // Of the tensor's bytes as they are in the file.
+};
+
+struct WeightSpec {
+  std::string name;
+  TensorType type;
+  bool pinned = false;
+  std::string path;    // That it was loaded by. Empty for an upload.
+  std::string sha256;  // Of an upload, if it is known.
+  std::optional<Origin> origin;
+};
+
+struct WeightChange {
+  // kKeep changes nothing, and never reaches the store.
+  enum class Kind : uint8_t { kPut, kPin, kUnpin, kDelete, kKeep };
+
+  Kind kind = Kind::kPut;
+  std::string device;
+  WeightSpec spec;  // Only kPut uses more than the name. The others ignore an unknown one.
+};
+
+}  // namespace ballast
