@@ -35,8 +35,8 @@ class Cursor {
   template <class Number>
   absl::StatusOr<Number> Take() {
     BALLAST_ASSIGN_OR_RETURN(const std::string_view taken, Take(sizeof(Number)));
-    std::array<char, sizeof(Number)> bytes;
-    std::ranges::copy(taken, bytes.begin());
+    std::array<char, sizeof(Number)> bytes{};
+    std::copy_n(taken.data(), bytes.size(), bytes.data());
     if (big_endian_) std::ranges::reverse(bytes);
     return std::bit_cast<Number>(bytes);
   }
