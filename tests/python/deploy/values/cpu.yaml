@@ -1,0 +1,3 @@
+gpus: 0
+memoryBudget: 64MiB
+disruptionBudget: {enabled: false}
