@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <numbers>
 #include <type_traits>
 
 #include "kernels/common.h"
@@ -37,7 +38,7 @@ BALLAST_HOST_DEVICE float Exp(float x) {
   const bool vanishes = x < -104;  // Kept out of the arithmetic, since underflow is slow.
   x = vanishes ? 0 : x;
   x = x > 89 ? 89 : x;
-  const float rounded = x * 1.44269504F + kRounder;
+  const float rounded = x * std::numbers::log2e_v<float> + kRounder;
   const float n = rounded - kRounder;
   const float r = x - n * kLn2High - n * kLn2Low;
   const float series =
@@ -54,7 +55,9 @@ BALLAST_HOST_DEVICE float Exp(float x) {
 // e^x for x <= 0. On a GPU the error grows by an ulp for each factor of e that the result shrinks.
 BALLAST_HOST_DEVICE float Decay(float x) {
 #ifdef __CUDA_ARCH__
-  return __expf(x);
+  float root;  // The instruction flushes subnormals, but squaring makes them.
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(x * (std::numbers::log2e_v<float> / 2)));
+  return root * root;
 #else
   return Exp(x);
 #endif
@@ -63,7 +66,8 @@ BALLAST_HOST_DEVICE float Decay(float x) {
 // 1 / x for x >= 1, within 2 ulp.
 BALLAST_HOST_DEVICE float Reciprocal(float x) {
 #ifdef __CUDA_ARCH__
-  return __fdividef(1, x);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 #else
   return 1 / x;
 #endif

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <limits>
 #include <numbers>
 
 #include "kernels/common.h"
@@ -78,18 +79,21 @@ BALLAST_HOST_DEVICE ChannelNorm NormOfChannel(const BatchNormalize& op, int64_t 
 class SoftmaxTerms {
  public:
   BALLAST_HOST_DEVICE explicit SoftmaxTerms(float scale)
-      : sign_(scale < 0 ? -1 : 1), magnitude_(fabsf(scale)) {}
+      : sign_(scale < 0 ? -1 : 1), magnitude_(fmaxf(fabsf(scale), kLeastScale)) {}
 
   // A row's peak is its largest logit that is not NaN.
   BALLAST_HOST_DEVICE float Logit(float x) const { return sign_ * x; }
 
   BALLAST_HOST_DEVICE float Term(float x, float peak) const {
-    return Logit(x) == -kInfinity ? 0 : Decay((Logit(x) - peak) * magnitude_);
+    return Decay((Logit(x) - fmaxf(peak, std::numeric_limits<float>::lowest())) * magnitude_);
   }
 
   static BALLAST_HOST_DEVICE float Factor(float sum) { return sum == 0 ? 0 : 1 / sum; }
 
  private:
+  // As good as zero, except that -inf stays -inf. Term() keeps the peak finite to the same end.
+  static constexpr float kLeastScale = std::numeric_limits<float>::denorm_min();
+
   float sign_;
   float magnitude_;
 };

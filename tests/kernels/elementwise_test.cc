@@ -116,9 +116,20 @@ TEST_P(ElementwiseTest, EveryFunctionMatchesFloat64UnderBroadcasting) {
 }
 
 TEST_P(ElementwiseTest, LargeTensorsAreWrittenWhole) {
-  const Doubles a = Random(1'200'003, DType::kBF16);
-  const Doubles b(a.rbegin(), a.rend());
-  ExpectResult(Dense(kSwiGlu, a, b, DType::kBF16), Reference(kSwiGlu, a, b), std::ssize(a));
+  for (const DType dtype : {DType::kF16, DType::kBF16}) {
+    const Doubles a = Random(1'200'007, dtype);
+    const Doubles b(a.rbegin(), a.rend());
+    Elementwise op = Dense(kSwiGlu, a, b, dtype);
+    const Doubles got = Result(op, std::ssize(a));
+    EXPECT_TRUE(WithinContract(got, Reference(kSwiGlu, a, b), std::ssize(a), kBound));
+    EXPECT_TRUE(Near(Result(op, std::ssize(a), dtype), Rounded(got, dtype)));
+
+    // A row vector minus a column vector.
+    op = {kSub, 2, {1100, 1000}, {op.a.array, 0, {0, 1}}, {op.b.array, 0, {1, 0}}};
+    Doubles want(1'100'000);
+    for (size_t i = 0; i < want.size(); ++i) want[i] = a[i % 1000] - b[i / 1000];
+    EXPECT_TRUE(Near(Result(op, std::ssize(want), dtype), Rounded(want, dtype)));
+  }
   CheckRandomOperands(kSub, {31, 37, 1028});
 }
 

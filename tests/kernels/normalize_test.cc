@@ -71,8 +71,9 @@ TEST_P(NormalizeTest, MatchesFloat64) {
 }
 
 TEST_P(NormalizeTest, ExtremeRowsKeepTheirPrecision) {
-  constexpr std::pair<double, double> kMeansAndSpreads[] = {
-      {0, 1e-30}, {0, 1e-20}, {0, 1}, {0, 1e20}, {0, 5e37}, {1e5, 1}, {-3e38, 1e35}};
+  constexpr std::pair<double, double> kMeansAndSpreads[] = {{0, 1e-30}, {0, 1e-20}, {0, 1},
+                                                            {0, 1e20},  {0, 5e37},  {1.9, 1},
+                                                            {2.1, 1},   {1e5, 1},   {-3e38, 1e35}};
   for (const int64_t columns : {64, 1000}) {
     Doubles x;
     for (int copy = 0; copy < 20; ++copy) {
@@ -144,8 +145,9 @@ class BatchNormalizeTest : public OpTest {
 BALLAST_ON_EVERY_BACKEND(BatchNormalizeTest);
 
 TEST_P(BatchNormalizeTest, MatchesFloat64) {
-  constexpr int64_t kSizes[][3] = {{1, 1, 1},  {0, 3, 2},  {2, 0, 2},   {2, 3, 0},    {500, 131, 1},
-                                   {7, 70, 3}, {9, 5, 64}, {3, 4, 196}, {2, 3, 1029}, {5, 2, 4100}};
+  constexpr int64_t kSizes[][3] = {{1, 1, 1},     {0, 3, 2},     {2, 0, 2},   {2, 3, 0},
+                                   {500, 131, 1}, {301, 520, 1}, {7, 70, 3},  {9, 5, 64},
+                                   {3, 4, 196},   {2, 3, 1029},  {5, 2, 4100}};
   for (const auto& [outer, channels, inner] : kSizes) {
     for (const bool given : {false, true}) {
       const DType dtype = AnyFloat();
@@ -194,6 +196,11 @@ TEST_P(SoftmaxTest, LargeLogitsKeepTheirPrecision) {
   for (double& value : x) value = static_cast<float>(value + 1e5);
   const Softmax op = {Input(x), 2, 100, 0.7F};
   ExpectResult(op, Reference(op, x), 100);
+}
+
+TEST_P(SoftmaxTest, ScaleOfZeroKeepsMaskedValuesOut) {
+  const Softmax op = {Input(Doubles{-kInf, 7, -100, -kInf, -kInf, -kInf}), 2, 3, 0};
+  EXPECT_TRUE(Near(Result(op, 6), {0, 0.5, 0.5, 0, 0, 0}));
 }
 
 TEST_P(SoftmaxTest, MaskedValuesGiveZerosAndNanStaysInItsRow) {

@@ -22,18 +22,21 @@ struct Job {
   int shares;
 };
 
-// Calls visit(values, index) for each of this thread's packets of `channel`.
-template <int kWidth, class Visit>
+// Calls visit(values, index) for each of this thread's packets. A packet has kWidth values of one
+// channel, or (where `inner` is 1) a value of each of kChannels channels.
+template <int kWidth, int kChannels, class Visit>
 __device__ __forceinline__ void ForEachPacket(const Job& job, int64_t channel, Visit visit) {
   const BatchNormalize& op = job.op;
-  const int64_t count = op.outer * (op.inner / kWidth);
+  const int64_t count = op.outer * (op.inner * kChannels / kWidth);
   const int64_t tile = kPackets * blockDim.x;
   for (int64_t first = blockIdx.y * tile + threadIdx.x; first < count; first += job.shares * tile) {
     int64_t indices[kPackets];
     Packet<kWidth> packets[kPackets];
     Unrolled<kPackets>([&](int p) {
-      const auto [outer, inner] = job.inner_packets.Divide(min(first + p * blockDim.x, count - 1));
-      indices[p] = (outer * op.channels + channel) * op.inner + inner * kWidth;
+      const int64_t packet = min(first + p * blockDim.x, count - 1);
+      const auto [outer, inner] = job.inner_packets.Divide(packet);
+      indices[p] = kChannels > 1 ? packet * op.channels + channel
+                                 : (outer * op.channels + channel) * op.inner + inner * kWidth;
     });
     WithConstantDType(op.x.dtype, [&](DType dtype) {
       Unrolled<kPackets>([&](int p) { packets[p].Fetch({op.x.data, dtype}, indices[p]); });
@@ -44,18 +47,21 @@ __device__ __forceinline__ void ForEachPacket(const Job& job, int64_t channel, V
   }
 }
 
-template <int kWidth>
+template <int kWidth, int kChannels>
 __global__ void __launch_bounds__(kLargestTeam) SumShares(const __grid_constant__ Job job) {
   AwaitPredecessor();
-  const int64_t channel = TeamRow();
+  const int64_t channel = TeamRow() * kChannels;
   if (channel >= job.op.channels) return;
-  const float first = FirstOfChannel(job.op, channel);
-  ShiftedSums sums;
-  ForEachPacket<kWidth>(job, channel, [&](const Values<kWidth>& x, int64_t /*index*/) {
-    Unrolled<kWidth>([&](int i) { sums.Add(x.at[i], first); });
+  float firsts[kChannels];
+  ShiftedSums sums[kChannels];
+  Unrolled<kChannels>([&](int c) { firsts[c] = FirstOfChannel(job.op, channel + c); });
+  ForEachPacket<kWidth, kChannels>(job, channel, [&](const Values<kWidth>& x, int64_t /*index*/) {
+    Unrolled<kWidth>([&](int i) { sums[i % kChannels].Add(x.at[i], firsts[i % kChannels]); });
   });
-  sums = TeamSum(sums);
-  if (threadIdx.x == 0) job.sums[channel * job.shares + blockIdx.y] = sums;
+  Unrolled<kChannels>([&](int c) {
+    const ShiftedSums share = TeamSum(sums[c]);
+    if (threadIdx.x == 0) job.sums[(channel + c) * job.shares + blockIdx.y] = share;
+  });
 }
 
 __global__ void __launch_bounds__(kMaxTeam) AddShares(const __grid_constant__ Job job) {
@@ -66,30 +72,48 @@ __global__ void __launch_bounds__(kMaxTeam) AddShares(const __grid_constant__ Jo
   if (threadIdx.x == 0) shares[0] = total;
 }
 
-template <int kWidth>
+template <int kWidth, int kChannels>
 __global__ void __launch_bounds__(kLargestTeam) ApplyNorms(const __grid_constant__ Job job) {
   AwaitPredecessor();
   const BatchNormalize& op = job.op;
-  const int64_t channel = TeamRow();
+  const int64_t channel = TeamRow() * kChannels;
   if (channel >= op.channels) return;
-  const ChannelNorm norm = NormOfChannel(
-      op, channel, op.mean.data == nullptr ? job.sums[channel * job.shares] : ShiftedSums{});
-  ForEachPacket<kWidth>(job, channel, [&](const Values<kWidth>& x, int64_t index) {
-    Packet<kWidth>::Store(op.out, index,
-                          Packet<kWidth>::Each([&](int i) { return norm(x.at[i]); }));
+  ChannelNorm norms[kChannels];
+  Unrolled<kChannels>([&](int c) {
+    norms[c] = NormOfChannel(
+        op, channel + c,
+        op.mean.data == nullptr ? job.sums[(channel + c) * job.shares] : ShiftedSums{});
+  });
+  ForEachPacket<kWidth, kChannels>(job, channel, [&](const Values<kWidth>& x, int64_t index) {
+    Packet<kWidth>::Store(
+        op.out, index, Packet<kWidth>::Each([&](int i) { return norms[i % kChannels](x.at[i]); }));
   });
 }
 
-int WidthOf(const BatchNormalize& op) { return op.inner % kVector == 0 ? kVector : 1; }
+struct Variant {
+  int channels;  // In a packet.
+  int64_t inner_packets;
+  void (*sum)(Job);
+  void (*apply)(Job);
+};
+
+Variant VariantOf(const BatchNormalize& op) {
+  if (op.inner % kVector == 0)
+    return {1, op.inner / kVector, SumShares<kVector, 1>, ApplyNorms<kVector, 1>};
+  if (op.inner == 1 && op.channels % kVector == 0)
+    return {kVector, 1, SumShares<kVector, kVector>, ApplyNorms<kVector, kVector>};
+  return {1, op.inner, SumShares<1, 1>, ApplyNorms<1, 1>};
+}
 
 // A team is no wider than a channel's runs, so that a warp reads neighbouring addresses. There are
-// enough shares to fill the GPU several times over.
+// enough shares to fill the GPU a few times over.
 Grid GridOf(const BatchNormalize& op, const Context& context) {
-  const int64_t inner_packets = op.inner / WidthOf(op);
-  Grid grid = TeamGrid(op.channels, std::min<int64_t>(inner_packets, kLargestTeam));
+  const Variant variant = VariantOf(op);
+  Grid grid = TeamGrid(op.channels / variant.channels,
+                       std::min<int64_t>(variant.inner_packets, kLargestTeam));
   const int64_t threads = int64_t{grid.blocks.x} * grid.threads.x * grid.threads.y;
-  const int64_t wanted = CeilDiv(int64_t{context.multiprocessors()} * 8192, threads);
-  const int64_t tiles = CeilDiv(op.outer * inner_packets, kPackets * grid.threads.x);
+  const int64_t wanted = int64_t{context.multiprocessors()} * 8192 / (threads * variant.channels);
+  const int64_t tiles = CeilDiv(op.outer * variant.inner_packets, kPackets * grid.threads.x);
   const int64_t affordable =
       context.scratch_allowance() / (op.channels * int64_t{sizeof(ShiftedSums)});
   grid.blocks.y = static_cast<unsigned>(
@@ -111,15 +135,15 @@ int64_t ScratchBytes(const BatchNormalize& op, const Context& context) {
 
 cudaError_t Launch(const BatchNormalize& op, Context& context, Scratch scratch) {
   if (IsEmpty(op)) return cudaSuccess;
-  const bool wide = WidthOf(op) == kVector;
+  const Variant variant = VariantOf(op);
   const Grid grid = GridOf(op, context);
-  const Job job = {op, Divisor(op.inner / WidthOf(op)), static_cast<ShiftedSums*>(scratch.data),
+  const Job job = {op, Divisor(variant.inner_packets), static_cast<ShiftedSums*>(scratch.data),
                    static_cast<int>(grid.blocks.y)};
   if (op.mean.data == nullptr) {
-    BALLAST_CUDA_TRY(LaunchKernel(wide ? SumShares<kVector> : SumShares<1>, grid, context, job));
+    BALLAST_CUDA_TRY(LaunchKernel(variant.sum, grid, context, job));
     BALLAST_CUDA_TRY(LaunchKernel(AddShares, TeamGrid(op.channels, job.shares), context, job));
   }
-  return LaunchKernel(wide ? ApplyNorms<kVector> : ApplyNorms<1>, grid, context, job);
+  return LaunchKernel(variant.apply, grid, context, job);
 }
 
 }  // namespace ballast::kernels::cuda

@@ -1,5 +1,6 @@
 // One kernel serves every function, type and broadcast: each is a branch that all threads take
-// alike, and costs little beside the memory traffic.
+// alike, and costs little beside the memory traffic. Only large tensors of one 16-bit type, which
+// leave half as much time for each value, get a copy of it with the type fixed.
 #include <algorithm>
 
 #include "kernels/cuda/cuda.h"
@@ -12,7 +13,8 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kVector = 4;
-constexpr int kDeepPackets = 4;  // For each thread, once there is enough work to fill the GPU.
+constexpr int kNarrowVector = 8;
+constexpr DType kMixed = DType::kBool;  // Not a float: each array has the type it says.
 
 // Elements [begin, end) of the op's output.
 struct Job {
@@ -46,27 +48,24 @@ __device__ __forceinline__ Offsets OffsetsOf(const Job& job, int64_t index) {
 template <int kWidth, int kPackets>
 class OperandPackets {
  public:
-  __device__ OperandPackets(const Elementwise::Operand& operand, bool repeats)
-      : operand_(operand), repeats_(repeats) {}
+  __device__ OperandPackets(const Elementwise::Operand& operand, DType dtype, bool repeats)
+      : array_{operand.array.data, dtype}, scalar_(operand.scalar), repeats_(repeats) {}
 
   __device__ __forceinline__ void Fetch(const int64_t (&offsets)[kPackets]) {
-    const In& array = operand_.array;
-    if (array.data == nullptr) return;
+    if (array_.data == nullptr) return;
     if (repeats_) {
-      Unrolled<kPackets>([&](int p) { packets_[p].FetchFirst(array, offsets[p]); });
+      Unrolled<kPackets>([&](int p) { packets_[p].FetchFirst(array_, offsets[p]); });
     } else {
-      WithConstantDType(array.dtype, [&](DType dtype) {
-        Unrolled<kPackets>([&](int p) { packets_[p].Fetch({array.data, dtype}, offsets[p]); });
-      });
+      Unrolled<kPackets>([&](int p) { packets_[p].Fetch(array_, offsets[p]); });
     }
   }
 
   __device__ __forceinline__ void Widen(Values<kWidth> (&values)[kPackets]) const {
-    if (operand_.array.data == nullptr) {
-      Unrolled<kPackets>([&](int p) { values[p] = Splat(operand_.scalar); });
+    if (array_.data == nullptr) {
+      Unrolled<kPackets>([&](int p) { values[p] = Splat(scalar_); });
       return;
     }
-    WithConstantDType(operand_.array.dtype, [&](DType dtype) {
+    WithConstantDType(array_.dtype, [&](DType dtype) {
       Unrolled<kPackets>([&](int p) { values[p] = packets_[p].Widen(dtype); });
     });
     if (repeats_) Unrolled<kPackets>([&](int p) { values[p] = Splat(values[p].at[0]); });
@@ -77,14 +76,17 @@ class OperandPackets {
     return Packet<kWidth>::Each([=](int) { return value; });
   }
 
-  const Elementwise::Operand& operand_;
+  In array_;
+  float scalar_;
   bool repeats_;
   Packet<kWidth> packets_[kPackets];
 };
 
-template <int kWidth, int kPackets>
-__global__ void __launch_bounds__(kThreads, 10) Compute(const __grid_constant__ Job job) {
+template <int kWidth, int kPackets, DType kDType>
+__global__ void __launch_bounds__(kThreads, kDType == kMixed ? 8 : 10)
+    Compute(const __grid_constant__ Job job) {
   const Elementwise& op = job.op;
+  const auto type = [](DType given) { return kDType == kMixed ? given : kDType; };
   const int64_t first =
       job.begin + (int64_t{blockIdx.x} * kPackets * kThreads + threadIdx.x) * kWidth;
   constexpr int kStep = kThreads * kWidth;
@@ -100,8 +102,8 @@ __global__ void __launch_bounds__(kThreads, 10) Compute(const __grid_constant__ 
   });
   AwaitPredecessor();
 
-  OperandPackets<kWidth, kPackets> a_packets(op.a, job.a_repeats);
-  OperandPackets<kWidth, kPackets> b_packets(op.b, job.b_repeats);
+  OperandPackets<kWidth, kPackets> a_packets(op.a, type(op.a.array.dtype), job.a_repeats);
+  OperandPackets<kWidth, kPackets> b_packets(op.b, type(op.b.array.dtype), job.b_repeats);
   a_packets.Fetch(a_offsets);
   b_packets.Fetch(b_offsets);
   Values<kWidth> a[kPackets];
@@ -116,7 +118,7 @@ __global__ void __launch_bounds__(kThreads, 10) Compute(const __grid_constant__ 
     });
   });
 
-  WithConstantDType(op.out.dtype, [&](DType dtype) {
+  WithConstantDType(type(op.out.dtype), [&](DType dtype) {
     Unrolled<kPackets>([&](int p) {
       const int64_t index = first + p * kStep;
       if (index < job.end) Packet<kWidth>::Store({op.out.data, dtype}, index, a[p]);
@@ -132,23 +134,49 @@ __global__ void CastIntegers(const __grid_constant__ Elementwise op, int64_t cou
   }
 }
 
-template <int kWidth, int kPackets>
+template <int kWidth, int kPackets, DType kDType = kMixed>
 cudaError_t LaunchRange(Job job, int64_t begin, int64_t end, const Context& context) {
   job.begin = begin;
   job.end = end;
   const auto blocks = static_cast<unsigned>(CeilDiv(end - begin, kThreads * kWidth * kPackets));
-  return LaunchKernel(Compute<kWidth, kPackets>, {blocks, kThreads}, context, job);
+  return LaunchKernel(Compute<kWidth, kPackets, kDType>, {blocks, kThreads}, context, job);
 }
 
 // Whether each aligned vector of the output comes from one aligned vector, or value, of `operand`.
-bool IsVectorizable(const Elementwise& op, const Elementwise::Operand& operand) {
+bool IsVectorizable(const Elementwise& op, const Elementwise::Operand& operand, int width) {
   const int last = op.rank - 1;
   if (operand.array.data == nullptr) return true;
-  if (last > 0 && op.shape[last] % kVector != 0) return false;
+  if (last > 0 && op.shape[last] % width != 0) return false;
   if (operand.strides[last] == 0) return true;
   return operand.strides[last] == 1 &&
          std::all_of(operand.strides.begin(), operand.strides.begin() + last,
-                     [](int64_t stride) { return stride % kVector == 0; });
+                     [=](int64_t stride) { return stride % width == 0; });
+}
+
+// The widest packets that `op` can use.
+int WidthOf(const Elementwise& op, bool large) {
+  const auto fits = [&](int width) {
+    return IsVectorizable(op, op.a, width) && IsVectorizable(op, op.b, width);
+  };
+  const auto is_like_output = [&](const In& array) {
+    return array.data == nullptr || array.dtype == op.out.dtype;
+  };
+  const bool narrow =
+      op.out.dtype != DType::kF32 && is_like_output(op.a.array) && is_like_output(op.b.array);
+  if (large && narrow && fits(kNarrowVector)) return kNarrowVector;
+  return fits(kVector) ? kVector : 1;
+}
+
+using Launcher = cudaError_t (*)(Job, int64_t, int64_t, const Context&);
+
+// A thread takes 16 values once there is enough work to fill the GPU, and otherwise few.
+Launcher ChooseLauncher(int width, bool large, DType dtype) {
+  if (width == kNarrowVector) {
+    return dtype == DType::kF16 ? LaunchRange<kNarrowVector, 2, DType::kF16>
+                                : LaunchRange<kNarrowVector, 2, DType::kBF16>;
+  }
+  if (width == kVector) return large ? LaunchRange<kVector, 4> : LaunchRange<kVector, 1>;
+  return LaunchRange<1, 4>;
 }
 
 bool IsDense(const Elementwise& op, const Elementwise::Operand& operand) {
@@ -173,14 +201,11 @@ cudaError_t Launch(const Elementwise& op, Context& context, Scratch /*scratch*/)
   job.dense = IsDense(op, op.a) && IsDense(op, job.op.b);
   for (int axis = 0; axis < op.rank; ++axis) job.extents[axis] = Divisor(op.shape[axis]);
 
-  const bool vectorizable = IsVectorizable(op, op.a) && IsVectorizable(op, job.op.b);
-  const int64_t vectorized = vectorizable ? count / kVector * kVector : 0;
-  if (vectorized > resident_threads * kVector) {
-    BALLAST_CUDA_TRY((LaunchRange<kVector, kDeepPackets>(job, 0, vectorized, context)));
-  } else {
-    BALLAST_CUDA_TRY((LaunchRange<kVector, 1>(job, 0, vectorized, context)));
-  }
-  return LaunchRange<1, kDeepPackets>(job, vectorized, count, context);
+  const bool large = count > resident_threads * kVector;
+  const int width = WidthOf(job.op, large);
+  const int64_t whole = count / width * width;
+  BALLAST_CUDA_TRY(ChooseLauncher(width, large, op.out.dtype)(job, 0, whole, context));
+  return LaunchRange<1, 4>(job, whole, count, context);
 }
 
 }  // namespace ballast::kernels::cuda

@@ -9,7 +9,8 @@
 namespace ballast::kernels::cuda {
 namespace {
 
-constexpr int kPackets = 4;  // That a thread holds at a time.
+constexpr int kPackets = 4;              // That a thread holds at a time.
+constexpr float kSmallSquares = 1e-25F;  // A smaller sum may have lost terms to underflow.
 
 // A thread's share of a row of type kDType. A row too long for the team's registers is read again
 // in each pass.
@@ -55,7 +56,7 @@ class Row {
   Packet<kWidth> packets_[kPackets];
 };
 
-// Of a row's values less their computed mean, whose rounding error the first sum reveals.
+// Sums of a row's values less some center.
 struct Deviations {
   float values = 0;
   float squares = 0;
@@ -64,6 +65,40 @@ struct Deviations {
     return {values + other.values, squares + other.squares};
   }
 };
+
+// A row's mean, as center + shift for twice a float's precision, and its squares about that.
+struct Moments {
+  float center = 0;
+  float shift = 0;
+  float squares = 0;
+};
+
+template <class RowType>
+__device__ __forceinline__ Moments RawMoments(RowType& row) {
+  float squares = 0;
+  row.ForEachValue([&](float x) { squares += x * x; });
+  return {.squares = TeamSum(squares)};
+}
+
+template <class RowType>
+__device__ __forceinline__ Moments MomentsAbout(float center, RowType& row, float count) {
+  Deviations sums;
+  row.ForEachValue(
+      [&](float x) { sums = sums + Deviations{x - center, (x - center) * (x - center)}; });
+  sums = TeamSum(sums);
+  const float shift = sums.values / count;
+  return {center, shift, fabsf(sums.squares - shift * sums.values)};
+}
+
+// One pass does, unless the mean is so large beside the spread that the squares cancel.
+template <class RowType>
+__device__ __forceinline__ Moments CentralMoments(RowType& row, int64_t columns) {
+  const auto count = static_cast<float>(columns);
+  const Moments first = MomentsAbout(0, row, count);
+  if (first.shift * first.shift * count <= 4 * first.squares && first.squares > kSmallSquares)
+    return first;
+  return MomentsAbout(first.shift, row, count);
+}
 
 // For the rare row whose squares a float cannot sum.
 __device__ __noinline__ void NormalizeInDoubles(const Normalize& op, int64_t start) {
@@ -90,9 +125,8 @@ __device__ __noinline__ void NormalizeInDoubles(const Normalize& op, int64_t sta
 
 // Whether a sum of squares has lost nothing that matters to overflow or underflow.
 __device__ __forceinline__ bool IsTrustworthy(const Normalize& op, float squares) {
-  constexpr float kSmall = 1e-25F;
   constexpr float kDominantEpsilon = 1e-12F;
-  return squares < kInfinity && (squares > kSmall || op.epsilon >= kDominantEpsilon);
+  return squares < kInfinity && (squares > kSmallSquares || op.epsilon >= kDominantEpsilon);
 }
 
 // When decoding, the weight was last used a whole model ago. L2 is coherent, so asking for it early
@@ -109,30 +143,25 @@ __device__ __forceinline__ void PrefetchToL2(const In& array, int64_t count) {
 template <class RowType>
 __device__ __forceinline__ void ComputeRow(const Normalize& op, RowType& row, int64_t start) {
   using Wide = Packet<RowType::kWidth>;
-  const auto count = static_cast<float>(op.columns);
-  float mean = 0;
-  float mean_error = 0;
-  float squares = 0;
-  if (op.norm == Norm::kLayer) {
-    row.ForEachValue([&](float x) { mean += x; });
-    mean = TeamSum(mean) / count;
-    Deviations sums;
-    row.ForEachValue([&](float x) { sums = sums + Deviations{x - mean, (x - mean) * (x - mean)}; });
-    sums = TeamSum(sums);
-    mean_error = sums.values / count;
-    squares = fabsf(sums.squares - mean_error * sums.values);
-  } else {
-    row.ForEachValue([&](float x) { squares += x * x; });
-    squares = TeamSum(squares);
+  // A lone token would wait for its weight after the reduction. Wider rows lack the registers.
+  const int64_t early_column = RowType::kWidth == 4 ? int64_t{threadIdx.x} * RowType::kWidth : -1;
+  Wide early_weight;
+  if (op.weight.data != nullptr && early_column >= 0 && early_column < op.columns) {
+    early_weight.Fetch(op.weight, early_column);
   }
-  if (!IsTrustworthy(op, squares)) return NormalizeInDoubles(op, start);
 
-  const float factor = NormFactor(op, squares);
+  const Moments moments =
+      op.norm == Norm::kLayer ? CentralMoments(row, op.columns) : RawMoments(row);
+  if (!IsTrustworthy(op, moments.squares)) return NormalizeInDoubles(op, start);
+
+  const float factor = NormFactor(op, moments.squares);
   row.ForEachPacket([&](const auto& x, int64_t column) {
-    auto y = Wide::Each([&](int i) { return (x.at[i] - mean - mean_error) * factor; });
+    Wide weight = early_weight;
+    if (op.weight.data != nullptr && column != early_column) weight.Fetch(op.weight, column);
+    auto y = Wide::Each([&](int i) { return (x.at[i] - moments.center - moments.shift) * factor; });
     if (op.weight.data != nullptr) {
-      const auto weight = Wide::Load(op.weight, column);
-      y = Wide::Each([&](int i) { return y.at[i] * weight.at[i]; });
+      const auto weights = weight.Widen(op.weight.dtype);
+      y = Wide::Each([&](int i) { return y.at[i] * weights.at[i]; });
     }
     if (op.bias.data != nullptr) {
       const auto bias = Wide::Load(op.bias, column);
