@@ -7,6 +7,9 @@ include(GNUInstallDirs)
 
 add_subdirectory(kernels)
 add_subdirectory(engine)
+add_subdirectory(proto)
+add_subdirectory(server)
+add_subdirectory(clients/cpp)
 
 if(BALLAST_TESTS)
   enable_testing()

@@ -1,0 +1,146 @@
+#include "connection.h"
+
+#include "absl/strings/cord.h"
+#include "ballast/grpc_transport.h"
+#include "grpcpp/channel.h"
+#include "grpcpp/client_context.h"
+#include "grpcpp/create_channel.h"
+#include "grpcpp/impl/rpc_method.h"
+#include "grpcpp/security/credentials.h"
+#include "grpcpp/support/proto_buffer_reader.h"
+#include "grpcpp/support/sync_stream.h"
+
+namespace ballast::client {
+namespace {
+
+constexpr int kKeepaliveMilliseconds = 30'000;
+constexpr const char* kErrorPayload = "type.googleapis.com/ballast.v1.Error";
+
+class GrpcStream : public Stream {
+ public:
+  GrpcStream(grpc::Channel& channel, const char* path, const Options& options, bool with_deadline) {
+    if (with_deadline) context_.set_deadline(std::chrono::system_clock::now() + options.timeout);
+    if (!options.token.empty()) context_.AddMetadata("authorization", "Bearer " + options.token);
+    // As generated code does it.
+    using Factory = grpc::internal::ClientReaderWriterFactory<grpc::ByteBuffer, grpc::ByteBuffer>;
+    const grpc::internal::RpcMethod method(path, grpc::internal::RpcMethod::BIDI_STREAMING);
+    stream_.reset(Factory::Create(&channel, method, &context_));
+  }
+
+  ~GrpcStream() override {
+    if (finished_) return;
+    context_.TryCancel();
+    stream_->Finish();
+  }
+
+  bool Write(const google::protobuf::MessageLite& message) override {
+    return stream_->Write(framing::ToByteBuffer(message.SerializeAsString(), {}, nullptr));
+  }
+
+  bool Write(const google::protobuf::MessageLite& header, std::span<const Tensor> tensors,
+             framing::More more) override {
+    std::vector<framing::Bytes> data;
+    auto owners = std::make_shared<std::vector<std::shared_ptr<const void>>>();
+    for (const Tensor& tensor : tensors) {
+      data.push_back(tensor.data);
+      if (tensor.owner) owners->push_back(tensor.owner);
+    }
+    if (owners->size() < tensors.size()) owners = nullptr;
+    return framing::WriteFrames(
+        &header, data, more, [&](std::string_view prefix, std::span<const framing::Bytes> pieces) {
+          return stream_->Write(framing::ToByteBuffer(prefix, pieces, owners));
+        });
+  }
+
+  google::protobuf::io::ZeroCopyInputStream* Read() override {
+    reader_.reset();
+    message_.Clear();
+    return stream_->Read(&message_) ? &reader_.emplace(&message_) : nullptr;
+  }
+
+  void EndWrites() override { stream_->WritesDone(); }
+
+  absl::Status Finish() override {
+    while (Read() != nullptr) {
+    }
+    finished_ = true;
+    const grpc::Status status = stream_->Finish();
+    if (status.ok()) return absl::OkStatus();
+    v1::Error error;
+    for (const auto& [key, value] : context_.GetServerTrailingMetadata()) {
+      if (std::string_view(key.data(), key.size()) != framing::kErrorTrailer) continue;
+      if (!error.ParseFromArray(value.data(), static_cast<int>(value.size()))) error.Clear();
+    }
+    error.set_code(status.error_code());
+    error.set_message(status.error_message());
+    return ToStatus(error);
+  }
+
+ private:
+  grpc::ClientContext context_;
+  std::unique_ptr<grpc::ClientReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>> stream_;
+  grpc::ByteBuffer message_;
+  std::optional<grpc::ProtoBufferReader> reader_;
+  bool finished_ = false;
+};
+
+std::shared_ptr<grpc::ChannelCredentials> Credentials(const std::optional<Options::Tls>& tls) {
+  if (!tls) return grpc::InsecureChannelCredentials();
+  return grpc::SslCredentials(
+      {.pem_root_certs = tls->ca, .pem_private_key = tls->key, .pem_cert_chain = tls->certificate});
+}
+
+}  // namespace
+
+absl::Status ToStatus(const v1::Error& error) {
+  const auto code = static_cast<absl::StatusCode>(error.code());
+  absl::Status status(code == absl::StatusCode::kOk ? absl::StatusCode::kUnknown : code,
+                      error.message());
+  if (error.reason() != v1::ERROR_REASON_UNSPECIFIED) {
+    v1::Error details;
+    details.set_reason(error.reason());
+    details.set_subject(error.subject());
+    status.SetPayload(kErrorPayload, absl::Cord(details.SerializeAsString()));
+  }
+  return status;
+}
+
+v1::Error ErrorOf(const absl::Status& status) {
+  v1::Error error;
+  const auto details = status.GetPayload(kErrorPayload);
+  if (details && !error.ParseFromString(std::string(*details))) error.Clear();
+  error.set_code(static_cast<int32_t>(status.code()));
+  error.set_message(std::string(status.message()));
+  return error;
+}
+
+Connection::Connection(const std::string& target, Options options) : options_(std::move(options)) {
+  if (options_.keep_freed_memory) framing::KeepFreedMemory();
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  // A connection of its own: clients that share one wait for each other's large messages.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  channel_ = grpc::CreateCustomChannel(target, Credentials(options_.tls), arguments);
+}
+
+std::unique_ptr<Stream> Connection::Open(const char* path, bool with_deadline) const {
+  return std::make_unique<GrpcStream>(*channel_, path, options_, with_deadline);
+}
+
+std::unique_ptr<Stream> Connection::TakeIdle(const char* path) {
+  const std::scoped_lock lock(mutex_);
+  std::vector<std::unique_ptr<Stream>>& streams = idle_[path];
+  if (streams.empty()) return nullptr;
+  std::unique_ptr<Stream> stream = std::move(streams.back());
+  streams.pop_back();
+  return stream;
+}
+
+void Connection::PutIdle(const char* path, std::unique_ptr<Stream> stream) {
+  const std::scoped_lock lock(mutex_);
+  idle_[path].push_back(std::move(stream));
+}
+
+}  // namespace ballast::client

@@ -1,0 +1,24 @@
+find_package(absl REQUIRED)
+find_package(OpenSSL REQUIRED)
+find_package(prometheus-cpp CONFIG REQUIRED)
+find_package(civetweb CONFIG REQUIRED)
+
+add_subdirectory(proto)
+
+# From messages to the engine's requests. It has no gRPC, so that a fuzzer can link it.
+file(GLOB wire_sources CONFIGURE_DEPENDS wire/*.cc)
+add_library(ballast_wire STATIC ${wire_sources})
+target_link_libraries(ballast_wire PUBLIC ballast_engine ballast_proto PRIVATE OpenSSL::Crypto)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+list(REMOVE_ITEM sources ${wire_sources} ${CMAKE_CURRENT_SOURCE_DIR}/main.cc)
+configure_file(version.h.in generated/server/version.h)
+add_library(ballast_server STATIC ${sources})
+target_include_directories(ballast_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
+target_link_libraries(ballast_server
+  PUBLIC ballast_wire
+  PRIVATE ballast_standard_proto gRPC::grpc++ prometheus-cpp::core civetweb::civetweb OpenSSL::SSL)
+
+add_executable(ballastd main.cc)
+target_link_libraries(ballastd PRIVATE ballast_server)
+install(TARGETS ballastd)

@@ -1,0 +1,73 @@
+#include "server/access/tokens.h"
+
+#include <openssl/crypto.h>
+#include <openssl/sha.h>
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "engine/status.h"
+#include "server/config/text.h"
+
+namespace ballast::server {
+namespace {
+
+// The first word of `text` in lower case, and the rest.
+std::pair<std::string, std::string_view> SplitWord(std::string_view text) {
+  const size_t end = std::min(text.find_first_of(" \t"), text.size());
+  return {absl::AsciiStrToLower(std::string(text.substr(0, end))), Trim(text.substr(end))};
+}
+
+}  // namespace
+
+Tokens::Digest Tokens::DigestOf(std::string_view token) {
+  Digest digest{};
+  SHA256(reinterpret_cast<const unsigned char*>(token.data()), token.size(), digest.data());
+  return digest;
+}
+
+absl::StatusOr<Tokens::Entry> Tokens::ParseLine(std::string_view line) {
+  const auto [role, rest] = SplitWord(line);
+  const std::string_view token = Unquote(rest);
+  if ((role != "compute" && role != "manage") || token.empty()) {
+    return InvalidArgument("expected `compute TOKEN` or `manage TOKEN`");
+  }
+  if (!std::ranges::all_of(token, absl::ascii_isgraph)) {
+    return InvalidArgument("a token must be printable ASCII without spaces");
+  }
+  return Entry{DigestOf(token), role == "manage" ? Role::kManage : Role::kCompute};
+}
+
+absl::StatusOr<bool> Tokens::Reload() {
+  if (path_.empty()) return false;
+  BALLAST_ASSIGN_OR_RETURN(const std::vector<Line> lines, ReadLines(path_));
+  std::vector<Entry> entries;
+  for (const Line& line : lines) {
+    absl::StatusOr<Entry> entry = ParseLine(line.text);
+    if (!entry.ok()) return InContext(Cat(Quote(path_), ", line ", line.number), entry.status());
+    entries.push_back(*entry);
+  }
+  if (entries.empty()) return InvalidArgument(Quote(path_), " holds no tokens");
+  const std::scoped_lock lock(mutex_);
+  entries_.swap(entries);
+  return entries_ != entries;
+}
+
+absl::StatusOr<Role> Tokens::Authenticate(std::string_view authorization) const {
+  if (path_.empty()) return Role::kManage;
+  const auto [scheme, token] = SplitWord(Trim(authorization));
+  if (scheme != "bearer") {
+    return absl::UnauthenticatedError("this server needs the header `authorization: Bearer TOKEN`");
+  }
+  const Digest digest = DigestOf(token);
+  Role role = Role::kAnyone;
+  const std::scoped_lock lock(mutex_);
+  for (const Entry& entry : entries_) {
+    const bool equal = CRYPTO_memcmp(entry.digest.data(), digest.data(), digest.size()) == 0;
+    role = std::max(role, equal ? entry.role : Role::kAnyone);
+  }
+  if (role == Role::kAnyone) return absl::UnauthenticatedError("the token is not valid");
+  return role;
+}
+
+}  // namespace ballast::server

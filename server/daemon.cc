@@ -1,0 +1,275 @@
+#include "server/daemon.h"
+
+#include <sys/resource.h>
+
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+
+#include "server/access/tokens.h"
+#include "server/config/address.h"
+#include "server/http_server.h"
+#include "server/preload.h"
+#include "server/rpc/grpc_server.h"
+#include "server/services/services.h"
+#include "server/version.h"
+
+namespace ballast::server {
+namespace {
+
+using std::chrono::milliseconds;
+
+constexpr int kExitUsage = 2;
+constexpr milliseconds kServingTick{100};
+constexpr milliseconds kDrainingTick{10};
+// After a device fails, probes get this long to see NOT_SERVING, and calls to get their errors.
+constexpr Seconds kFailureLinger{1};
+// After the drain, for handlers to notice that they are cancelled.
+constexpr Seconds kExitGrace{10};
+
+sigset_t StopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  return signals;
+}
+
+// Returns whether a signal to stop came.
+bool AwaitSignal(milliseconds timeout) {
+  const sigset_t signals = StopSignals();
+  const timespec wait{.tv_nsec = std::chrono::nanoseconds(timeout).count()};
+  return sigtimedwait(&signals, nullptr, &wait) > 0;
+}
+
+void PrepareProcess() {
+  const sigset_t signals = StopSignals();
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  // A closed log, or a file size limit, is an error of one write.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  // Each connection takes a descriptor, and the usual soft limit is 1024.
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
+}
+
+// gRPC waits for its handlers without limit, and one may be stuck in a device or a file system.
+void ExitAtTheLatest(Seconds delay) {
+  std::thread([delay] {
+    std::this_thread::sleep_for(delay);
+    Log(Level::kError, "work is still running ", delay.count(), " s into the shutdown: exiting");
+    std::_Exit(EXIT_FAILURE);
+  }).detach();
+}
+
+class Daemon {
+ public:
+  explicit Daemon(const Options& options) : options_(options) {}
+
+  ~Daemon() {
+    grpc_.reset();
+    http_.reset();
+    // gRPC may hold a reply's memory for a moment longer, and the pool must outlive it.
+    while (engine_ && engine_->host_pool().bytes_in_use() > 0) {
+      std::this_thread::sleep_for(kDrainingTick);
+    }
+  }
+
+  // Whatever is quick to find wrong comes before whatever is slow.
+  absl::Status Start(const WrapBackend& wrap) {
+    BALLAST_RETURN_IF_ERROR(CheckTlsFiles(options_.tls));
+    BALLAST_RETURN_IF_ERROR(InContext("--token_file", tokens_.Reload().status()));
+    if (!options_.preload.empty() && options_.engine.weights.roots.empty()) {
+      return InvalidArgument("--preload needs a --weights_root that holds its files");
+    }
+    const absl::StatusOr<Address> address = FreeAddress(options_.listen);
+    BALLAST_RETURN_IF_ERROR(InContext("--listen", address.status()));
+    BALLAST_RETURN_IF_ERROR(StartEngine(wrap));
+    BALLAST_RETURN_IF_ERROR(InContext("--listen", StartGrpc(*address)));
+    return InContext("--metrics_listen", StartHttp());
+  }
+
+  // Until a signal or a failure, and then through the drain. Returns whether all went well.
+  bool Serve() {
+    const std::jthread warm_up([this] { WarmUp(); });
+    while (!lifecycle_.stopping()) {
+      if (AwaitSignal(kServingTick)) lifecycle_.Advance(Phase::kDraining);
+      Maintain();
+    }
+    Drain();
+    return lifecycle_.live();
+  }
+
+ private:
+  absl::Status StartEngine(const WrapBackend& wrap) {
+    BALLAST_ASSIGN_OR_RETURN(auto backends, OpenBackends(options_.devices, options_.memory_budget,
+                                                         options_.cpu_threads));
+    std::vector<std::string> devices;
+    for (std::unique_ptr<Backend>& backend : backends) {
+      if (wrap) backend = wrap(std::move(backend));
+      const DeviceInfo& info = backend->info();
+      Log(Level::kInfo, info.name, " is ", info.model, ", with a budget of ",
+          ByteCount(info.budget_bytes));
+      devices.push_back(info.name);
+    }
+    metrics_.emplace(devices);
+    EngineOptions engine_options = options_.engine;
+    engine_options.run.on_batch = [this](const BatchReport& batch) { metrics_->OnBatch(batch); };
+    BALLAST_ASSIGN_OR_RETURN(engine_,
+                             Engine::Create(std::move(backends), std::move(engine_options)));
+    models_.emplace(*engine_, options_.limits);
+    return absl::OkStatus();
+  }
+
+  std::vector<Service> Services() {
+    std::vector<Service> services = {ComputeService(*engine_), WeightService(engine_->weights()),
+                                     ServerService(*engine_, options_), ModelService(*models_),
+                                     InferenceService(*models_, lifecycle_)};
+    const auto names = [&] {
+      std::vector<std::string> names;
+      for (const Service& service : services) names.push_back(service.name);
+      return names;
+    };
+    services.push_back(HealthService(lifecycle_, names()));
+    for (Service& service : ReflectionServices(names())) services.push_back(std::move(service));
+    return services;
+  }
+
+  absl::Status StartGrpc(Address address) {
+    gate_.emplace(options_.limits, lifecycle_, tokens_, watchdog_, *metrics_);
+    BALLAST_ASSIGN_OR_RETURN(grpc_, GrpcServer::Start(address, options_, Services(), *gate_));
+    address.port = grpc_->port();
+    Log(Level::kInfo, "listening on ", address.ToString());
+    if (!address.is_local) WarnIfExposed();
+    return absl::OkStatus();
+  }
+
+  void WarnIfExposed() const {
+    const bool encrypted = !options_.tls.certificate.empty();
+    if (options_.token_file.empty() && options_.tls.client_ca.empty()) {
+      Log(Level::kWarning, "this address is beyond loopback, with ",
+          encrypted ? "neither tokens nor client certificates" : "neither TLS nor tokens",
+          ": whoever can reach it can read, replace and delete every weight");
+    } else if (!encrypted) {
+      Log(Level::kWarning,
+          "this address is beyond loopback, and without TLS tokens travel in the clear");
+    }
+  }
+
+  absl::Status StartHttp() {
+    if (options_.metrics_listen.empty()) return absl::OkStatus();
+    const auto probe = [](bool ok) { return HttpServer::Page{ok, ok ? "ok\n" : "unavailable\n"}; };
+    const auto metrics = [this] {
+      return HttpServer::Page{.text = metrics_->Render({
+                                  .devices = engine_->Stats(),
+                                  .inflight_bytes = engine_->host_pool().bytes_in_use(),
+                                  .streams = watchdog_.calls(Pool::kWork),
+                                  .ready = lifecycle_.ready(),
+                              })};
+    };
+    const HttpServer::Pages pages = {
+        {"/metrics", metrics},
+        {"/healthz", [this, probe] { return probe(lifecycle_.live()); }},
+        {"/readyz", [this, probe] { return probe(lifecycle_.ready()); }},
+    };
+    BALLAST_ASSIGN_OR_RETURN(Address address, FreeAddress(options_.metrics_listen));
+    BALLAST_ASSIGN_OR_RETURN(http_, HttpServer::Start(address, pages));
+    address.port = http_->port();
+    Log(Level::kInfo, "metrics on ", address.ToString());
+    return absl::OkStatus();
+  }
+
+  void WarmUp() {
+    const Caller caller{.cancelled = [this] { return lifecycle_.stopping(); }};
+    // The self-test is first because it is quick, and needs room that a preload may take.
+    absl::Status status = engine_->SelfTest();
+    if (status.ok()) status = Preload(engine_->weights(), options_, caller);
+    if (status.ok()) {
+      if (lifecycle_.Advance(Phase::kServing)) Log(Level::kInfo, "ready");
+    } else if (!absl::IsCancelled(status)) {
+      Fail(status);
+    }
+  }
+
+  void Fail(const absl::Status& status) {
+    if (lifecycle_.Advance(Phase::kFailed)) Log(Level::kError, std::string(status.message()));
+  }
+
+  void Maintain() {
+    if (const absl::Status health = engine_->Maintain(); !health.ok()) Fail(health);
+    watchdog_.Sweep();
+    if (Clock::now() < next_reload_) return;
+    next_reload_ = After(Clock::now(), options_.reload_interval);
+    const absl::StatusOr<bool> changed = tokens_.Reload();
+    if (changed.value_or(false)) {
+      Log(Level::kInfo, "the tokens have changed");
+      watchdog_.RetireStreams("the server's tokens have changed");
+    } else if (!changed.ok() && changed.status() != last_reload_) {
+      Log(Level::kWarning, "keeping the old tokens: ", std::string(changed.status().message()));
+    }
+    last_reload_ = changed.status();
+  }
+
+  void Drain() {
+    const bool failed = !lifecycle_.live();
+    const Seconds timeout = failed ? kFailureLinger : options_.limits.drain_timeout;
+    Log(Level::kInfo, "draining ", watchdog_.calls(Pool::kWork), " calls, for at most ",
+        timeout.count(), " s");
+    ExitAtTheLatest(timeout + kExitGrace);
+    watchdog_.RetireStreams("the server is shutting down");
+    const Clock::time_point deadline = After(Clock::now(), timeout);
+    while ((failed || watchdog_.calls(Pool::kWork) > 0) && Clock::now() < deadline) {
+      Maintain();
+      if (AwaitSignal(kDrainingTick)) break;  // A second signal means now.
+    }
+    if (const int64_t left = watchdog_.calls(Pool::kWork); left > 0) {
+      Log(Level::kWarning, "cancelling ", left, " calls that have not finished");
+    }
+  }
+
+  const Options& options_;
+  Lifecycle lifecycle_;
+  Tokens tokens_{options_.token_file};
+  Clock::time_point next_reload_;
+  absl::Status last_reload_;
+  Watchdog watchdog_{options_.limits};
+  std::optional<Metrics> metrics_;
+  std::unique_ptr<Engine> engine_;
+  std::optional<ModelRegistry> models_;
+  std::optional<Gate> gate_;
+  std::unique_ptr<GrpcServer> grpc_;
+  std::unique_ptr<HttpServer> http_;
+};
+
+bool Run(const Options& options, const WrapBackend& wrap) {
+  Daemon daemon(options);
+  const absl::Status started = daemon.Start(wrap);
+  if (!started.ok()) Log(Level::kError, std::string(started.message()));
+  return started.ok() && daemon.Serve();
+}
+
+}  // namespace
+
+int Main(int argc, char** argv, const WrapBackend& wrap) {
+  const absl::StatusOr<Options> options =
+      ParseFlags(std::vector<std::string>(argv + 1, argv + argc));
+  if (!options.ok()) {
+    std::fprintf(stderr, "ballastd: %s\n", std::string(options.status().message()).c_str());
+    return kExitUsage;
+  }
+  if (options->help || options->version) {
+    std::fputs((options->help ? Usage() : Cat("ballastd ", kVersion, "\n")).c_str(), stdout);
+    return EXIT_SUCCESS;
+  }
+  PrepareProcess();
+  SetLogLevel(options->log_level);
+  Log(Level::kInfo, "ballastd ", kVersion);
+  if (!Run(*options, wrap)) return EXIT_FAILURE;
+  Log(Level::kInfo, "stopped");
+  return EXIT_SUCCESS;
+}
+
+}  // namespace ballast::server

@@ -1,0 +1,35 @@
+// Where the server is in its life. Thread-safe.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace ballast::server {
+
+enum class Phase : uint8_t {
+  kStarting,  // Listening, but still preloading and testing itself.
+  kServing,
+  kDraining,
+  kFailed,  // It drains too, and then exits with an error.
+};
+
+class Lifecycle {
+ public:
+  Phase phase() const { return phase_; }
+  bool ready() const { return phase_ == Phase::kServing; }
+  bool live() const { return phase_ != Phase::kFailed; }
+  bool stopping() const { return phase_ >= Phase::kDraining; }
+
+  // Never goes back. Returns whether the phase changed.
+  bool Advance(Phase next) {
+    Phase now = phase_;
+    while (now < next && !phase_.compare_exchange_weak(now, next)) {
+    }
+    return now < next;
+  }
+
+ private:
+  std::atomic<Phase> phase_ = Phase::kStarting;
+};
+
+}  // namespace ballast::server

@@ -1,0 +1,1 @@
+ballast_add_messages(ballast_standard_proto)

@@ -1,0 +1,37 @@
+// What every call passes on its way to a handler: the stream limit, the token, the role and the
+// server's phase, in that order and before any message is read. Thread-safe.
+#pragma once
+
+#include "server/access/tokens.h"
+#include "server/lifecycle.h"
+#include "server/rpc/call.h"
+
+namespace ballast::server {
+
+class Gate {
+ public:
+  Gate(const Limits& limits, const Lifecycle& lifecycle, const Tokens& tokens, Watchdog& watchdog,
+       Metrics& metrics)
+      : limits_(limits),
+        lifecycle_(lifecycle),
+        tokens_(tokens),
+        watchdog_(watchdog),
+        metrics_(metrics) {}
+
+  // A function that serves one whole call of `method`, and returns its status.
+  std::function<absl::Status(Transport&)> Guard(const Method& method);
+
+ private:
+  absl::Status Serve(const Method& method, RpcMetrics& metrics, Transport& transport);
+  absl::Status Run(const Method& method, RpcMetrics& metrics, Transport& transport,
+                   Watchdog::Watch& watch);
+  absl::Status AwaitServing(const Caller& caller) const;
+
+  const Limits& limits_;
+  const Lifecycle& lifecycle_;
+  const Tokens& tokens_;
+  Watchdog& watchdog_;
+  Metrics& metrics_;
+};
+
+}  // namespace ballast::server

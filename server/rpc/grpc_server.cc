@@ -1,0 +1,193 @@
+// On the wire, a call of any kind is a stream each way. So every method is registered as a stream
+// of raw messages, in place of generated stubs. That lets the gate act before a request is read,
+// the watchdog see every wait, and tensors cross without a copy through Protobuf.
+#include "server/rpc/grpc_server.h"
+
+#include <algorithm>
+#include <climits>
+#include <cmath>
+#include <deque>
+
+#include "ballast/grpc_transport.h"
+#include "grpc/grpc.h"
+#include "grpcpp/impl/rpc_service_method.h"
+#include "grpcpp/impl/service_type.h"
+#include "grpcpp/resource_quota.h"
+#include "grpcpp/security/server_credentials.h"
+#include "grpcpp/server.h"
+#include "grpcpp/server_builder.h"
+#include "grpcpp/server_context.h"
+#include "grpcpp/support/method_handler.h"
+#include "grpcpp/support/proto_buffer_reader.h"
+#include "grpcpp/support/sync_stream.h"
+#include "server/wire/common.h"
+
+namespace ballast::server {
+namespace {
+
+using RawStream = grpc::ServerReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
+
+// For clients to take what has been written, and to close their connections.
+constexpr std::chrono::milliseconds kShutdownGrace{500};
+// Beyond one for each call: those that wait for calls, and those that are refusing one.
+constexpr int kSpareThreads = 256;
+// gRPC answers memory pressure by closing connections, which is for emergencies.
+constexpr int64_t kLeastBufferBytes = int64_t{2} << 30;
+
+grpc::Status ToGrpc(const absl::Status& status, grpc::ServerContext& context) {
+  if (status.ok()) return grpc::Status::OK;
+  const v1::Error error = wire::ToProto(status);
+  context.AddTrailingMetadata(std::string(framing::kErrorTrailer), error.SerializeAsString());
+  return {static_cast<grpc::StatusCode>(error.code()), error.message()};
+}
+
+class GrpcTransport : public Transport {
+ public:
+  GrpcTransport(grpc::ServerContext& context, RawStream& stream)
+      : context_(context), stream_(stream) {}
+
+  std::optional<Message> Read() override {
+    reader_.reset();
+    message_.Clear();
+    if (!stream_.Read(&message_)) return std::nullopt;
+    return Message{&reader_.emplace(&message_), static_cast<int64_t>(message_.Length())};
+  }
+
+  bool Write(std::string_view prefix, std::span<const framing::Bytes> data,
+             const std::shared_ptr<const void>& owner) override {
+    return stream_.Write(framing::ToByteBuffer(prefix, data, owner));
+  }
+
+  // TryCancel() can say only CANCELLED, which tells a client not to try again.
+  void Cancel(const absl::Status& status) override {
+    grpc_call_cancel_with_status(context_.c_call(), static_cast<grpc_status_code>(status.code()),
+                                 std::string(status.message()).c_str(), nullptr);
+  }
+
+  Caller caller() override {
+    const Seconds left = context_.deadline() - std::chrono::system_clock::now();
+    return {After(Clock::now(), left), [this] { return context_.IsCancelled(); }};
+  }
+
+  std::string_view authorization() const override {
+    const auto header = context_.client_metadata().find("authorization");
+    if (header == context_.client_metadata().end()) return {};
+    return {header->second.data(), header->second.size()};
+  }
+
+ private:
+  grpc::ServerContext& context_;
+  RawStream& stream_;
+  grpc::ByteBuffer message_;
+  std::optional<grpc::ProtoBufferReader> reader_;
+};
+
+class RawService : public grpc::Service {
+ public:
+  RawService(const std::vector<server::Service>& services, Gate& gate) {
+    for (const server::Service& service : services) {
+      for (const Method& method : service.methods) {
+        Add(Cat("/", service.name, "/", method.name), gate.Guard(method));
+      }
+    }
+  }
+
+ private:
+  // As generated code does it.
+  void Add(std::string path, std::function<absl::Status(Transport&)> serve) {
+    auto handle = [serve = std::move(serve)](RawService* /*service*/, grpc::ServerContext* context,
+                                             RawStream* stream) {
+      GrpcTransport transport(*context, *stream);
+      return ToGrpc(serve(transport), *context);
+    };
+    using Handler =
+        grpc::internal::BidiStreamingHandler<RawService, grpc::ByteBuffer, grpc::ByteBuffer>;
+    AddMethod(new grpc::internal::RpcServiceMethod(paths_.emplace_back(std::move(path)).c_str(),
+                                                   grpc::internal::RpcMethod::BIDI_STREAMING,
+                                                   new Handler(std::move(handle), this)));
+  }
+
+  std::deque<std::string> paths_;  // gRPC keeps pointers to them.
+};
+
+std::shared_ptr<grpc::ServerCredentials> Credentials(const Options& options) {
+  const TlsFiles& files = options.tls;
+  if (files.certificate.empty()) return grpc::InsecureServerCredentials();
+  grpc::experimental::TlsServerCredentialsOptions tls(
+      std::make_shared<grpc::experimental::FileWatcherCertificateProvider>(
+          files.key, files.certificate, files.client_ca,
+          static_cast<unsigned>(std::ceil(options.reload_interval.count()))));
+  tls.watch_identity_key_cert_pairs();
+  if (!files.client_ca.empty()) {
+    tls.watch_root_certs();
+    tls.set_cert_request_type(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  }
+  return grpc::experimental::TlsServerCredentials(tls);
+}
+
+void SetLimits(const Options& options, grpc::ServerBuilder& builder) {
+  const Limits& limits = options.limits;
+  const auto set_time = [&](const char* argument, Seconds time) {
+    const double milliseconds = std::clamp<double>(time.count() * 1000, 1, INT_MAX);
+    builder.AddChannelArgument(argument, static_cast<int>(milliseconds));
+  };
+  // Or a second server would share the port in silence.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  set_time(GRPC_ARG_KEEPALIVE_TIME_MS, limits.keepalive_interval);
+  set_time(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, limits.keepalive_interval);
+  set_time(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, limits.min_ping_interval);
+  set_time(GRPC_ARG_MAX_CONNECTION_IDLE_MS, limits.connection_idle_timeout);
+  builder.SetMaxReceiveMessageSize(
+      static_cast<int>(std::min<int64_t>(limits.max_message_bytes, INT_MAX)));
+  // Tensors do not compress, and gRPC would inflate a message whole before checking its size.
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+
+  grpc::ResourceQuota quota;
+  quota.SetMaxThreads(limits.max_streams + limits.max_probe_streams + kSpareThreads);
+  quota.Resize(std::max(options.engine.max_inflight_bytes, kLeastBufferBytes));
+  builder.SetResourceQuota(quota);
+  // With the default of 2, a thread is made and destroyed for most short calls.
+  builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, 8);
+}
+
+class RunningServer : public GrpcServer {
+ public:
+  RunningServer(const Address& address, const Options& options,
+                const std::vector<Service>& services, Gate& gate)
+      : service_(services, gate) {
+    grpc::ServerBuilder builder;
+    SetLimits(options, builder);
+    builder.AddListeningPort(address.ToString(), Credentials(options), &port_);
+    builder.RegisterService(&service_);
+    server_ = builder.BuildAndStart();
+  }
+
+  ~RunningServer() override {
+    if (server_) server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
+  }
+
+  bool listening() const { return server_ != nullptr && port_ != 0; }
+  int port() const override { return port_; }
+
+ private:
+  RawService service_;
+  int port_ = 0;
+  std::unique_ptr<grpc::Server> server_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Address& address,
+                                                              const Options& options,
+                                                              const std::vector<Service>& services,
+                                                              Gate& gate) {
+  framing::KeepFreedMemory();
+  auto server = std::make_unique<RunningServer>(address, options, services, gate);
+  if (server->listening()) return server;
+  return absl::FailedPreconditionError(Cat("cannot listen on ", Quote(address.ToString())));
+}
+
+}  // namespace ballast::server

@@ -1,0 +1,29 @@
+// Serves services over gRPC. This is the only part of the server that sees gRPC's headers.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "server/config/address.h"
+#include "server/config/flags.h"
+#include "server/rpc/call.h"
+#include "server/rpc/gate.h"
+
+namespace ballast::server {
+
+class GrpcServer {
+ public:
+  // The gate, and whatever the handlers use, must outlive the result.
+  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(const Address& address,
+                                                           const Options& options,
+                                                           const std::vector<Service>& services,
+                                                           Gate& gate);
+
+  // Gives calls a moment to end, cancels the rest, and waits for their handlers.
+  virtual ~GrpcServer() = default;
+
+  virtual int port() const = 0;
+};
+
+}  // namespace ballast::server

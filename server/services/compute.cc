@@ -1,0 +1,158 @@
+#include "server/services/services.h"
+#include "server/wire/common.h"
+#include "server/wire/program.h"
+#include "server/wire/request.h"
+
+namespace ballast::server {
+namespace {
+
+// Reads the rest of the request that `frame` starts.
+absl::Status ReceiveData(Call& call, framing::Frame frame, framing::Scatter& inputs) {
+  inputs.Write(frame.data);
+  while (frame.more) {
+    BALLAST_ASSIGN_OR_RETURN(std::optional<framing::Frame> next,
+                             call.ReadFrame(Wait::kWithinRequest));
+    if (!next) return InvalidArgument("the stream ended after a message that has `more`");
+    BALLAST_RETURN_IF_ERROR(CheckNoHeader(*next));
+    frame = *std::move(next);
+    inputs.Write(frame.data);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SendReply(Call& call, const v1::ReplyHeader& header, Reply reply) {
+  const Clock::time_point start = Clock::now();
+  const auto owner = std::make_shared<const Reply>(std::move(reply));
+  std::vector<framing::Bytes> tensors;
+  for (const Reply::Output& output : owner->outputs)
+    tensors.emplace_back(output.tensor.data.span());
+  const absl::Status sent = call.WriteFrames(&header, tensors, framing::More::kMark, owner);
+  call.metrics().Observe(RequestPhase::kSend, Clock::now() - start);
+  return sent;
+}
+
+// Receives, runs and answers one request. Its own failure is part of its reply: an error from here
+// ends the stream.
+absl::Status Answer(Engine& engine, Call& call, uint64_t id, absl::StatusOr<wire::Decoded> decoded,
+                    framing::Frame first, Clock::time_point start) {
+  absl::Status status = decoded.status();
+  framing::Scatter inputs;  // A refused request's data is read into nothing.
+  if (status.ok()) {
+    auto allocated = wire::AllocateInputs(decoded->request, engine.host_pool(), call.limits());
+    status = allocated.status();
+    if (status.ok()) inputs = *std::move(allocated);
+  }
+  if (!status.ok()) decoded = status;  // Frees the inputs that did get memory.
+  BALLAST_RETURN_IF_ERROR(ReceiveData(call, std::move(first), inputs));
+  call.metrics().Observe(RequestPhase::kReceive, Clock::now() - start);
+
+  if (status.ok()) status = wire::CheckFilled(inputs);
+  absl::StatusOr<Reply> reply = status.ok() ? engine.Run(decoded->request) : status;
+  v1::ReplyHeader header;
+  if (reply.ok()) {
+    header = wire::ToProto(*reply, decoded->leading);
+    call.metrics().Observe(reply->timing);
+  } else {
+    *header.mutable_error() = wire::ToProto(reply.status());
+  }
+  header.set_id(id);
+  if (decoded.ok()) decoded->request.inputs.clear();  // The client may be slow to take its reply.
+  call.metrics().Observe(RequestPhase::kTotal, Clock::now() - start);
+  call.metrics().Finished(reply.status());
+  return SendReply(call, header, std::move(reply).value_or(Reply()));
+}
+
+template <class Request>
+Method ComputeStream(std::string name, Engine& engine) {
+  const auto serve = [&engine](Call& call) -> absl::Status {
+    while (true) {
+      BALLAST_ASSIGN_OR_RETURN(std::optional<framing::Frame> frame,
+                               call.ReadFrame(Wait::kForRequest));
+      if (!frame) return absl::OkStatus();
+      const Clock::time_point start = Clock::now();
+      typename Request::Header header;
+      BALLAST_RETURN_IF_ERROR(ParseHeader(*frame, header));
+      BALLAST_RETURN_IF_ERROR(Answer(engine, call, header.options().id(),
+                                     wire::Decode(header, {engine, call.limits(), call.caller()}),
+                                     *std::move(frame), start));
+    }
+  };
+  return {std::move(name), Role::kCompute, serve, RpcKind::kComputeStream};
+}
+
+absl::StatusOr<v1::CreateProgramResponse> CreateProgram(Engine& engine,
+                                                        const v1::CreateProgramRequest& request,
+                                                        Call& call) {
+  BALLAST_ASSIGN_OR_RETURN(const auto program, wire::ToProgram(request.program(), call.limits()));
+  BALLAST_ASSIGN_OR_RETURN(const auto outputs, engine.StoreProgram(program, request.device()));
+  v1::CreateProgramResponse response;
+  response.set_program_id(program->id());
+  for (const NamedValueType& output : outputs) *response.add_outputs() = wire::ToProto(output);
+  return response;
+}
+
+template <class Response>
+absl::StatusOr<Response> Describe(const absl::StatusOr<WorkspaceInfo>& info) {
+  if (!info.ok()) return info.status();
+  Response response;
+  v1::Workspace& workspace = *response.mutable_workspace();
+  workspace.set_id(info->id);
+  workspace.set_device(info->device);
+  workspace.set_length(info->length);
+  for (const NamedTensorType& kept : info->tensors) *workspace.add_tensors() = wire::ToProto(kept);
+  workspace.set_resident_bytes(info->resident_bytes);
+  *workspace.mutable_idle_timeout() = wire::ToProto(info->idle_timeout);
+  return response;
+}
+
+absl::StatusOr<v1::CreateWorkspaceResponse> CreateWorkspace(
+    Engine& engine, const v1::CreateWorkspaceRequest& request, Call& /*call*/) {
+  std::shared_ptr<const Program> program;
+  if (!request.program_id().empty()) {
+    BALLAST_ASSIGN_OR_RETURN(program, engine.FindProgram(request.program_id()));
+  }
+  std::optional<Seconds> timeout;
+  if (request.has_idle_timeout()) {
+    BALLAST_ASSIGN_OR_RETURN(timeout, wire::ToSeconds("an idle timeout", request.idle_timeout()));
+  }
+  return Describe<v1::CreateWorkspaceResponse>(
+      engine.CreateWorkspace(request.device(), program.get(), timeout));
+}
+
+absl::StatusOr<v1::GetWorkspaceResponse> GetWorkspace(Engine& engine,
+                                                      const v1::GetWorkspaceRequest& request,
+                                                      Call& call) {
+  return Describe<v1::GetWorkspaceResponse>(engine.GetWorkspace(request.id(), call.caller()));
+}
+
+absl::StatusOr<v1::TruncateWorkspaceResponse> TruncateWorkspace(
+    Engine& engine, const v1::TruncateWorkspaceRequest& request, Call& call) {
+  const auto length = request.has_length() ? std::optional(request.length()) : std::nullopt;
+  return Describe<v1::TruncateWorkspaceResponse>(engine.TruncateWorkspace(
+      request.id(), length, wire::ToVector(request.drop_tensors()), call.caller()));
+}
+
+absl::StatusOr<v1::DeleteWorkspaceResponse> DeleteWorkspace(
+    Engine& engine, const v1::DeleteWorkspaceRequest& request, Call& /*call*/) {
+  BALLAST_RETURN_IF_ERROR(engine.DeleteWorkspace(request.id()));
+  return v1::DeleteWorkspaceResponse();
+}
+
+}  // namespace
+
+Service ComputeService(Engine& engine) {
+  return {"ballast.v1.ComputeService",
+          {
+              ComputeStream<v1::LinearRequest>("Linear", engine),
+              ComputeStream<v1::AttentionRequest>("Attention", engine),
+              ComputeStream<v1::ElementwiseRequest>("Elementwise", engine),
+              ComputeStream<v1::RunRequest>("Run", engine),
+              {"CreateProgram", Role::kCompute, Unary(engine, CreateProgram)},
+              {"CreateWorkspace", Role::kCompute, Unary(engine, CreateWorkspace)},
+              {"GetWorkspace", Role::kCompute, Unary(engine, GetWorkspace)},
+              {"TruncateWorkspace", Role::kCompute, Unary(engine, TruncateWorkspace)},
+              {"DeleteWorkspace", Role::kCompute, Unary(engine, DeleteWorkspace)},
+          }};
+}
+
+}  // namespace ballast::server

@@ -1,0 +1,48 @@
+// The models of the Open Inference Protocol: published programs, and every 2-D weight. Thread-safe.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+#include "server/config/limits.h"
+
+namespace ballast::server {
+
+struct Model {
+  std::string name;
+  std::vector<NamedValueType> inputs;
+  std::vector<NamedValueType> outputs;
+  std::shared_ptr<const Program> program;  // Null for a weight, which is y = x weight^T.
+};
+
+class ModelRegistry {
+ public:
+  ModelRegistry(Engine& engine, const Limits& limits) : engine_(engine), limits_(limits) {}
+
+  Engine& engine() const { return engine_; }
+
+  absl::StatusOr<std::shared_ptr<const Model>> Publish(const std::string& name,
+                                                       std::shared_ptr<const Program> program);
+  absl::Status Unpublish(const std::string& name);
+
+  // The first published model whose name comes after `name`, or null.
+  std::shared_ptr<const Model> PublishedAfter(const std::string& name) const;
+
+  // The published model of that name, or else the weight.
+  absl::StatusOr<std::shared_ptr<const Model>> Find(const std::string& name) const;
+
+  // As Find(), but checked against today's weights, whose shapes the outputs then follow.
+  absl::StatusOr<Model> Check(const std::string& name) const;
+
+ private:
+  Engine& engine_;
+  const Limits& limits_;
+  mutable std::mutex mutex_;
+  std::map<std::string, std::shared_ptr<const Model>> published_;
+};
+
+}  // namespace ballast::server
