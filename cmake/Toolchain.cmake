@@ -60,3 +60,17 @@ elseif(BALLAST_CUDA)
 else()
   message(STATUS "Ballast: BALLAST_CUDA is off, so this build is CPU-only")
 endif()
+
+# Compiles each folder of a target's sources as one unit, so names in a folder's anonymous namespaces
+# must differ. Three quarters of a small file's compile time goes on the standard library's and
+# Abseil's headers, and clang-tidy pays for them again.
+function(ballast_compile_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME folder)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+  endforeach()
+endfunction()
