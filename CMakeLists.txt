@@ -10,6 +10,7 @@ add_subdirectory(engine)
 add_subdirectory(proto)
 add_subdirectory(server)
 add_subdirectory(clients/cpp)
+add_subdirectory(bench)
 
 if(BALLAST_TESTS)
   enable_testing()

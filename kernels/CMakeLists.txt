@@ -19,6 +19,18 @@ endif()
 
 if(BALLAST_HAS_CUDA)
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS cuda/*.cu cuda/*.cc)
+
+  # One translation unit for each entry of the list in formats.h.
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS formats/formats.h)
+  file(READ formats/formats.h formats)
+  string(REGEX REPLACE ".*using All = List<([^>]*)>.*" "\\1" formats "${formats}")
+  string(REGEX MATCHALL "[A-Za-z0-9_]+" formats "${formats}")
+  foreach(format IN LISTS formats)
+    string(TOLOWER ${format} header)
+    configure_file(cuda/linear/format_unit.cu.in formats/${header}.cu @ONLY)
+    list(APPEND cuda_sources ${CMAKE_CURRENT_BINARY_DIR}/formats/${header}.cu)
+  endforeach()
+
   add_library(ballast_kernels_cuda STATIC ${cuda_sources})
   target_link_libraries(ballast_kernels_cuda
     PUBLIC ballast_kernels CUDA::cudart_static CUDA::cublasLt)

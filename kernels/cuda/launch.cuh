@@ -14,12 +14,23 @@ namespace ballast::kernels::cuda {
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = 0xffffffff;
 
-// Waits until earlier kernels' writes are visible, then lets the next kernel start its prologue.
-__device__ __forceinline__ void AwaitPredecessor() {
+// The two halves of AwaitPredecessor(), for a kernel that times its successor's start itself.
+__device__ __forceinline__ void AwaitEarlierWrites() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
+#endif
+}
+
+__device__ __forceinline__ void StartSuccessor() {
+#if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
+}
+
+// Waits until earlier kernels' writes are visible, then lets the next kernel start its prologue.
+__device__ __forceinline__ void AwaitPredecessor() {
+  AwaitEarlierWrites();
+  StartSuccessor();
 }
 
 struct Grid {
@@ -27,7 +38,15 @@ struct Grid {
   dim3 threads;
   int shared_bytes = 0;
   dim3 cluster = {1, 1, 1};  // Hopper and later.
+  // Gives up L1 for shared memory even if this kernel needs none. A multiprocessor changes that
+  // split only when idle, so only then can a successor that needs much start beside this kernel.
+  bool most_shared = false;
 };
+
+// A grid's extents, from counts that are known to fit.
+inline dim3 Blocks(int64_t x, int64_t y = 1) {
+  return {static_cast<unsigned>(x), static_cast<unsigned>(y)};
+}
 
 // An empty grid launches nothing.
 template <class... Parameters, class... Arguments>
@@ -35,10 +54,11 @@ cudaError_t LaunchKernel(void (*kernel)(Parameters...), const Grid& grid, const 
                          const Arguments&... arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return cudaSuccess;
   if (grid.shared_bytes > 32 << 10) {
-    BALLAST_CUDA_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+    BALLAST_CUDA_TRY(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
+                                          cudaFuncAttributeMaxDynamicSharedMemorySize,
                                           grid.shared_bytes));
   }
-  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchAttribute attributes[3] = {};
   cudaLaunchConfig_t config = {
       grid.blocks,      grid.threads, static_cast<size_t>(grid.shared_bytes),
       context.stream(), attributes,   0};
@@ -51,6 +71,11 @@ cudaError_t LaunchKernel(void (*kernel)(Parameters...), const Grid& grid, const 
     cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {grid.cluster.x, grid.cluster.y, grid.cluster.z};
+  }
+  if (grid.most_shared) {
+    cudaLaunchAttribute& carveout = attributes[config.numAttrs++];
+    carveout.id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    carveout.val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
   }
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }

@@ -34,6 +34,13 @@ BALLAST_DEVICE uint32_t MaskOr(uint32_t value, uint32_t mask, uint32_t bits) {
   return result;
 }
 
+// (ones & mask) | (zeros & ~mask), likewise.
+BALLAST_DEVICE uint32_t Select(uint32_t mask, uint32_t ones, uint32_t zeros) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xe2;" : "=r"(result) : "r"(ones), "r"(mask), "r"(zeros));
+  return result;
+}
+
 // Byte i of the result is byte (nibble i of selector & 7) of high:low, or, if the nibble's top bit
 // is set, that byte's sign in every bit.
 BALLAST_DEVICE uint32_t Permute(uint32_t low, uint32_t high, uint32_t selector) {
@@ -48,6 +55,13 @@ BALLAST_DEVICE uint32_t Permute(uint32_t low, uint32_t high, uint32_t selector) 
 BALLAST_DEVICE float Exp2(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// The larger, or NaN if either is.
+BALLAST_DEVICE float MaxOrNan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
   return result;
 }
 
@@ -158,10 +172,45 @@ BALLAST_DEVICE void ArriveNamed(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// ---- Barriers in shared memory (8 bytes each), and bulk copies: BALLAST_HAS_BULK_COPY ----
+// ---- Barriers in shared memory (8 bytes each) ----
 
 BALLAST_DEVICE void InitBarrier(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+BALLAST_DEVICE void Arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrives once this thread's CopyAsync()s so far are done.
+BALLAST_DEVICE void ArriveAfterCopies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// Waits for the end of the phase of this parity. A new barrier's first phase has parity 0, and
+// waiting for parity 1 on it returns at once.
+BALLAST_DEVICE void AwaitPhase(uint32_t barrier, uint32_t parity) {
+#if __CUDA_ARCH__ >= 900
+#define BALLAST_POLL "try_wait"
+#else
+#define BALLAST_POLL "test_wait"
+#endif
+  asm volatile("{\n.reg .pred done;\nagain: mbarrier." BALLAST_POLL
+               ".parity.shared::cta.b64 done, [%0], %1;\n@!done bra again;\n}" ::"r"(barrier),
+               "r"(parity)
+               : "memory");
+#undef BALLAST_POLL
+}
+
+// ---- Bulk copies: BALLAST_HAS_BULK_COPY ----
+
+// True in one lane of a converged warp. Unlike a test of the lane's number, it tells the compiler
+// so.
+BALLAST_DEVICE bool ElectOne() {
+  uint32_t elected;
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.b32 %0, 1, 0, one;\n}"
+               : "=r"(elected));
+  return elected != 0;
 }
 
 // Orders this thread's ordinary shared-memory accesses, InitBarrier() included, before later bulk
@@ -170,27 +219,10 @@ BALLAST_DEVICE void FenceAsyncProxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-BALLAST_DEVICE void Arrive(uint32_t barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
 // Arrives, and makes the phase also wait for `bytes` of bulk copies.
 BALLAST_DEVICE void ArriveExpecting(uint32_t barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
-}
-
-// Waits for the end of the phase of this parity. A new barrier's first phase has parity 0, and
-// waiting for parity 1 on it returns at once.
-BALLAST_DEVICE void AwaitPhase(uint32_t barrier, uint32_t parity) {
-  asm volatile(
-      "{\n"
-      ".reg .pred done;\n"
-      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-      "@!done bra again;\n"
-      "}" ::"r"(barrier),
-      "r"(parity)
-      : "memory");
 }
 
 // One thread copies `bytes`. Both addresses and the size are multiples of 16.
@@ -201,11 +233,6 @@ BALLAST_DEVICE void CopyBulk(uint32_t target, const void* source, uint32_t bytes
           "r"(target),
       "l"(source), "r"(bytes), "r"(barrier)
       : "memory");
-}
-
-// Arrives once this thread's CopyAsync() calls so far have landed.
-BALLAST_DEVICE void ArriveAfterCopies(uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // One thread asks for `bytes` to be brought into L2. Address and size are multiples of 16.
@@ -253,6 +280,12 @@ template <int kCount>
 BALLAST_DEVICE void PinRegisters(float (&values)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
+}
+
+template <int kCount>
+BALLAST_DEVICE void PinRegisters(uint32_t (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(values[i])::"memory");
 }
 
 // d[64 x N] = a[64 x 16] b[16 x N] + (accumulate ? d : 0), for T = Half or BFloat16 and N = 16, 32,

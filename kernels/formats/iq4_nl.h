@@ -4,6 +4,7 @@
 
 #include "kernels/formats/codebook_tables.h"
 #include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -22,6 +23,18 @@ struct IQ4_NL : Format<IQ4_NL> {
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int /*group*/) {
     return {Levels(block.codes), ToFloat(block.scale)};
   }
+
+  static constexpr Tiling kTiling = {.code_bits = 4, .has_levels = true};
+
+  static constexpr int CodeBit(int value, int bit) {
+    return NibbleBit(offsetof(Block, codes), value, bit);
+  }
+
+  static constexpr int ScaleBit(int /*group*/, int bit) {
+    return BitAt(offsetof(Block, scale), bit);
+  }
+
+  static BALLAST_HOST_DEVICE int Level(int code) { return Iq4Level(code); }
 };
 static_assert(kHasDeclaredSize<IQ4_NL>);
 

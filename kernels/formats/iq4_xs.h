@@ -4,6 +4,7 @@
 
 #include "kernels/formats/group.h"
 #include "kernels/formats/iq4_nl.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -25,6 +26,24 @@ struct IQ4_XS : Format<IQ4_XS> {
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int group) {
     return {IQ4_NL::Levels(block.codes + 16 * group), Times(block.scale, Step(block, group))};
   }
+
+  static constexpr Tiling kTiling = {.code_bits = 4,
+                                     .has_levels = true,
+                                     .scaling = Scaling::kSteps,
+                                     .step_bits = 6,
+                                     .step_zero = 32,
+                                     .block_scale_at = offsetof(Block, scale)};
+
+  static constexpr int CodeBit(int value, int bit) {
+    return NibbleBit(offsetof(Block, codes), value, bit);
+  }
+
+  static constexpr int ScaleBit(int group, int bit) {
+    return bit < 4 ? BitAt(offsetof(Block, steps_low), 4 * group + bit)
+                   : BitAt(offsetof(Block, steps_high), 2 * group + bit - 4);
+  }
+
+  static BALLAST_HOST_DEVICE int Level(int code) { return Iq4Level(code); }
 };
 static_assert(kHasDeclaredSize<IQ4_XS>);
 

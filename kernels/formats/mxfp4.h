@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -15,11 +16,13 @@ struct MXFP4 : Format<MXFP4> {
   };
 
   // Twice the value of each E2M1 code, which makes it an integer.
+  static BALLAST_HOST_DEVICE int Level(int code) {
+    static constexpr int8_t kLevels[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+    return kLevels[code];
+  }
+
   static BALLAST_HOST_DEVICE Codes Doubled(const Codes& codes) {
-    return codes.Map([](int code) {
-      static constexpr int8_t kLevels[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-      return kLevels[code];
-    });
+    return codes.Map([](int code) { return Level(code); });
   }
 
   // 2^(exponent - 128), which is subnormal for exponents 0 and 1.
@@ -30,6 +33,17 @@ struct MXFP4 : Format<MXFP4> {
 
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int /*group*/) {
     return {Doubled(Codes::FromNibbles(block.codes)), HalfScale(block.exponent)};
+  }
+
+  static constexpr Tiling kTiling = {
+      .code_bits = 4, .has_levels = true, .scaling = Scaling::kPowerOfTwo};
+
+  static constexpr int CodeBit(int value, int bit) {
+    return NibbleBit(offsetof(Block, codes), value, bit);
+  }
+
+  static constexpr int ScaleBit(int /*group*/, int bit) {
+    return BitAt(offsetof(Block, exponent), bit);
   }
 };
 static_assert(kHasDeclaredSize<MXFP4>);

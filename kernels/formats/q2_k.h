@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -25,6 +26,21 @@ struct Q2_K : Format<Q2_K> {
     return {Codes::FromField(block.codes + group / 4 * 32, group % 4 * 2, 2),
             {Times(block.scale, first & 15), Times(block.scale, second & 15)},
             {-Times(block.min_scale, first >> 4), -Times(block.min_scale, second >> 4)}};
+  }
+
+  static constexpr Tiling kTiling = {.code_bits = 2,
+                                     .scaling = Scaling::kSteps,
+                                     .has_offset = true,
+                                     .runs = 2,
+                                     .step_bits = 4,
+                                     .block_scale_at = offsetof(Block, scale)};
+
+  static constexpr int CodeBit(int value, int bit) {
+    return FieldBit(offsetof(Block, codes), 2, value, bit);
+  }
+
+  static constexpr int ScaleBit(int group, int bit) {
+    return BitAt(offsetof(Block, steps) + 2 * group, bit);
   }
 };
 static_assert(kHasDeclaredSize<Q2_K>);

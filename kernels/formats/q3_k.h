@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -29,6 +30,26 @@ struct Q3_K : Format<Q3_K> {
     return {low.WithHighBits(Codes::FromField(block.high, group, 1), 2).Minus(4),
             {Times(block.scale, Step(block, 2 * group)),
              Times(block.scale, Step(block, 2 * group + 1))}};
+  }
+
+  static constexpr Tiling kTiling = {.code_bits = 3,
+                                     .zero = 4,
+                                     .scaling = Scaling::kSteps,
+                                     .runs = 2,
+                                     .step_bits = 6,
+                                     .step_zero = 32,
+                                     .block_scale_at = offsetof(Block, scale)};
+
+  static constexpr int CodeBit(int value, int bit) {
+    return bit < 2 ? FieldBit(offsetof(Block, low), 2, value, bit)
+                   : FieldBit(offsetof(Block, high), 1, value, 0);
+  }
+
+  static constexpr int ScaleBit(int group, int bit) {
+    const int run = 2 * group + bit / 6;
+    bit %= 6;
+    return bit < 4 ? BitAt(offsetof(Block, steps_low) + run % 8, run / 8 * 4 + bit)
+                   : BitAt(offsetof(Block, steps_high) + run % 4, run / 4 * 2 + bit - 4);
   }
 };
 static_assert(kHasDeclaredSize<Q3_K>);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -16,6 +17,16 @@ struct Q4_0 : Format<Q4_0> {
 
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int /*group*/) {
     return {Codes::FromNibbles(block.codes).Minus(8), ToFloat(block.scale)};
+  }
+
+  static constexpr Tiling kTiling = {.code_bits = 4, .zero = 8};
+
+  static constexpr int CodeBit(int value, int bit) {
+    return NibbleBit(offsetof(Block, codes), value, bit);
+  }
+
+  static constexpr int ScaleBit(int /*group*/, int bit) {
+    return BitAt(offsetof(Block, scale), bit);
   }
 };
 static_assert(kHasDeclaredSize<Q4_0>);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -16,6 +17,16 @@ struct Q4_1 : Format<Q4_1> {
 
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int /*group*/) {
     return {Codes::FromNibbles(block.codes), ToFloat(block.scale), ToFloat(block.offset)};
+  }
+
+  static constexpr Tiling kTiling = {.code_bits = 4, .has_offset = true};
+
+  static constexpr int CodeBit(int value, int bit) {
+    return NibbleBit(offsetof(Block, codes), value, bit);
+  }
+
+  static constexpr int ScaleBit(int /*group*/, int bit) {
+    return BitAt(offsetof(Block, scale), bit);
   }
 };
 static_assert(kHasDeclaredSize<Q4_1>);

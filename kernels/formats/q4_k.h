@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -28,6 +29,16 @@ struct Q4_K : Format<Q4_K> {
       const int i = group % 4;
       return group < 4 ? mins[i] & 63 : rest[i] >> 4 | mins[i] >> 6 << 4;
     }
+
+    // Where a bit is of the twelve that a group's step and then its min have.
+    static constexpr int Bit(int group, int bit) {
+      const int field = bit / 6;
+      const int own_byte = 4 * field + group % 4;
+      bit %= 6;
+      if (group < 4) return BitAt(own_byte, bit);
+      return bit < 4 ? BitAt(offsetof(Steps, rest) + group % 4, 4 * field + bit)
+                     : BitAt(own_byte, bit + 2);
+    }
   };
 
   struct Block {
@@ -41,6 +52,20 @@ struct Q4_K : Format<Q4_K> {
     return {Codes::FromField(block.codes + group / 2 * 32, group % 2 * 4, 4),
             Times(block.scale, block.steps.Step(group)),
             -Times(block.min_scale, block.steps.Min(group))};
+  }
+
+  static constexpr Tiling kTiling = {.code_bits = 4,
+                                     .scaling = Scaling::kSteps,
+                                     .has_offset = true,
+                                     .step_bits = 6,
+                                     .block_scale_at = offsetof(Block, scale)};
+
+  static constexpr int CodeBit(int value, int bit) {
+    return FieldBit(offsetof(Block, codes), 4, value, bit);
+  }
+
+  static constexpr int ScaleBit(int group, int bit) {
+    return BitAt(offsetof(Block, steps), Steps::Bit(group, bit));
   }
 };
 static_assert(kHasDeclaredSize<Q4_K>);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -18,6 +19,17 @@ struct Q5_0 : Format<Q5_0> {
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int /*group*/) {
     const Codes codes = Codes::FromNibbles(block.low).WithHighBits(Codes::FromBits(block.high), 4);
     return {codes.Minus(16), ToFloat(block.scale)};
+  }
+
+  static constexpr Tiling kTiling = {.code_bits = 5, .zero = 16};
+
+  static constexpr int CodeBit(int value, int bit) {
+    return bit < 4 ? NibbleBit(offsetof(Block, low), value, bit)
+                   : BitAt(offsetof(Block, high), value);
+  }
+
+  static constexpr int ScaleBit(int /*group*/, int bit) {
+    return BitAt(offsetof(Block, scale), bit);
   }
 };
 static_assert(kHasDeclaredSize<Q5_0>);

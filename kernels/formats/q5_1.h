@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -18,6 +19,17 @@ struct Q5_1 : Format<Q5_1> {
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int /*group*/) {
     const Codes codes = Codes::FromNibbles(block.low).WithHighBits(Codes::FromBits(block.high), 4);
     return {codes, ToFloat(block.scale), ToFloat(block.offset)};
+  }
+
+  static constexpr Tiling kTiling = {.code_bits = 5, .has_offset = true};
+
+  static constexpr int CodeBit(int value, int bit) {
+    return bit < 4 ? NibbleBit(offsetof(Block, low), value, bit)
+                   : BitAt(offsetof(Block, high), value);
+  }
+
+  static constexpr int ScaleBit(int /*group*/, int bit) {
+    return BitAt(offsetof(Block, scale), bit);
   }
 };
 static_assert(kHasDeclaredSize<Q5_1>);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -25,6 +26,22 @@ struct Q6_K : Format<Q6_K> {
     return {low.WithHighBits(high, 4).Minus(32),
             {Times(block.scale, block.steps[2 * group]),
              Times(block.scale, block.steps[2 * group + 1])}};
+  }
+
+  static constexpr Tiling kTiling = {.code_bits = 6,
+                                     .zero = 32,
+                                     .scaling = Scaling::kSteps,
+                                     .runs = 2,
+                                     .step_bits = 8,
+                                     .block_scale_at = offsetof(Block, scale)};
+
+  static constexpr int CodeBit(int value, int bit) {
+    if (bit >= 4) return FieldBit(offsetof(Block, high), 2, value, bit - 4);
+    return BitAt(offsetof(Block, low) + value / 128 * 64 + value % 64, value / 64 % 2 * 4 + bit);
+  }
+
+  static constexpr int ScaleBit(int group, int bit) {
+    return BitAt(offsetof(Block, steps) + 2 * group, bit);
   }
 };
 static_assert(kHasDeclaredSize<Q6_K>);

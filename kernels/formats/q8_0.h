@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -15,6 +16,16 @@ struct Q8_0 : Format<Q8_0> {
 
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int /*group*/) {
     return {LoadUnaligned<Codes>(block.codes), ToFloat(block.scale)};
+  }
+
+  static constexpr Tiling kTiling = {.code_bits = 8};
+
+  static constexpr int CodeBit(int value, int bit) {
+    return BitAt(offsetof(Block, codes) + value, bit);
+  }
+
+  static constexpr int ScaleBit(int /*group*/, int bit) {
+    return BitAt(offsetof(Block, scale), bit);
   }
 };
 static_assert(kHasDeclaredSize<Q8_0>);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -16,6 +17,17 @@ struct Q8_1 : Format<Q8_1> {
 
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int /*group*/) {
     return {LoadUnaligned<Codes>(block.codes), ToFloat(block.scale)};
+  }
+
+  static constexpr Tiling kTiling = {
+      .code_bits = 8, .sum_bits = 16, .sums_at = offsetof(Block, sum)};
+
+  static constexpr int CodeBit(int value, int bit) {
+    return BitAt(offsetof(Block, codes) + value, bit);
+  }
+
+  static constexpr int ScaleBit(int /*group*/, int bit) {
+    return BitAt(offsetof(Block, scale), bit);
   }
 };
 static_assert(kHasDeclaredSize<Q8_1>);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -17,6 +18,16 @@ struct Q8_K : Format<Q8_K> {
 
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int group) {
     return {LoadUnaligned<Codes>(block.codes + kGroupSize * group), block.scale};
+  }
+
+  static constexpr Tiling kTiling = {.code_bits = 8,
+                                     .scaling = Scaling::kBlockFloat,
+                                     .block_scale_at = offsetof(Block, scale),
+                                     .sum_bits = 32,
+                                     .sums_at = offsetof(Block, sums)};
+
+  static constexpr int CodeBit(int value, int bit) {
+    return BitAt(offsetof(Block, codes) + value, bit);
   }
 };
 static_assert(kHasDeclaredSize<Q8_K>);

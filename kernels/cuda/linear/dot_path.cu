@@ -1,0 +1,38 @@
+// Launches DotRows, the product of last resort and the one for a few tokens of an untiled format.
+#include <algorithm>
+
+#include "kernels/cuda/linear/paths.h"
+#include "kernels/cuda/linear/row_kernels.cuh"
+#include "kernels/cuda/linear/stored.h"
+
+namespace ballast::kernels::cuda {
+namespace {
+
+struct FloatRows {
+  static BALLAST_DEVICE void Decode(const Matrix& matrix, int64_t row, int64_t group, float* out) {
+#pragma unroll
+    for (int i = 0; i < kSlabColumns; ++i) {
+      const int64_t column = group * kSlabColumns + i;
+      if (column < matrix.columns) {
+        out[i] = LoadFloat(matrix.data, matrix.dtype, row * matrix.columns + column);
+      }
+    }
+  }
+};
+
+}  // namespace
+
+cudaError_t LaunchDot(const Linear& op, Context& context) {
+  const auto kernel =
+      IsFloat(op.weight.dtype) ? DotRows<FloatRows> : KernelsOf(op.weight.dtype).file.dot;
+  return ForEachTokenPanel(op, kMaxGridRows * kDotTokens, [&](const Linear& part) {
+    const int m = static_cast<int>(part.m);
+    const Grid grid = {
+        Blocks(CeilDiv(part.n, kDotRows), CeilDiv(m, kDotTokens)), kDotRows * kWarpSize,
+        std::min(m, kDotTokens) * kDotStagedFloats * static_cast<int>(sizeof(float))};
+    return LaunchKernel(kernel, grid, context,
+                        DotOperands{part.weight, part.first_row, part.x, m, EpilogueOf(part)});
+  });
+}
+
+}  // namespace ballast::kernels::cuda

@@ -1,0 +1,43 @@
+// Instantiates the family of kernels for one format.
+#pragma once
+
+#include <utility>
+
+#include "kernels/cuda/linear/operands.h"
+#include "kernels/cuda/linear/pack_kernels.cuh"
+#include "kernels/cuda/linear/row_kernels.cuh"
+#include "kernels/cuda/linear/stream_kernel.cuh"
+#include "kernels/cuda/linear/wgmma_kernel.cuh"
+
+namespace ballast::kernels::cuda {
+
+template <class F, size_t... kSizes>
+constexpr TileKernels MakeTileKernels(std::index_sequence<kSizes...> /*sizes*/) {
+  return {Tile<F>::kSlabBytes,
+          Tile<F>::kLiveBytes,
+          RepackTiles<F>,
+          FindExponents<F>,
+          GatherGroups<TiledRows<F>>,
+          DecodeTiles<F>,
+          MakeStreamKernel<F, ByteMultiplier<F, 8>>(),
+          MakeStreamKernel<F, HalfMultiplier<F>>(),
+          MakeStreamKernel<F, ByteMultiplier<F, 16>>(),
+          {WgmmaTiles<F, kWgmmaTokens[kSizes]>...}};
+}
+
+template <class F>
+constexpr FormatKernels MakeFormatKernels() {
+  FormatKernels kernels = {{GatherGroups<FileRows<F>>, DecodeFileRows<F>, DotRows<FileRows<F>>}};
+  if constexpr (formats::Tiled<F>) {
+    kernels.tiles = MakeTileKernels<F>(std::make_index_sequence<std::size(kWgmmaTokens)>());
+  }
+  return kernels;
+}
+
+template <class F>
+const FormatKernels& KernelsOf() {
+  static const FormatKernels kernels = MakeFormatKernels<F>();
+  return kernels;
+}
+
+}  // namespace ballast::kernels::cuda

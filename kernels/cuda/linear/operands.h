@@ -1,0 +1,171 @@
+// What the host hands to Linear's kernels, and the table of one format's kernels. Only the kernels
+// are compiled once a format: all that chooses, plans and launches is ordinary code over the table.
+#pragma once
+
+#include <cstdint>
+#include <iterator>
+
+#include "kernels/common.h"
+#include "kernels/float16.h"
+#include "kernels/ops.h"
+
+namespace ballast::kernels::cuda {
+
+// The layout that these describe is drawn in tile.cuh.
+inline constexpr int kTileRows = 16;
+inline constexpr int kSlabColumns = 32;
+inline constexpr int kTileSlabs = 8;
+inline constexpr int kTileColumns = kTileSlabs * kSlabColumns;
+
+// The row tiles that cover some rows of a repacked matrix.
+struct TileRange {
+  uint8_t* tiles;
+  uint8_t* exponents;
+  int row_tiles;
+  int row_slabs;  // The matrix's width.
+  int skipped;    // How many rows of the first row tile come before those that were asked for.
+
+  BALLAST_HOST_DEVICE int KTiles() const { return CeilDiv(row_slabs, kTileSlabs); }
+};
+
+// Where sums go. Every path ends in Store(), or in its two steps.
+struct Epilogue {
+  In bias;
+  Out y;
+  int64_t n;
+  int64_t pitch;  // Of y, in values.
+
+  BALLAST_HOST_DEVICE bool Covers(int64_t column) const { return column >= 0 && column < n; }
+
+  BALLAST_HOST_DEVICE float Bias(int64_t column) const {
+    return bias.data != nullptr ? LoadFloat(bias.data, bias.dtype, column) : 0;
+  }
+
+  BALLAST_HOST_DEVICE void Store(int64_t token, int64_t column, float sum) const {
+    StoreFloat(y.data, y.dtype, token * pitch + column, sum + Bias(column));
+  }
+};
+
+inline constexpr int kBarrierBytes = 8;
+inline constexpr int kMaxRingStages = 16;
+
+// ---- stream_kernel.cuh ----
+
+inline constexpr int kStreamTokens = 8;  // The most that a block takes.
+inline constexpr int kStagedTokens = 4;
+
+struct StreamOperands {
+  TileRange weight;
+  In x;
+  int m;
+  Epilogue epilogue;
+  int k_ways_log2;      // A block's warps divide k so many ways, and the rows by what is left.
+  int block_row_tiles;  // No block has more.
+  int stages;
+  int lead;  // The next kernel starts when a warp has so many tiles left.
+  // In shared memory, after the warps' rings.
+  int barriers_at;
+  int staging_at;
+  int sums_at;
+  int exponents_at;
+};
+
+struct StreamKernel {
+  void (*function)(StreamOperands);
+  int warps;
+  int (*staging_bytes)(int tokens);  // For each warp.
+  int (*sum_floats)(int tokens);     // For each row tile.
+};
+
+// ---- wgmma_kernel.cuh ----
+
+inline constexpr int kWgmmaTokens[] = {16, 32, 64, 128, 256};  // The sizes of a token block.
+inline constexpr int kWgmmaRowTiles = 8;                       // One for each multiplying warp.
+inline constexpr int kWgmmaThreads = 3 * 128;
+inline constexpr int kWgmmaStages = 4;
+inline constexpr int kChunkColumns = 64;
+inline constexpr int kChunkRowBytes = kChunkColumns * sizeof(Half);
+inline constexpr int kTileChunks = kTileColumns / kChunkColumns;
+
+// How many chunks of activations travel together: a tile's worth, or 32 KiB.
+BALLAST_HOST_DEVICE constexpr int StageChunks(int block_tokens) {
+  return block_tokens <= 64 ? kTileChunks : 256 / block_tokens;
+}
+
+struct WgmmaOperands {
+  TileRange weight;
+  const uint8_t* x;  // In ActivationForm::kSwizzled.
+  const float* token_factors;
+  int m;
+  Epilogue epilogue;  // Split s writes token i as token s * m + i.
+  int row_blocks;
+  int token_blocks;
+  int splits;
+  int weight_stages;
+};
+
+// ---- row_kernels.cuh ----
+
+inline constexpr int kGatherThreads = 128;
+inline constexpr int kDecodeThreads = 128;
+inline constexpr int kDotRows = 8;  // Of a block: one for each warp.
+inline constexpr int kDotTokens = 8;
+inline constexpr int kDotStagedFloats = 32 * (kSlabColumns + 4);  // For each token.
+
+struct DotOperands {
+  Matrix weight;
+  int64_t first_row;
+  In x;
+  int m;
+  Epilogue epilogue;
+};
+
+// Rows of F16 values, and the power of two that each row was divided by.
+struct Panel {
+  Half* values;
+  float* factors;
+  int rows;
+};
+
+// ---- pack_kernels.cuh ----
+
+inline constexpr int kRepackThreads = kTileRows * kTileSlabs;
+
+struct RepackOperands {
+  TileRange tiles;
+  uint8_t* file;
+  int64_t rows;
+  bool unpack;
+};
+
+// ---- The table ----
+
+struct TileKernels {
+  int slab_bytes = 0;  // Zero if the format has no tiled layout.
+  int live_bytes = 0;  // What multiplying reads of a whole tile.
+  void (*repack)(RepackOperands);
+  void (*find_exponents)(TileRange);
+  void (*gather)(Gather, TileRange);
+  void (*decode)(TileRange, Panel);
+  StreamKernel stream_bytes;
+  StreamKernel stream_halves;
+  StreamKernel stream_bytes_alt;  // TUNE
+  void (*wgmma[std::size(kWgmmaTokens)])(WgmmaOperands);
+};
+
+struct FileKernels {
+  void (*gather)(Gather, Matrix);
+  void (*decode)(Matrix, int64_t first_row, Panel);
+  void (*dot)(DotOperands);
+};
+
+struct FormatKernels {
+  FileKernels file;
+  TileKernels tiles;
+};
+
+// Instantiated in the format's own translation unit, which the build makes from format_unit.cu.in.
+template <class F>
+const FormatKernels& KernelsOf();
+
+}  // namespace ballast::kernels::cuda

@@ -1,0 +1,185 @@
+#include <algorithm>
+
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/linear/passes.h"
+#include "kernels/cuda/linear/paths.h"  // TUNE
+#include "kernels/cuda/linear/scaling.cuh"
+
+namespace ballast::kernels::cuda {
+namespace {
+
+// Prepare works in pieces of 8 values, which are 16 bytes of F16.
+constexpr int kPieceValues = 8;
+constexpr int kChunkPieces = kChunkColumns / kPieceValues;
+constexpr int kHeldPieces = 2;  // What a thread keeps in registers, rather than read twice.
+constexpr int kMaxPrepareThreads = 1024;
+
+BALLAST_HOST_DEVICE int Pieces(const PrepareOperands& op) {
+  const bool swizzled = op.form == ActivationForm::kSwizzled;
+  return static_cast<int>((swizzled ? RoundUp(op.k, kTileColumns) : RowPitch(op.k)) / kPieceValues);
+}
+
+template <class X>
+struct alignas(2 * sizeof(X)) Pair {
+  X first;
+  X second;
+};
+
+// Zeros past the end of the row. A swizzled piece is one pair of columns from each of four slabs:
+// what the four lanes of a quad hold of `a`.
+template <class X, bool kSwizzled>
+BALLAST_DEVICE void LoadPiece(const X* row, int k, int piece, float (&out)[kPieceValues]) {
+#pragma unroll
+  for (int i = 0; i < kPieceValues / 2; ++i) {
+    const unsigned column = kSwizzled ? piece / 16 * 128 + i * kSlabColumns + piece % 16 * 2
+                                      : piece * kPieceValues + 2 * i;
+    Pair<X> pair = {};
+    if (kSwizzled || k % 2 == 0) {
+      if (column < k) pair = *reinterpret_cast<const Pair<X>*>(row + column);
+    } else {
+      if (column < k) pair.first = row[column];
+      if (column + 1 < k) pair.second = row[column + 1];
+    }
+    out[2 * i] = static_cast<float>(pair.first);
+    out[2 * i + 1] = static_cast<float>(pair.second);
+  }
+}
+
+BALLAST_DEVICE void StoreRowPiece(const PrepareOperands& op, int64_t token, int piece,
+                                  const float (&v)[kPieceValues], float factor) {
+  const int64_t at = token * Pieces(op) + piece;
+  if (op.form == ActivationForm::kHalf) {
+    static_cast<uint4*>(op.out)[at] = ScaledHalves(v, factor);
+  } else if (op.form == ActivationForm::kFloat) {
+    static_cast<float4*>(op.out)[2 * at] = {v[0], v[1], v[2], v[3]};
+    static_cast<float4*>(op.out)[2 * at + 1] = {v[4], v[5], v[6], v[7]};
+  } else {
+    uint32_t high[4];
+    uint32_t low[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      high[i] = ptx::RoundPair<BFloat16>(v[2 * i], v[2 * i + 1]);
+      low[i] = ptx::RoundPair<BFloat16>(v[2 * i] - __uint_as_float(high[i] << 16),
+                                        v[2 * i + 1] - __uint_as_float(high[i] & 0xffff0000));
+    }
+    static_cast<uint4*>(op.out)[at] = {high[0], high[1], high[2], high[3]};
+    static_cast<uint4*>(op.out)[at + int64_t{op.m} * Pieces(op)] = {low[0], low[1], low[2], low[3]};
+  }
+}
+
+// A block for each token.
+template <class X, bool kSwizzled>
+__global__ void __launch_bounds__(kMaxPrepareThreads)
+    PrepareTokens(const PrepareOperands op, int early) {
+  const int token = static_cast<int>(blockIdx.x);
+  const int k = static_cast<int>(op.k);
+  const int pieces = Pieces(op);
+  const int thread = static_cast<int>(threadIdx.x);
+  const int threads = static_cast<int>(blockDim.x);
+  const X* row = static_cast<const X*>(op.x.data) + token * op.k;
+  uint4* swizzled = nullptr;
+  if (kSwizzled) {
+    const int in_block = token % op.block_tokens;
+    swizzled =
+        static_cast<uint4*>(op.out) + int64_t{token - in_block} * pieces + in_block * kChunkPieces;
+  }
+  // The product's blocks may as well fill their rings already: they wait for this kernel anyway.
+  if (early) StartSuccessor();
+  AwaitPredecessor();
+
+  float held[kHeldPieces][kPieceValues];
+  uint32_t peak = 0;
+#pragma unroll
+  for (int i = 0; i < kHeldPieces; ++i) {
+    LoadPiece<X, kSwizzled>(row, k, thread + i * threads, held[i]);
+  }
+  for (int piece = thread + kHeldPieces * threads; piece < pieces; piece += threads) {
+    float values[kPieceValues];
+    LoadPiece<X, kSwizzled>(row, k, piece, values);
+    peak = max(peak, PeakBits(values));
+  }
+#pragma unroll
+  for (int i = 0; i < kHeldPieces; ++i) peak = max(peak, PeakBits(held[i]));
+  peak = BlockPeak(peak);
+  const PowerOfTwo scale = kSwizzled ? PowerOfTwo::For(peak) : PowerOfTwo::IfNeeded(peak, 1);
+  if (thread == 0 && op.factors != nullptr) op.factors[token] = scale.out;
+
+  const auto store = [&](unsigned piece, const float(&values)[kPieceValues]) {
+    if constexpr (kSwizzled) {
+      swizzled[piece / kChunkPieces * op.block_tokens * kChunkPieces + (piece ^ token) % 8] =
+          ScaledHalves(values, scale.in);
+    } else {
+      StoreRowPiece(op, token, piece, values, scale.in);
+    }
+  };
+#pragma unroll
+  for (int i = 0; i < kHeldPieces; ++i) {
+    if (thread + i * threads < pieces) store(thread + i * threads, held[i]);
+  }
+  for (int piece = thread + kHeldPieces * threads; piece < pieces; piece += threads) {
+    LoadPiece<X, kSwizzled>(row, k, piece, held[0]);
+    store(piece, held[0]);
+  }
+}
+
+constexpr int kFinishThreads = 256;
+constexpr int kFinishTokens = 4;  // Of a thread, at once, so that their loads overlap.
+
+// A thread for each column.
+__global__ void __launch_bounds__(kFinishThreads) FinishSums(const FinishOperands op, int early) {
+  if (early) StartSuccessor();
+  AwaitPredecessor();
+  const int64_t column = int64_t{blockIdx.x} * kFinishThreads + threadIdx.x;
+  if (column >= op.epilogue.n) return;
+  const float row_factor = op.row_factors != nullptr ? op.row_factors[column] : 1;
+  const bool only_scales = op.sums == op.epilogue.y.data && op.epilogue.bias.data == nullptr;
+
+  for (int first = blockIdx.y * kFinishTokens; first < op.m; first += gridDim.y * kFinishTokens) {
+    float factors[kFinishTokens];
+    float sums[kFinishTokens] = {};
+    bool changes = !only_scales;
+#pragma unroll
+    for (int i = 0; i < kFinishTokens; ++i) {
+      factors[i] = row_factor;
+      if (op.token_factors != nullptr) factors[i] *= op.token_factors[min(first + i, op.m - 1)];
+      changes |= factors[i] != 1;
+    }
+    if (!changes) continue;
+#pragma unroll 4
+    for (int part = 0; part < op.parts; ++part) {
+#pragma unroll
+      for (int i = 0; i < kFinishTokens; ++i) {
+        sums[i] += op.sums[(part * op.m + min(first + i, op.m - 1)) * op.pitch + column];
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kFinishTokens; ++i) {
+      if (first + i < op.m) op.epilogue.Store(first + i, column, sums[i] * factors[i]);
+    }
+  }
+}
+
+}  // namespace
+
+cudaError_t Prepare(const PrepareOperands& op, const Context& context) {
+  const auto kernel = WithFloatType(op.x.dtype, [&]<class X>(X) {
+    return op.form == ActivationForm::kSwizzled ? PrepareTokens<X, true> : PrepareTokens<X, false>;
+  });
+  const int threads =
+      std::min(RoundUp(CeilDiv(Pieces(op), kHeldPieces), kWarpSize), kMaxPrepareThreads);
+  const Grid grid = {
+      .blocks = Blocks(op.m), .threads = Blocks(threads), .most_shared = Tune("CARVE", 1) != 0};
+  return LaunchKernel(kernel, grid, context, op, Tune("EARLY", 1) & 1);
+}
+
+cudaError_t Finish(const FinishOperands& op, const Context& context) {
+  const int64_t column_blocks = CeilDiv(op.epilogue.n, kFinishThreads);
+  const int64_t enough = CeilDiv(int64_t{16} * context.multiprocessors(), column_blocks);
+  const Grid grid = {
+      .blocks = Blocks(column_blocks, std::min<int64_t>(CeilDiv(op.m, kFinishTokens), enough)),
+      .threads = kFinishThreads,
+      .most_shared = Tune("CARVE", 1) != 0};
+  return LaunchKernel(FinishSums, grid, context, op, Tune("EARLY", 1) & 2);
+}
+
+}  // namespace ballast::kernels::cuda

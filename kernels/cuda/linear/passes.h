@@ -1,0 +1,50 @@
+// The passes before and after a product that does not read x or write y itself.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/context.h"
+#include "kernels/cuda/linear/operands.h"
+
+namespace ballast::kernels::cuda {
+
+enum class ActivationForm {
+  // F16 with a factor for each token, as wgmma reads it from shared memory: by block of tokens,
+  // then
+  // by chunk, then by token, in the order of a tile's columns and with the 128-byte swizzle.
+  kSwizzled,
+  // The rest are rows of RowPitch(k) values.
+  kHalf,      // With a factor for each token.
+  kBFloat16,  // As two terms, since one has too few digits: m rows, and then their m remainders.
+  kFloat,
+};
+
+BALLAST_HOST_DEVICE int64_t RowPitch(int64_t k) { return RoundUp(k, 8); }
+
+struct PrepareOperands {
+  In x;
+  int m;
+  int64_t k;
+  ActivationForm form;
+  int block_tokens;  // If swizzled.
+  void* out;
+  float* factors;  // Optional. What each token was divided by.
+};
+
+cudaError_t Prepare(const PrepareOperands& op, const Context& context);
+
+// Adds sums[parts, m, pitch] in the order of the parts, applies the factors, and stores. One part
+// may be the epilogue's own F32 output, and then what would not change is left alone.
+struct FinishOperands {
+  const float* sums;
+  int64_t pitch;
+  int parts;
+  int m;
+  const float* token_factors;  // Optional.
+  const float* row_factors;    // Optional.
+  Epilogue epilogue;
+};
+
+cudaError_t Finish(const FinishOperands& op, const Context& context);
+
+}  // namespace ballast::kernels::cuda

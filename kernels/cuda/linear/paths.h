@@ -1,0 +1,81 @@
+// The four ways to compute a Linear; linear.cc chooses. Each takes an op with at least one output.
+//
+// A path that needs scratch says how much, or gives nothing if it cannot work within the context's
+// allowance. Every matrix has a path that needs none.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>  // TUNE
+#include <optional>
+#include <type_traits>
+#include <utility>
+
+#include "kernels/cuda/cuda.h"
+#include "kernels/cuda/linear/operands.h"
+
+namespace ballast::kernels::cuda {
+
+inline int Tune(const char* name, int otherwise) {  // TUNE
+  const char* value = std::getenv(name);            // TUNE
+  return value ? std::atoi(value) : otherwise;      // TUNE
+}  // TUNE
+
+// Tiles, read once for each 8 tokens.
+cudaError_t LaunchStream(const Linear& op, Context& context);
+
+// Tiles, on Hopper.
+std::optional<int64_t> WgmmaScratch(const Linear& op, const Context& context);
+cudaError_t LaunchWgmma(const Linear& op, Context& context, Scratch scratch);
+
+// Any matrix, by cuBLASLt. A quantized one is decoded a panel at a time.
+std::optional<int64_t> BlasScratch(const Linear& op, const Context& context);
+cudaError_t LaunchBlas(const Linear& op, Context& context, Scratch scratch);
+
+// The file's layout, read once for each 8 tokens.
+cudaError_t LaunchDot(const Linear& op, Context& context);
+
+// ---- What the paths share ----
+
+inline constexpr int64_t kMaxGridRows = 65535;
+
+// An In or an Out, `values` further on. An absent one stays absent.
+template <class Array>
+Array Advanced(Array array, int64_t values) {
+  if (array.data == nullptr) return array;
+  using Byte = std::conditional_t<std::is_same_v<Array, In>, const uint8_t, uint8_t>;
+  return {static_cast<Byte*>(array.data) + ByteSize(array.dtype, values), array.dtype};
+}
+
+inline Epilogue EpilogueOf(const Linear& op) { return {op.bias, op.y, op.n, op.n}; }
+
+// Calls launch(part) for parts of `op` that have `tokens` tokens, or for the last one fewer.
+template <class LaunchPart>
+cudaError_t ForEachTokenPanel(const Linear& op, int64_t tokens, LaunchPart launch) {
+  for (int64_t first = 0; first < op.m; first += tokens) {
+    Linear part = op;
+    part.m = std::min(tokens, op.m - first);
+    part.x = Advanced(op.x, first * op.weight.columns);
+    part.y = Advanced(op.y, first * op.n);
+    BALLAST_CUDA_TRY(launch(part));
+  }
+  return cudaSuccess;
+}
+
+// Lays arrays out one after another in scratch.
+class ScratchLayout {
+ public:
+  // Returns the array's offset.
+  int64_t Add(int64_t bytes) { return std::exchange(bytes_, bytes_ + RoundUp(bytes, kAlignment)); }
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  int64_t bytes_ = 0;
+};
+
+template <class T>
+T* At(Scratch scratch, int64_t offset) {
+  return reinterpret_cast<T*>(static_cast<uint8_t*>(scratch.data) + offset);
+}
+
+}  // namespace ballast::kernels::cuda

@@ -1,0 +1,169 @@
+// The layout of a repacked matrix. It holds the file's bits and no others, in the order in which
+// tensor cores want them.
+//
+// A matrix is its row tiles (16 rows; the last is padded), and then a byte for each row, its
+// exponent. A row tile is its tiles (256 columns) from left to right. A tile is 8 slabs (32
+// columns), or fewer at the right edge, which is why that edge wastes nothing.
+//
+// One warp takes a tile. Lane (g, t) owns rows g and g + 8 of slabs t and t + 4, so it holds whole
+// scale groups and needs nothing from other lanes. A dot product does not care that these are not
+// the columns that an MMA fragment nominally has: activations are permuted to match.
+//
+//              slab 0   1      2      3      4      5      6      7
+//             +------+------+------+------+------+------+------+------+
+//   row g     | g, 0 | g, 1 | g, 2 | g, 3 | g, 0 | g, 1 | g, 2 | g, 3 |
+//   row g + 8 | g, 0 | g, 1 | g, 2 | g, 3 | g, 0 | g, 1 | g, 2 | g, 3 |
+//             +------+------+------+------+------+------+------+------+
+//
+//   In memory: | codes, by slab | scale fields, by slab | block scales | sums, by slab |
+//
+// A slab is 8 quads (4 columns). The four bytes of a word of codes belong to columns 0, 2, 1, 3 of
+// a quad, so a mask makes four 8-bit operands of it, or two 16-bit ones that are neighbours. With a
+// for row g, and b for row g + 8, a byte of the word of quad j is:
+//
+//   2 bits   bbaabbaa   quads 2i + 1 and 2i share a word
+//   3 bits   ..bbbaaa   quads 3 and 7 fill the gaps in the three words before them
+//   4 bits   bbbbaaaa
+//   5 bits   bbbaaaaa   from here on, the low bits of b follow in words of their own
+//   6 bits   bbaaaaaa
+//   8 bits   aaaaaaaa
+//
+// Codes that pick levels are instead a nibble each, row g in the low half: that is what a byte
+// permute takes as indices. Every other field has row g in the low half of a word and row g + 8 in
+// the high one.
+//
+// A row's exponent e is the only thing derived. Its weights times 2^-e lie within F16's range.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/common.h"
+#include "kernels/cuda/linear/operands.h"
+#include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
+
+namespace ballast::kernels::cuda {
+
+inline constexpr int kSlabQuads = 8;
+
+// The column of a quad that a byte holds, and the reverse.
+BALLAST_HOST_DEVICE constexpr int QuadOrder(int i) { return i / 2 + i % 2 * 2; }
+
+// Where a row's exponent is among the 16 of its row tile: rows g and g + 8 are neighbours.
+BALLAST_HOST_DEVICE constexpr int ExponentSlot(int row) { return row % 8 * 2 + row / 8; }
+
+// Fields of kBits bits, one for each row of each slab. Twelve bits are stored as eight and four.
+template <int kBits>
+struct FieldPlane {
+  static constexpr int kWords = CeilDiv(kBits, 16);
+  static constexpr int kSlabBytes = kTileRows * (kBits == 12 ? 12 : RoundUp(kBits, 8)) / 8;
+
+  static BALLAST_HOST_DEVICE int Bit(int slab, int row, int bit) {
+    const int pair = slab * 8 + row % 8;
+    if (kBits >= 16) return (pair * kWords + bit / 16) * 32 + row / 8 * 16 + bit % 16;
+    if (bit < 8) return pair * 16 + row / 8 * 8 + bit;
+    return kTileSlabs * 8 * 16 + pair * 8 + row / 8 * 4 + bit - 8;
+  }
+
+  // Bits [16 * word, 16 * word + 16) of rows g and g + 8.
+  static __device__ __forceinline__ uint32_t Load(const uint8_t* plane, int slab, int g, int word) {
+    const int pair = slab * 8 + g;
+    if (kBits >= 16) return reinterpret_cast<const uint32_t*>(plane)[pair * kWords + word];
+    const uint32_t low = __byte_perm(reinterpret_cast<const uint16_t*>(plane)[pair], 0, 0x4140);
+    if (kBits <= 8) return low;
+    return low | (plane[kTileSlabs * 8 * 2 + pair] * 0x100100 & 0x0f000f00);
+  }
+};
+
+template <formats::Tiled F>
+struct Tile {
+  using Scaling = formats::Scaling;
+
+  static constexpr int kCodeBits = F::kTiling.code_bits;
+  static constexpr int kCodeWords = 2 * kCodeBits;  // Of one lane, in one slab.
+  static constexpr bool kHasLevels = F::kTiling.has_levels;
+  static constexpr bool kHasOffset = F::kTiling.has_offset;
+  static constexpr Scaling kScaling = F::kTiling.scaling;
+  static constexpr int kRuns = F::kTiling.runs;
+  static constexpr int kStepBits = F::kTiling.step_bits;
+  static constexpr int kSumBits = F::kTiling.sum_bits;
+  static constexpr bool kMayBeShort = formats::kBlockValues<F> < kTileColumns;
+
+  // As the kernels see them, all codes are unsigned, and levels are 8-bit codes.
+  static constexpr int kValueBits = kHasLevels ? 8 : kCodeBits;
+  static constexpr int kZero = kValueBits == 8 ? 128 : F::kTiling.zero;
+
+  static constexpr int kRunFields = kHasOffset ? 2 : 1;
+  static constexpr int kScaleBits = kScaling == Scaling::kHalf    ? 16 * kRunFields
+                                    : kScaling == Scaling::kSteps ? kRuns * kRunFields * kStepBits
+                                    : kScaling == Scaling::kPowerOfTwo ? 8
+                                                                       : 0;
+  static constexpr int kBlockScaleBits = kScaling == Scaling::kSteps        ? 16 * kRunFields
+                                         : kScaling == Scaling::kBlockFloat ? 32
+                                                                            : 0;
+  using Scales = FieldPlane<kScaleBits>;
+  using BlockScales = FieldPlane<kBlockScaleBits>;  // As if of one slab.
+  using Sums = FieldPlane<kSumBits>;
+  static_assert(!kMayBeShort || (kBlockScaleBits == 0 && kScaleBits != 12));
+
+  static constexpr int kSlabCodeBytes = 8 * kCodeWords * 4;
+  // A slab's share of what multiplying reads, and of the whole.
+  static constexpr int kSlabLiveBytes =
+      kSlabCodeBytes + Scales::kSlabBytes + BlockScales::kSlabBytes / kTileSlabs;
+  static constexpr int kSlabBytes = kSlabLiveBytes + Sums::kSlabBytes;
+  static constexpr int kLiveBytes = kTileSlabs * kSlabLiveBytes;
+  static constexpr int kBytes = kTileSlabs * kSlabBytes;
+
+  // How many slabs tile `k_tile` has, in a matrix that is `row_slabs` wide.
+  static BALLAST_HOST_DEVICE int Slabs(int row_slabs, int k_tile) {
+    const int left = row_slabs - k_tile * kTileSlabs;
+    return kMayBeShort && left < kTileSlabs ? left : kTileSlabs;
+  }
+
+  static BALLAST_HOST_DEVICE int64_t Offset(int row_slabs, int64_t row_tile, int k_tile) {
+    return row_tile * (row_slabs * kSlabBytes) + k_tile * kBytes;
+  }
+
+  // Byte offsets within a tile of `slabs` slabs.
+  static BALLAST_HOST_DEVICE int ScalesAt(int slabs) { return slabs * kSlabCodeBytes; }
+  static constexpr int kBlockScalesAt = kTileSlabs * (kSlabCodeBytes + Scales::kSlabBytes);
+  static BALLAST_HOST_DEVICE int SumsAt(int slabs) { return slabs * kSlabLiveBytes; }
+
+  // A lane's words lie in pieces of 16 bytes (the last may be 8), beside those of the other seven
+  // values of g. Rotating g by the slab spreads a warp's loads over all banks.
+  static BALLAST_HOST_DEVICE int CodeWordAt(int slab, int g, int word) {
+    const int piece_bytes = word < kCodeWords / 4 * 4 ? 16 : 8;
+    return slab * kSlabCodeBytes + word / 4 * 128 + (g + 2 * slab) % 8 * piece_bytes + word % 4 * 4;
+  }
+
+  // Above 4 bits, how many of row g + 8's are in the words that follow the quads' own.
+  static constexpr int kSpilledBits = 2 * kCodeBits - 8;
+
+  // Where in the tile a bit of a code is.
+  static BALLAST_HOST_DEVICE int CodeBit(int slab, int row, int column, int bit) {
+    const int quad = column / 4;
+    const int byte = QuadOrder(column % 4);
+    const int lower = row / 8;
+    const int in_pair = lower * kCodeBits + bit;
+    const auto at = [&](int word, int position) {
+      return 8 * CodeWordAt(slab, row % 8, word) + position;
+    };
+    if constexpr (kHasLevels) {
+      return at(quad, 16 * lower + 4 * byte + bit);
+    } else if constexpr (kCodeBits == 2) {
+      return at(quad / 2, 8 * byte + quad % 2 * 4 + in_pair);
+    } else if constexpr (kCodeBits == 3) {
+      if (quad % 4 < 3) return at(quad / 4 * 3 + quad % 4, 8 * byte + in_pair);
+      return at(quad / 4 * 3 + in_pair / 2, 8 * byte + 6 + in_pair % 2);
+    } else if constexpr (kCodeBits == 4) {
+      return at(quad, 8 * byte + in_pair);
+    } else {
+      if (lower == 0) return at(quad, 8 * byte + bit);
+      if (bit >= kSpilledBits) return at(quad, 8 * byte + in_pair - kSpilledBits);
+      const int spilled = quad * kSpilledBits + bit;
+      return at(kSlabQuads + spilled / 8, 8 * byte + spilled % 8);
+    }
+  }
+};
+
+}  // namespace ballast::kernels::cuda

@@ -1,0 +1,296 @@
+// Linear for many tokens on Hopper. Weights are decoded in registers, straight into the `a` of
+// wgmma, so they cross memory once and quantized. Activations are its `b`, in shared memory.
+//
+// A piece of work is 128 rows x kTokens tokens x a range of k, and a block takes one after another.
+// Each of its first eight warps multiplies one row tile, fed by a ring of its own, and decodes 64
+// columns (a chunk) while the tensor cores work on the 64 before. A ninth warp brings activations.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/linear/operands.h"
+#include "kernels/cuda/linear/tile_ring.cuh"
+#include "kernels/cuda/ptx.cuh"
+
+namespace ballast::kernels::cuda {
+
+#ifdef BALLAST_HAS_WGMMA
+
+struct WgmmaWork {
+  int token_block;
+  int row_block;
+  int split;
+  int first_k;  // In tiles.
+  int end_k;
+
+  static BALLAST_DEVICE int Count(const WgmmaOperands& op) {
+    return op.token_blocks * op.row_blocks * op.splits;
+  }
+
+  // Blocks that run together take the same weights, so that L2 serves all but one.
+  static BALLAST_DEVICE WgmmaWork At(const WgmmaOperands& op, unsigned index) {
+    const unsigned rest = index / op.token_blocks;
+    const unsigned split = rest / op.row_blocks;
+    const unsigned k_tiles = op.weight.KTiles();
+    return {static_cast<int>(index % op.token_blocks), static_cast<int>(rest % op.row_blocks),
+            static_cast<int>(split), static_cast<int>(split * k_tiles / op.splits),
+            static_cast<int>((split + 1) * k_tiles / op.splits)};
+  }
+};
+
+// The ring of activations. One thread fills it, and the multiplying warps all read every stage.
+template <int kTokens>
+class ActivationRing {
+ public:
+  static constexpr int kChunks = StageChunks(kTokens);
+  static constexpr int kChunkBytes = kTokens * kChunkRowBytes;
+  static constexpr int kStageBytes = kChunks * kChunkBytes;
+  static constexpr int kBytes = kWgmmaStages * kStageBytes;
+  static constexpr int kBarriers = 2 * kWgmmaStages;
+
+  BALLAST_DEVICE ActivationRing(uint8_t* stages, uint8_t* barriers)
+      : stages_(ptx::SharedAddress(stages)), barriers_(ptx::SharedAddress(barriers)) {}
+
+  BALLAST_DEVICE void InitBarriers() const {
+    for (int stage = 0; stage < kWgmmaStages; ++stage) {
+      ptx::InitBarrier(Full(stage), 1);
+      ptx::InitBarrier(Empty(stage), kWgmmaRowTiles);
+    }
+    ptx::FenceAsyncProxy();
+  }
+
+  BALLAST_DEVICE void Push(const uint8_t* source) {
+    ptx::AwaitPhase(Empty(cursor_.stage), cursor_.parity ^ 1);
+    ptx::ArriveExpecting(Full(cursor_.stage), kStageBytes);
+    ptx::CopyBulk(stages_ + cursor_.stage * kStageBytes, source, kStageBytes, Full(cursor_.stage));
+    cursor_.Advance(kWgmmaStages);
+  }
+
+  // Waits for the next stage, and describes its first 16 columns.
+  BALLAST_DEVICE uint64_t Acquire() {
+    ptx::AwaitPhase(Full(cursor_.stage), cursor_.parity);
+    const uint32_t address = stages_ + cursor_.stage * kStageBytes;
+    cursor_.Advance(kWgmmaStages);
+    return ptx::MatrixDescriptor(address, 16, 8 * kChunkRowBytes, ptx::Swizzle::k128Bytes);
+  }
+
+  // Gives back the stage that was acquired `age` stages before the latest.
+  BALLAST_DEVICE void Release(int age) const {
+    const unsigned stage = cursor_.stage + kWgmmaStages - 1 - age;
+    if (LaneIndex() == 0) ptx::Arrive(Empty(stage % kWgmmaStages));
+  }
+
+ private:
+  BALLAST_DEVICE uint32_t Full(int stage) const { return barriers_ + stage * kBarrierBytes; }
+  BALLAST_DEVICE uint32_t Empty(int stage) const { return Full(kWgmmaStages + stage); }
+
+  uint32_t stages_;
+  uint32_t barriers_;
+  RingCursor cursor_;
+};
+
+template <int kTokens>
+BALLAST_DEVICE void BringActivations(const WgmmaOperands& op, ActivationRing<kTokens>& ring) {
+  using Ring = ActivationRing<kTokens>;
+  constexpr int kTileBytes = kTileChunks * Ring::kChunkBytes;
+  for (int index = blockIdx.x; index < WgmmaWork::Count(op); index += gridDim.x) {
+    const WgmmaWork work = WgmmaWork::At(op, index);
+    const uint8_t* block = op.x + int64_t{work.token_block} * op.weight.KTiles() * kTileBytes;
+    const uint8_t* end = block + int64_t{work.end_k} * kTileBytes;
+#pragma unroll 1
+    for (const uint8_t* stage = block + int64_t{work.first_k} * kTileBytes; stage < end;
+         stage += Ring::kStageBytes) {
+      ring.Push(stage);
+    }
+  }
+}
+
+// One multiplying warp.
+template <class F, int kTokens>
+class WgmmaWarp {
+  using Activations = ActivationRing<kTokens>;
+  static constexpr int kSums = kTokens / 2;
+  // Sums are stored a batch of tokens at a time.
+  static constexpr int kBatchTokens = kTokens < kWarpSize ? kTokens : kWarpSize;
+  static constexpr int kBatchSums = kBatchTokens / 2;
+  static constexpr int kBatches = kTokens / kBatchTokens;
+
+ public:
+  BALLAST_DEVICE WgmmaWarp(const WgmmaOperands& op, int warp, TileRing<F>& weights,
+                           Activations& activations)
+      : op_(op), warp_(warp), weights_(weights), activations_(activations) {}
+
+  BALLAST_DEVICE void Run() {
+    WgmmaWork work = WgmmaWork::At(op_, blockIdx.x);
+    RowExponents exponents = Begin(work);
+    AwaitPredecessor();
+    for (int index = blockIdx.x;;) {
+      // Lane l keeps the factors of tokens l, l + 32, and so on.
+      float token_factors[kBatches];
+#pragma unroll
+      for (int i = 0; i < kBatches; ++i) {
+        const int token = work.token_block * kTokens + i * kBatchTokens + LaneIndex();
+        token_factors[i] = op_.token_factors[min(token, op_.m - 1)];
+      }
+      float sums[kSums] = {};
+      Multiply(work, exponents, sums);
+
+      index += gridDim.x;
+      const bool more = index < WgmmaWork::Count(op_);
+      const WgmmaWork done = work;
+      const RowExponents done_exponents = exponents;
+      if (more) {
+        work = WgmmaWork::At(op_, index);
+        exponents = Begin(work);
+      }
+      Store(done, done_exponents, token_factors, sums);
+      if (!more) return;
+    }
+  }
+
+ private:
+  // A warp past the last row tile repeats it, and stores nothing.
+  BALLAST_DEVICE int64_t RowTile(const WgmmaWork& work) const {
+    return min(work.row_block * kWgmmaRowTiles + warp_, op_.weight.row_tiles - 1);
+  }
+
+  BALLAST_DEVICE void Push(const WgmmaWork& work, int k) {
+    const int row_slabs = op_.weight.row_slabs;
+    weights_.Push(op_.weight.tiles + Tile<F>::Offset(row_slabs, RowTile(work), k),
+                  Tile<F>::Slabs(row_slabs, k));
+  }
+
+  // Starts to load a piece's weights.
+  BALLAST_DEVICE RowExponents Begin(const WgmmaWork& work) {
+    const RowExponents exponents(op_.weight.exponents + RowTile(work) * kTileRows, LaneIndex() / 4);
+    const int end = min(work.end_k, work.first_k + op_.weight_stages);
+#pragma unroll 1
+    for (int k = work.first_k; k < end; ++k) Push(work, k);
+    return exponents;
+  }
+
+  BALLAST_DEVICE void Multiply(const WgmmaWork& work, RowExponents exponents,
+                               float (&sums)[kSums]) {
+    constexpr int kChunkQuads = kSlabQuads / 2;
+    ptx::PinRegisters(sums);
+#pragma unroll 1
+    for (int k = work.first_k; k < work.end_k; ++k) {
+      const LaneSlabs<F> tile = weights_.Pop(Tile<F>::Slabs(op_.weight.row_slabs, k));
+      uint64_t stage = 0;
+#pragma unroll
+      for (int chunk = 0; chunk < kTileChunks; ++chunk) {
+        const Slab<F>& slab = tile.half[chunk / 2];
+        const auto scales = slab.Scaled(exponents);
+        uint32_t a[kChunkQuads][4];
+#pragma unroll
+        for (int i = 0; i < kChunkQuads; ++i) {
+          slab.Fragment(chunk % 2 * kChunkQuads + i, scales, a[i]);
+          ptx::PinRegisters(a[i]);
+        }
+        const int in_stage = chunk % Activations::kChunks;
+        if (in_stage == 0) stage = activations_.Acquire();
+        ptx::WgmmaFence();
+#pragma unroll
+        for (int i = 0; i < kChunkQuads; ++i) {
+          ptx::Wgmma<Half>(sums, a[i], stage + (in_stage * Activations::kChunkBytes + 32 * i) / 16);
+        }
+        ptx::CommitWgmma();
+        ptx::AwaitWgmma<1>();
+        if (in_stage == 0 && (chunk > 0 || k > work.first_k)) activations_.Release(1);
+      }
+      if (k + op_.weight_stages < work.end_k) Push(work, k + op_.weight_stages);
+    }
+    ptx::AwaitWgmma<0>();
+    ptx::PinRegisters(sums);
+    activations_.Release(0);
+  }
+
+  // The loop is not unrolled, to keep the code small. Registers cannot be indexed, so each turn
+  // picks its batch out first.
+  BALLAST_DEVICE void Store(const WgmmaWork& work, RowExponents exponents,
+                            const float (&token_factors)[kBatches],
+                            const float (&sums)[kSums]) const {
+    const Epilogue& epilogue = op_.epilogue;
+    const int t = LaneIndex() % 4;
+    const int64_t column = (int64_t{work.row_block} * kWgmmaRowTiles + warp_) * kTileRows +
+                           LaneIndex() / 4 - op_.weight.skipped;
+    const float row_factors[2] = {exponents.Factor(0), exponents.Factor(1)};
+    int end_token[2];
+    float bias[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const bool stored = epilogue.Covers(column + 8 * row);
+      end_token[row] = stored ? op_.m : 0;
+      bias[row] = stored ? epilogue.Bias(column + 8 * row) : 0;
+    }
+#pragma unroll 1
+    for (int batch = 0; batch < kBatches; ++batch) {
+      // As in any MMA's result, value j is of token TokenOf(j) + 2t, and of row j / 2 % 2.
+      float values[kBatchSums] = {};
+#pragma unroll
+      for (int i = 0; i < kBatches; ++i) {
+        if (i != batch) continue;
+#pragma unroll
+        for (int pair = 0; pair < kBatchSums / 2; ++pair) {
+          const int j = pair / 2 * 4 + pair % 2;
+          const float factor = __shfl_sync(kAllLanes, token_factors[i], TokenOf(j) + 2 * t);
+          values[j] = sums[i * kBatchSums + j] * (factor * row_factors[0]) + bias[0];
+          values[j + 2] = sums[i * kBatchSums + j + 2] * (factor * row_factors[1]) + bias[1];
+        }
+      }
+      const int first = work.token_block * kTokens + batch * kBatchTokens + 2 * t;
+      const int left[2] = {end_token[0] - first, end_token[1] - first};
+      WithFloatType(epilogue.y.dtype, [&]<class Y>(Y) {
+        Y* y = static_cast<Y*>(epilogue.y.data) + (work.split * op_.m + first) * epilogue.pitch +
+               column;
+#pragma unroll
+        for (int j = 0; j < kBatchSums; ++j) {
+          const int row = j / 2 % 2;
+          Y* target = y + TokenOf(j) * epilogue.pitch + 8 * row;
+          if (TokenOf(j) < left[row]) *target = Y(values[j]);
+        }
+      });
+    }
+  }
+
+  static constexpr BALLAST_DEVICE int TokenOf(int sum) { return sum / 4 * 8 + sum % 2; }
+
+  const WgmmaOperands& op_;
+  int warp_;
+  TileRing<F>& weights_;
+  Activations& activations_;
+};
+
+#endif  // BALLAST_HAS_WGMMA
+
+// Shared memory holds the activations' stages, the weights' stages, and then their barriers.
+template <class F, int kTokens>
+__global__ void __launch_bounds__(kWgmmaThreads, 1)
+    WgmmaTiles(const __grid_constant__ WgmmaOperands op) {
+#ifdef BALLAST_HAS_WGMMA
+  using Activations = ActivationRing<kTokens>;
+  extern __shared__ __align__(1024) uint8_t wgmma_shared[];
+  uint8_t* tiles = wgmma_shared + Activations::kBytes;
+  uint8_t* barriers = tiles + kWgmmaRowTiles * op.weight_stages * Tile<F>::kLiveBytes;
+  Activations activations(wgmma_shared, barriers);
+  if (threadIdx.x == 0) activations.InitBarriers();
+  __syncthreads();
+
+  const int warp = WarpIndex();
+  if (warp >= kWgmmaRowTiles) {
+    ptx::ShrinkRegisters<40>();
+    AwaitPredecessor();
+    if (warp == kWgmmaRowTiles && ptx::ElectOne()) BringActivations(op, activations);
+  } else {
+    ptx::GrowRegisters<232>();
+    TileRing<F> weights(tiles, barriers + Activations::kBarriers * kBarrierBytes, warp,
+                        op.weight_stages);
+    WgmmaWarp<F, kTokens>(op, warp, weights, activations).Run();
+  }
+#else
+  __trap();  // Never chosen for other architectures.
+#endif
+}
+
+}  // namespace ballast::kernels::cuda

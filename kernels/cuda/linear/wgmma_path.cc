@@ -1,0 +1,156 @@
+// Plans launches of wgmma_kernel.cuh, between the one that prepares activations and, if k is split,
+// the one that adds the parts.
+#include <algorithm>
+#include <limits>
+
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/linear/passes.h"
+#include "kernels/cuda/linear/paths.h"
+#include "kernels/cuda/linear/stored.h"
+
+namespace ballast::kernels::cuda {
+namespace {
+
+constexpr int64_t kMaxPanelTokens = 4096;  // More would not stay in L2 between blocks.
+constexpr int kMaxSplits = 16;
+
+struct Plan {
+  int size;  // An index into kWgmmaTokens.
+  int splits;
+  int token_blocks;
+  int row_blocks;
+  int64_t factors_at;  // In scratch, after the activations.
+  int64_t parts_at;
+  int64_t scratch_bytes;
+
+  int Tokens() const { return kWgmmaTokens[size]; }
+  int64_t Pieces() const { return int64_t{token_blocks} * row_blocks * splits; }
+};
+
+int64_t TokenBytes(const Linear& op) {
+  return ByteSize(DType::kF16, RoundUp(op.weight.columns, kTileColumns));
+}
+
+Plan MakePlan(const Linear& op, int size, int splits) {
+  Plan plan = {size, splits};
+  const int64_t rows = op.first_row % kTileRows + op.n;
+  plan.token_blocks = static_cast<int>(CeilDiv(op.m, plan.Tokens()));
+  plan.row_blocks = static_cast<int>(CeilDiv(rows, kWgmmaRowTiles * kTileRows));
+  ScratchLayout layout;
+  layout.Add(RoundUp(op.m, plan.Tokens()) * TokenBytes(op));
+  plan.factors_at = layout.Add(ByteSize(DType::kF32, op.m));
+  plan.parts_at = layout.Add(splits > 1 ? ByteSize(DType::kF32, splits * op.m * op.n) : 0);
+  plan.scratch_bytes = layout.bytes();
+  return plan;
+}
+
+// In clock cycles, fitted to an H200. It only has to rank plans.
+int64_t Cost(const Linear& op, const Plan& plan, const Context& context) {
+  constexpr int64_t kDecodeTile = 900;
+  constexpr int64_t kMultiplyTileByToken = 16;
+  constexpr int64_t kStartPiece = 1500;
+  constexpr int64_t kStoreToken = 16;
+  constexpr int64_t kLaunch = 3500;
+  constexpr int64_t kPartsPerCycle = 500;
+  const int64_t tile =
+      std::max(kDecodeTile, kMultiplyTileByToken * plan.Tokens() + kDecodeTile / 4);
+  const int64_t k_tiles = CeilDiv(CeilDiv(op.weight.columns, kTileColumns), plan.splits);
+  const int64_t piece = kStartPiece + k_tiles * tile + kStoreToken * plan.Tokens();
+  const int64_t adding = plan.splits > 1 ? kLaunch + plan.splits * op.m * op.n / kPartsPerCycle : 0;
+  return CeilDiv(plan.Pieces(), context.multiprocessors()) * piece + adding;
+}
+
+// For an op of at most PanelTokens(), which leaves room for the first plan tried.
+Plan BestPlan(const Linear& op, const Context& context) {
+  Plan best = MakePlan(op, 0, 1);
+  int64_t least = Cost(op, best, context);
+  if (Tune("SIZE", -1) >= 0) return MakePlan(op, Tune("SIZE", 0), Tune("SPLITS", 1));  // TUNE
+  const int64_t most_splits =
+      std::min<int64_t>(kMaxSplits, CeilDiv(op.weight.columns, kTileColumns));
+  for (int size = 0; size < std::ssize(kWgmmaTokens); ++size) {
+    for (int splits = 1; splits <= most_splits; ++splits) {
+      const Plan plan = MakePlan(op, size, splits);
+      if (plan.scratch_bytes > context.scratch_allowance()) break;
+      if (const int64_t cost = Cost(op, plan, context); cost < least) {
+        least = cost;
+        best = plan;
+      }
+    }
+  }
+  return best;
+}
+
+// How many tokens' activations fit in scratch at once, in whole blocks. Perhaps none.
+int64_t PanelTokens(const Linear& op, const Context& context) {
+  const int64_t fitting =
+      (context.scratch_allowance() - kAlignment) / (TokenBytes(op) + ByteSize(DType::kF32, 1));
+  int64_t tokens = 0;
+  for (const int block : kWgmmaTokens) {
+    if (fitting >= block) tokens = fitting / block * block;
+  }
+  return std::min(tokens, kMaxPanelTokens);
+}
+
+cudaError_t LaunchPanel(const Linear& op, Context& context, Scratch scratch) {
+  const Plan plan = BestPlan(op, context);
+  const int m = static_cast<int>(op.m);
+  auto* factors = At<float>(scratch, plan.factors_at);
+  auto* parts = At<float>(scratch, plan.parts_at);
+  BALLAST_CUDA_TRY(Prepare({.x = op.x,
+                            .m = m,
+                            .k = op.weight.columns,
+                            .form = ActivationForm::kSwizzled,
+                            .block_tokens = plan.Tokens(),
+                            .out = scratch.data,
+                            .factors = factors},
+                           context));
+
+  const TileKernels& kernels = KernelsOf(op.weight.dtype).tiles;
+  const int activation_bytes =
+      kWgmmaStages *
+      (StageChunks(plan.Tokens()) * plan.Tokens() * kChunkRowBytes + 2 * kBarrierBytes);
+  const int stage_bytes = kWgmmaRowTiles * (kernels.live_bytes + kBarrierBytes);
+  const int stages = std::min((context.max_shared_bytes() - activation_bytes) / stage_bytes,
+                              Tune("WSTAGES", 3));
+  const Epilogue to_parts = {{}, {parts, DType::kF32}, op.n, op.n};
+  const WgmmaOperands operands = {.weight = TilesOf(op.weight, op.first_row, op.n),
+                                  .x = At<uint8_t>(scratch, 0),
+                                  .token_factors = factors,
+                                  .m = m,
+                                  .epilogue = plan.splits > 1 ? to_parts : EpilogueOf(op),
+                                  .row_blocks = plan.row_blocks,
+                                  .token_blocks = plan.token_blocks,
+                                  .splits = plan.splits,
+                                  .weight_stages = stages};
+  const Grid grid = {.blocks = Blocks(std::min<int64_t>(plan.Pieces(), context.multiprocessors())),
+                     .threads = kWgmmaThreads,
+                     .shared_bytes = activation_bytes + stages * stage_bytes,
+                     .most_shared = true};
+  BALLAST_CUDA_TRY(LaunchKernel(kernels.wgmma[plan.size], grid, context, operands));
+
+  if (plan.splits == 1) return cudaSuccess;
+  return Finish(
+      {.sums = parts, .pitch = op.n, .parts = plan.splits, .m = m, .epilogue = EpilogueOf(op)},
+      context);
+}
+
+}  // namespace
+
+std::optional<int64_t> WgmmaScratch(const Linear& op, const Context& context) {
+  const int64_t tokens = PanelTokens(op, context);
+  if (tokens == 0) return std::nullopt;
+  int64_t bytes = 0;
+  for (const int64_t m : {std::min(op.m, tokens), op.m % tokens}) {
+    Linear part = op;
+    part.m = m;
+    bytes = std::max(bytes, BestPlan(part, context).scratch_bytes);
+  }
+  return bytes;
+}
+
+cudaError_t LaunchWgmma(const Linear& op, Context& context, Scratch scratch) {
+  return ForEachTokenPanel(op, PanelTokens(op, context),
+                           [&](const Linear& part) { return LaunchPanel(part, context, scratch); });
+}
+
+}  // namespace ballast::kernels::cuda
