@@ -115,7 +115,7 @@ class Program(Ops[Value]):
                 raise invalid(f"output {name!r} has the name of an input")
             named = value._name in self._inputs or value._name in self._outputs.values()
             if named and name != value._name:
-                value = self.elementwise("cast", value)  # A value has one name, so copy it.
+                raise invalid(f"output {name!r} has another name already: copy it with astype")
             self._outputs[name] = value._name
             self._id = None
 

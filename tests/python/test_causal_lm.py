@@ -1,0 +1,180 @@
+"""Language models: a trained one, and small random ones against float64."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import ballast
+from ballast._connection import Connection
+from ballast.models import CausalLM
+from ballast.models._causal_lm import sample
+from checks import EXACT, assert_within, fails
+from tiny_models import VOCABULARY, Decoder
+
+ONCE_UPON_A_TIME = [1, 403, 407, 261, 378]
+THE_STORY = [432, 383, 286, 261, 376, 298, 315, 421, 395, 317, 426, 338, 401, 396, 267, 337]
+THE_STORY += [410, 408, 419, 292, 411, 322, 265, 282, 295, 433, 426, 385, 328, 432, 358, 394]
+PROMPT = [5, 17, 3, 90, 41, 8, 8]
+WHOLE_MODEL = 1e-4  # The bound on logits that have passed through F16.
+
+VARIANTS = {
+    "llama": {},
+    "llama3": {"tied": True, "rope_factors": True, "head_size": 64},
+    "qwen2": {"architecture": "qwen2", "kv_heads": 1},
+    "qwen3": {"architecture": "qwen3", "head_size": 128, "kv_heads": 4},
+}
+
+
+@pytest.fixture
+def tiny() -> Decoder:
+    return Decoder()
+
+
+@pytest.fixture
+def path(tiny, tmp_path):
+    return tiny.write(tmp_path / "tiny.gguf")
+
+
+@pytest.fixture
+def model(client, path) -> CausalLM:
+    return CausalLM(client, path, cache_dtype="f32")
+
+
+@pytest.mark.parametrize("file", ["stories260K.gguf", "stories260K-v1.gguf"])
+def test_trained_model_tells_its_story_in_one_round_trip_a_token(client, files, monkeypatch, file):
+    tokens = CausalLM(client, files / file).generate(ONCE_UPON_A_TIME, max_tokens=32)
+    story, trips = [next(tokens)], []
+    for name in ("call", "exchange"):
+        real = getattr(Connection, name)
+        monkeypatch.setattr(Connection, name, lambda *a, real=real: trips.append(a) or real(*a))
+    story += [next(tokens) for _ in range(31)]
+    assert (story, len(trips)) == (THE_STORY, 31)
+    assert list(tokens) == []
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    ("quantize", "cache_dtype", "bound"), [(None, "f32", EXACT), ("q4_0", "f16", WHOLE_MODEL)]
+)
+def test_logits_match_float64(client, tmp_path, rng, variant, quantize, cache_dtype, bound):
+    tiny = Decoder(**VARIANTS[variant], quantize=quantize)
+    path = tiny.write(tmp_path / "tiny.gguf")
+    model = CausalLM(client, path, cache_dtype=cache_dtype, chunk_tokens=37)
+    tokens = rng.integers(VOCABULARY, size=85)
+    with model.workspace() as context:
+        pieces = np.split(tokens, [80, 81, 82, 83, 84])
+        got = np.concatenate([model.logits(piece, workspace=context) for piece in pieces])
+    assert_within(got, tiny.logits(tokens), bound)
+
+
+@pytest.mark.parametrize("chunk_tokens", [3, 512])
+def test_greedy_follows_the_largest_logit(client, path, tiny, chunk_tokens):
+    model = CausalLM(client, path, cache_dtype="f32", chunk_tokens=chunk_tokens)
+    assert list(model.generate(PROMPT, 12)) == tiny.greedy(PROMPT, 12)
+
+
+def test_many_threads_decode_their_own_texts(model, tiny, rng):
+    prompts = [rng.integers(VOCABULARY, size=1 + 5 * i).tolist() for i in range(12)]
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        texts = list(pool.map(lambda prompt: list(model.generate(prompt, 10)), prompts))
+    assert texts == [tiny.greedy(prompt, 10) for prompt in prompts]
+
+
+def test_workspace_carries_a_text_on(model, tiny):
+    with model.workspace() as context:
+        first = list(model.generate(PROMPT, 4, workspace=context))
+        second = list(model.generate([first[-1], 7], 4, workspace=context))
+    assert second == tiny.greedy([*PROMPT, *first, 7], 4)
+
+
+def test_end_token_stops_the_text(client, tmp_path, tiny):
+    text = tiny.greedy(PROMPT, 8)
+    tiny.metadata["tokenizer.ggml.eos_token_id"] = text[5]
+    model = CausalLM(client, tiny.write(tmp_path / "ends.gguf"), cache_dtype="f32")
+    assert list(model.generate(PROMPT, 8)) == text[: text.index(text[5])]
+    assert list(model.generate(PROMPT, 8, stop=())) == text
+
+
+def test_abandoned_text_frees_its_workspace(client, model):
+    before = client.info().devices[0].workspaces
+    tokens = model.generate(PROMPT)
+    next(tokens)
+    assert client.info().devices[0].workspaces == before + 1
+    del tokens
+    assert client.info().devices[0].workspaces == before
+
+
+def test_sampling_is_seeded_and_stays_in_the_top_k(model, tiny):
+    def sampled(seed: int) -> list[int]:
+        return list(model.generate(PROMPT, 16, temperature=2, top_k=3, seed=seed))
+
+    text = sampled(1)
+    assert sampled(1) == text != sampled(2)
+    likeliest = np.argsort(-tiny.logits(PROMPT + text))[len(PROMPT) - 1 : -1, :3]
+    assert all(token in row for token, row in zip(text, likeliest, strict=True))
+    nearly_greedy = model.generate(PROMPT, 6, temperature=1, top_k=1000, top_p=1e-6)
+    assert list(nearly_greedy) == tiny.greedy(PROMPT, 6)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "chances"),
+    [(1, 1, [0.5, 0.3, 0.2]), (1, 0.7, [0.625, 0.375, 0]), (0.5, 1, [0.658, 0.237, 0.105])],
+)
+def test_samples_have_the_right_chances(rng, temperature, top_p, chances):
+    draws = [sample(np.log([0.5, 0.3, 0.2]), temperature, top_p, rng) for _ in range(4000)]
+    np.testing.assert_allclose(np.bincount(draws, minlength=3) / 4000, chances, atol=0.025)
+
+
+def test_loaded_weights_are_used_under_any_prefix(client, path, tiny):
+    client.load(path, prefix="mine.")
+    before = client.weights()
+    assert list(CausalLM(client, path).generate(PROMPT, 1)) == tiny.greedy(PROMPT, 1)
+    assert client.weights() == before
+
+
+def test_changed_file_is_loaded_again_and_voids_old_caches(client, model, path):
+    with model.workspace() as context:
+        model.logits(PROMPT, workspace=context)
+        other = Decoder(seed=1)
+        other.write(path.with_suffix(".new")).replace(path)
+        assert_within(CausalLM(client, path).logits(PROMPT), other.logits(PROMPT), WHOLE_MODEL)
+        with fails("FAILED_PRECONDITION", reason="weight_replaced"):
+            model.logits([1], workspace=context)
+
+
+def test_compute_only_token_runs_a_loaded_model(start_server, tmp_path, path, tiny):
+    tokens = tmp_path / "tokens"
+    tokens.write_text("manage boss-0123456789abcdef\ncompute user-0123456789abcdef\n")
+    server = start_server(token_file=tokens)
+    with (
+        ballast.Client(server.address, token="boss-0123456789abcdef") as manager,
+        ballast.Client(server.address, token="user-0123456789abcdef") as user,
+    ):
+        with fails("PERMISSION_DENIED"):
+            CausalLM(user, path)
+        manager.load(path, prefix="shared/")
+        assert list(CausalLM(user, path).generate(PROMPT, 1)) == tiny.greedy(PROMPT, 1)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "named"),
+    [
+        ({"general.architecture": "mamba"}, "mamba"),
+        ({"llama.expert_count": 8}, "experts"),
+        ({"llama.rope.scaling.type": "yarn"}, "yarn"),
+    ],
+)
+def test_unknown_model_is_named_and_not_loaded(client, tmp_path, metadata, named):
+    with fails("UNIMPLEMENTED", named):
+        CausalLM(client, Decoder(metadata=metadata).write(tmp_path / "other.gguf"))
+    assert client.weights() == []
+
+
+@pytest.mark.parametrize(
+    ("prompt", "quoted"),
+    [([], "one or more"), ("text", "encode"), ([1.5], "1.5"), ([1 << 32], 1 << 32), ([96], 96)],
+)
+def test_bad_prompt_is_refused(model, prompt, quoted):
+    with fails("INVALID_ARGUMENT", quoted):
+        list(model.generate(prompt))

@@ -1,0 +1,63 @@
+"""Sentence embeddings of small random models, against float64."""
+
+import json
+
+import numpy as np
+import pytest
+
+from ballast.models import Encoder
+from checks import EXACT, assert_within, fails
+from reference import normalize
+from tiny_models import VOCABULARY, WIDTH, Bert
+
+
+def modules(*names: str) -> dict:
+    return {"modules.json": [{"type": f"sentence_transformers.models.{name}"} for name in names]}
+
+
+@pytest.mark.parametrize(("family", "root"), [("bert", ""), ("roberta", "roberta.")])
+@pytest.mark.parametrize("batch_tokens", [30, 4096])
+def test_mean_of_each_text_alone(client, tmp_path, rng, family, root, batch_tokens):
+    tiny = Bert(family)
+    encoder = Encoder(client, tiny.write(tmp_path, root), batch_tokens=batch_tokens)
+    texts = [rng.integers(VOCABULARY, size=length) for length in (5, 1, 38, 17, 12)]
+    assert_within(encoder.embed(texts), [tiny.hidden_states(t).mean(0) for t in texts], EXACT)
+    assert encoder.embed([]).shape == (0, WIDTH)
+
+
+def test_folder_chooses_the_pooling_unless_the_caller_does(client, tmp_path):
+    tiny = Bert()
+    pooling = {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}
+    documents = modules("Transformer", "Pooling", "Normalize") | {"1_Pooling/config.json": pooling}
+    folder = tiny.write(tmp_path, documents=documents)
+    states = tiny.hidden_states([4, 5, 6])
+    assert_within(Encoder(client, folder).embed([[4, 5, 6]]), normalize("l2", states[:1], 0), EXACT)
+    last = Encoder(client, folder, pooling="last", normalize=False)
+    assert_within(last.embed([[4, 5, 6]]), states[-1:], EXACT)
+
+
+def test_text_is_tokenized_and_cut_off(client, tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 7, "b": 9}, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.enable_padding(length=16)
+    documents = {
+        "tokenizer.json": json.loads(words.to_str()),
+        "sentence_bert_config.json": {"max_seq_length": 3},
+    }
+    encoder = Encoder(client, Bert().write(tmp_path, documents=documents))
+    np.testing.assert_array_equal(encoder.embed(["b", "a b c a"]), encoder.embed([[9], [7, 9, 0]]))
+
+
+def test_what_it_cannot_compute_is_refused(client, tmp_path):
+    with fails("UNIMPLEMENTED", "mpnet"):
+        Encoder(client, Bert("mpnet").write(tmp_path / "a"))
+    with fails("UNIMPLEMENTED", "Dense"):
+        Encoder(client, Bert().write(tmp_path / "b", documents=modules("Transformer", "Dense")))
+    encoder = Encoder(client, Bert().write(tmp_path / "c"))
+    with fails("INVALID_ARGUMENT", 41, 40):
+        encoder.embed([[1] * 41])
+    with fails("INVALID_ARGUMENT", "tokenizer.json"):
+        encoder.embed(["text"])
+    with fails("INVALID_ARGUMENT", "list"):
+        encoder.embed("text")
