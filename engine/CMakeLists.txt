@@ -13,3 +13,12 @@ target_link_libraries(ballast_engine
   PUBLIC ballast_kernels absl::status absl::statusor absl::strings absl::str_format
   PRIVATE absl::time nlohmann_json::nlohmann_json OpenSSL::Crypto ZLIB::ZLIB)
 ballast_compile_by_folder(ballast_engine)
+
+if(BALLAST_HAS_CUDA)
+  # Only backends/ sees CUDA, so the rest compiles the same with and without it.
+  target_link_libraries(ballast_engine PRIVATE $<LINK_ONLY:ballast_kernels_cuda>)
+  list(FILTER sources INCLUDE REGEX "/backends/(open|cuda_.*)\\.cc$")
+  set_source_files_properties(${sources} PROPERTIES
+    COMPILE_DEFINITIONS BALLAST_HAS_CUDA
+    COMPILE_OPTIONS "-isystem;${CUDAToolkit_INCLUDE_DIRS}")
+endif()
