@@ -1,0 +1,76 @@
+"""A GGUF file in the shape of Llama 3 8B, with random weights in the Q4_K_M mix of formats."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ballast import _gguf
+
+_BLOCK_VALUES = 256
+_BLOCK_BYTES = {"q4_k": 144, "q6_k": 210}
+_FRESH_BLOCKS = 65521  # Then they repeat; being prime, never in step with the rows.
+_HEAD_SIZE = 128
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int = 32
+    width: int = 4096
+    hidden: int = 14336
+    vocabulary: int = 128256
+
+
+def _halves(*values: float) -> NDArray[np.uint8]:
+    return np.array(values, "<f2").view(np.uint8)
+
+
+def _matrix(random: np.random.Generator, dtype: str, rows: int, columns: int) -> _gguf.Blocks:
+    """Random bytes, with scales that give the values a variance of about 1 / columns."""
+    blocks = random.integers(0, 256, (_FRESH_BLOCKS, _BLOCK_BYTES[dtype]), np.uint8)
+    spread = 1 / math.sqrt(columns)
+    if dtype == "q4_k":
+        blocks[:, :4] = _halves(spread / 260, 7.5 * spread / 260)
+    else:
+        blocks[:, -2:] = _halves(spread / 1370)
+    size = rows * columns // _BLOCK_VALUES * _BLOCK_BYTES[dtype]
+    return _gguf.Blocks(np.resize(blocks, size).data, dtype, (rows, columns))
+
+
+def write(path: Path, shape: Shape) -> None:
+    random = np.random.default_rng(0)
+    width, hidden = shape.width, shape.hidden
+    heads = width // _HEAD_SIZE
+    kv_heads = max(heads // 4, 1)
+    ones = np.ones(width, np.float32)
+    tensors: dict[str, _gguf.Blocks | NDArray[np.float32]] = {
+        "token_embd": _matrix(random, "q4_k", shape.vocabulary, width),
+        "output_norm": ones,
+        "output": _matrix(random, "q6_k", shape.vocabulary, width),
+    }
+    for layer in range(shape.layers):
+        finer = "q6_k" if layer % 2 == 0 else "q4_k"
+        matrices = {
+            "attn_q": ("q4_k", width, width),
+            "attn_k": ("q4_k", kv_heads * _HEAD_SIZE, width),
+            "attn_v": (finer, kv_heads * _HEAD_SIZE, width),
+            "attn_output": ("q4_k", width, width),
+            "ffn_gate": ("q4_k", hidden, width),
+            "ffn_up": ("q4_k", hidden, width),
+            "ffn_down": (finer, width, hidden),
+        }
+        tensors |= {f"blk.{layer}.{name}": _matrix(random, *of) for name, of in matrices.items()}
+        tensors |= {f"blk.{layer}.{name}": ones for name in ("attn_norm", "ffn_norm")}
+    metadata = {
+        "general.architecture": "llama",
+        "llama.block_count": shape.layers,
+        "llama.attention.head_count": heads,
+        "llama.attention.head_count_kv": kv_heads,
+        "llama.attention.layer_norm_rms_epsilon": 1e-5,
+        "llama.rope.freq_base": 500000.0,
+    }
+    _gguf.write(path, {f"{name}.weight": tensor for name, tensor in tensors.items()}, metadata)
