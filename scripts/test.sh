@@ -14,7 +14,20 @@ test_native() {
 test_python() {
   build_strictly ballastd
   install_client test
-  "$venv/bin/python" -m pytest -q
+  "$venv/bin/python" -m pytest -q --ignore tests/python/deploy --ignore tests/python/test_package.py
+}
+
+test_deploy() {
+  build_strictly ballastd
+  install_client test
+  PATH=$(scripts/deploy_tools.sh build/deploy-tools):$PATH
+  "$venv/bin/python" -m pytest -q tests/python/deploy
+}
+
+test_packages() {
+  build_strictly all
+  install_client test
+  BALLAST_TEST_PACKAGES=1 "$venv/bin/python" -m pytest -q tests/python/test_package.py
 }
 
 # run_sanitized FOLDER SANITIZERS
@@ -34,4 +47,4 @@ test_asan() { run_sanitized build/asan address,undefined; }
 
 test_tsan() { run_sanitized build/tsan thread; }
 
-run_parts test "native python asan tsan" "$@"
+run_parts test "native python deploy packages asan tsan" "$@"

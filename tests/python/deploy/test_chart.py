@@ -88,7 +88,9 @@ def kubectl(tools):
         f"--certificate-authority={certificate}",
         "--token=test",
     ]
-    tools.wait_until(lambda: not tools.attempt("kubectl", *access, "get", "--raw=/readyz").returncode)
+    tools.wait_until(
+        lambda: not tools.attempt("kubectl", *access, "get", "--raw=/readyz").returncode
+    )
 
     def run(*arguments, stdin=None):
         return tools.run("kubectl", *access, *arguments, stdin=stdin)
@@ -137,7 +139,7 @@ def test_a_mistake_in_the_values_is_named(tools, chart, setting, complaint):
 
 
 def test_a_pod_asks_for_its_gpu_and_will_not_run_without_it(tools, chart):
-    (container,) = pod_template(render(tools, chart, "default"))["spec"]["containers"]
+    (container,) = pod_template(render(tools, chart, "plain"))["spec"]["containers"]
     assert container["resources"]["limits"]["nvidia.com/gpu"] == 1
     assert "--devices=cuda" in container["args"]
 

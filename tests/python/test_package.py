@@ -1,0 +1,89 @@
+"""The Python client as others install it: in a clean environment outside the checkout."""
+
+import os
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+PROJECT = Path(__file__).resolve().parents[2]
+
+pytestmark = pytest.mark.skipif(
+    "BALLAST_TEST_PACKAGES" not in os.environ, reason="it downloads: run ./dev test packages"
+)
+
+CONSUMER_CMAKE = """
+cmake_minimum_required(VERSION 3.25)
+project(consumer CXX)
+find_package(ballast REQUIRED)
+add_executable(consumer main.cc)
+target_link_libraries(consumer PRIVATE ballast::client)
+"""
+
+CONSUMER_MAIN = """
+#include <ballast/client.h>
+int main(int, char** argv) {
+  using ballast::client::Tensor;
+  const std::vector<float> values = {3, 4};
+  const Tensor row = Tensor::View(ballast::v1::DATA_TYPE_F32, {1, 2}, values);
+  ballast::client::Client client(argv[1]);
+  client.Upload("w", row).value();
+  std::printf("%g", client.Linear(row, "w").value().outputs[0].values<float>()[0]);
+}
+"""
+
+
+def run(*command, cwd=None):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prefix")
+    run("cmake", "--install", PROJECT / "build", "--prefix", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory):
+    """An sdist, and the wheel that is built from it."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", folder, PROJECT / "clients/python")
+    return folder
+
+
+def test_both_archives_have_the_stubs_and_are_typed(dist):
+    with zipfile.ZipFile(*dist.glob("*-py3-none-any.whl")) as wheel:
+        in_wheel = wheel.namelist()
+    with tarfile.open(*dist.glob("*.tar.gz")) as sdist:
+        in_sdist = [name.partition("/")[2] for name in sdist.getnames()]
+    for names in (in_wheel, in_sdist):
+        assert {"ballast/py.typed", "ballast/v1/compute_pb2.py"} <= set(names)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_client_runs_the_demo_on_an_installed_server(dist, prefix, tmp_path, source):
+    from_git = f"git+{PROJECT.as_uri()}#subdirectory=clients/python"
+    run(sys.executable, "-m", "venv", tmp_path)
+    python, server = tmp_path / "bin/python", prefix / "bin/ballastd"
+    package = from_git if source == "git" else next(dist.glob("*.whl"))
+    run(python, "-m", "pip", "install", "--no-compile", "--only-binary=:all:", package)
+    assert "NMSE" in run(python, "-m", "ballast.demo", "--server", server, cwd=tmp_path)
+
+    version = (PROJECT / "VERSION").read_text().strip()
+    assert version in run(tmp_path / "bin/ballast", "--version").split()
+    assert version in run(server, "--version").split()
+
+
+def test_find_package_gives_the_cpp_client(prefix, tmp_path, start_server):
+    (tmp_path / "CMakeLists.txt").write_text(CONSUMER_CMAKE)
+    (tmp_path / "main.cc").write_text(CONSUMER_MAIN)
+    run("cmake", "-B", "build", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=tmp_path)
+    run("cmake", "--build", "build", cwd=tmp_path)
+    assert run(tmp_path / "build/consumer", start_server().address) == "25"
