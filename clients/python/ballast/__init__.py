@@ -9,6 +9,7 @@ from ballast._program import TOKENS, Program, Value
 from ballast._records import (
     DeviceInfo,
     Loaded,
+    ModelInfo,
     OpTime,
     Reply,
     ServerInfo,
@@ -26,6 +27,7 @@ __all__ = [
     "Error",
     "Kept",
     "Loaded",
+    "ModelInfo",
     "OpTime",
     "Program",
     "Reply",

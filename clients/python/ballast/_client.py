@@ -14,7 +14,7 @@ from ballast._program import Program
 from ballast._replicas import Replicas
 from ballast._weights import Weights
 from ballast._workspace import Workspace
-from ballast.v1 import compute_pb2, server_pb2
+from ballast.v1 import compute_pb2, models_pb2, server_pb2
 
 DEFAULT_TARGET = "127.0.0.1:50051"
 
@@ -84,6 +84,34 @@ class Client(Weights, Compute):
         """
         response = self._replicas.on_any(lambda c: _compute.register(c, program, device))
         return _records.tensor_types(response.outputs)
+
+    def publish(self, name: str, program: Program) -> _records.ModelInfo:
+        """Serves `program`, which has no KV cache, as a model of the Open Inference Protocol.
+
+        It goes to every replica, and lasts until the server stops.
+        """
+        request = models_pb2.PublishModelRequest(name=name, program=program._to_proto())
+        done = self._replicas.on_all(lambda c: c.call(request, models_pb2.PublishModelResponse))
+        return _records.model_info(done[0].model)
+
+    def unpublish(self, name: str) -> None:
+        request = models_pb2.UnpublishModelRequest(name=name)
+        self._replicas.on_all(lambda c: c.call(request, models_pb2.UnpublishModelResponse))
+
+    def published(self) -> list[_records.ModelInfo]:
+        """The published models, by name."""
+
+        def attempt(connection: Connection) -> list[_records.ModelInfo]:
+            request = models_pb2.ListModelsRequest()
+            found: list[_records.ModelInfo] = []
+            while True:
+                page = connection.call(request, models_pb2.ListModelsResponse)
+                found += map(_records.model_info, page.models)
+                if not page.next_page_token:
+                    return found
+                request.page_token = page.next_page_token
+
+        return self._replicas.on_any(attempt)
 
     def workspace(
         self,

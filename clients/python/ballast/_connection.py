@@ -23,13 +23,13 @@ from google.protobuf.message import Message
 
 from ballast import _errors
 from ballast._errors import Error, UnansweredError
-from ballast.v1 import compute_pb2, server_pb2, weights_pb2
+from ballast.v1 import compute_pb2, models_pb2, server_pb2, weights_pb2
 
 _Response = TypeVar("_Response", bound=Message)
 
 _PATHS = {
     method.input_type.name: f"/{service.full_name}/{method.name}"
-    for module in (compute_pb2, server_pb2, weights_pb2)
+    for module in (compute_pb2, models_pb2, server_pb2, weights_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 from ballast._tensors import dtype_name
-from ballast.v1 import compute_pb2, server_pb2, tensor_pb2, weights_pb2
+from ballast.v1 import compute_pb2, models_pb2, server_pb2, tensor_pb2, weights_pb2
 
 _Record = TypeVar("_Record")
 
@@ -97,6 +97,15 @@ class WorkspaceInfo:
 
 
 @dataclass(frozen=True)
+class ModelInfo:
+    """A published program, with its types as `Client.register` gives them."""
+
+    name: str
+    inputs: dict[str, TensorType]
+    outputs: dict[str, TensorType]
+
+
+@dataclass(frozen=True)
 class OpTime:
     index: int
     op: str
@@ -131,6 +140,10 @@ def tensor_types(named: Iterable[tensor_pb2.NamedTensorType]) -> dict[str, Tenso
 def weight_info(weight: weights_pb2.Weight) -> WeightInfo:
     kind = weight.type
     return _record(WeightInfo, weight, dtype=dtype_name(kind.dtype), shape=tuple(kind.shape))
+
+
+def model_info(model: models_pb2.Model) -> ModelInfo:
+    return ModelInfo(model.name, tensor_types(model.inputs), tensor_types(model.outputs))
 
 
 def server_info(address: str, info: server_pb2.GetServerInfoResponse) -> ServerInfo:
