@@ -11,6 +11,7 @@ add_subdirectory(proto)
 add_subdirectory(server)
 add_subdirectory(clients/cpp)
 add_subdirectory(bench)
+include(cmake/Package.cmake)
 
 if(BALLAST_TESTS)
   enable_testing()
