@@ -12,7 +12,7 @@ test_native() {
 }
 
 test_python() {
-  build_strictly ballastd
+  build_strictly ballastd ballastd_with_faults
   install_client test
   "$venv/bin/python" -m pytest -q --ignore tests/python/deploy --ignore tests/python/test_package.py
 }

@@ -9,6 +9,7 @@ add_subdirectory(proto)
 file(GLOB wire_sources CONFIGURE_DEPENDS wire/*.cc)
 add_library(ballast_wire STATIC ${wire_sources})
 target_link_libraries(ballast_wire PUBLIC ballast_engine ballast_proto PRIVATE OpenSSL::Crypto)
+ballast_compile_by_folder(ballast_wire)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 list(REMOVE_ITEM sources ${wire_sources} ${CMAKE_CURRENT_SOURCE_DIR}/main.cc)
@@ -18,6 +19,7 @@ target_include_directories(ballast_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/ge
 target_link_libraries(ballast_server
   PUBLIC ballast_wire
   PRIVATE ballast_standard_proto gRPC::grpc++ prometheus-cpp::core civetweb::civetweb OpenSSL::SSL)
+ballast_compile_by_folder(ballast_server)
 
 add_executable(ballastd main.cc)
 target_link_libraries(ballastd PRIVATE ballast_server)

@@ -3,6 +3,7 @@
 #include <civetweb.h>
 
 #include <array>
+#include <future>
 
 #include "engine/status.h"
 
@@ -10,7 +11,7 @@ namespace ballast::server {
 
 absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Address& address, Pages pages) {
   if (address.is_unix) return InvalidArgument("HTTP needs HOST:PORT, not a Unix socket");
-  std::unique_ptr<HttpServer> server(new HttpServer(std::move(pages)));
+  std::unique_ptr<HttpServer> server(new HttpServer(address.host, std::move(pages)));
   // The plus takes IPv4 as well, as gRPC's [::] does.
   const std::string ports = address.host == "[::]" ? Cat("+", address.port) : address.ToString();
   // A silent connection holds a thread until the timeout, so there are enough to spare.
@@ -24,7 +25,13 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Address& add
 }
 
 HttpServer::~HttpServer() {
-  if (context_ != nullptr) mg_stop(context_);
+  if (context_ == nullptr) return;
+  // The listener looks at its stop flag only every 2 s, or when a connection wakes it.
+  const int own_port = port();
+  const std::future<void> stopped = std::async(std::launch::async, mg_stop, context_);
+  if (stopped.wait_for(std::chrono::milliseconds(10)) == std::future_status::ready) return;
+  std::array<char, 128> error{};
+  mg_close_connection(mg_connect_client(host_.c_str(), own_port, 0, error.data(), error.size()));
 }
 
 int HttpServer::port() const {

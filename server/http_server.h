@@ -30,11 +30,12 @@ class HttpServer {
   int port() const;
 
  private:
-  explicit HttpServer(Pages pages) : pages_(std::move(pages)) {}
+  HttpServer(std::string host, Pages pages) : host_(std::move(host)), pages_(std::move(pages)) {}
 
   // Returns the status code that it sent.
   static int Answer(mg_connection* connection);
 
+  const std::string host_;
   const Pages pages_;
   mg_context* context_ = nullptr;
 };

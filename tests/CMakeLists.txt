@@ -13,3 +13,4 @@ endfunction()
 
 add_subdirectory(kernels)
 add_subdirectory(engine)
+add_subdirectory(server)

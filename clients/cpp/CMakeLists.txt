@@ -7,6 +7,7 @@ target_include_directories(ballast_client PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRE
 target_compile_features(ballast_client PUBLIC cxx_std_20)
 target_link_libraries(ballast_client PUBLIC ballast_proto absl::statusor PRIVATE gRPC::grpc++)
 set_target_properties(ballast_client PROPERTIES EXPORT_NAME client POSITION_INDEPENDENT_CODE ON)
+ballast_compile_by_folder(ballast_client)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/ballast)
 write_basic_package_version_file(ballast-config-version.cmake COMPATIBILITY SameMinorVersion)

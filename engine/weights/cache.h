@@ -134,7 +134,7 @@ class WeightCache {
   Backend& backend_;
   DeviceMemory& memory_;
   WeightTransfer transfer_;
-  const std::chrono::milliseconds room_timeout_;
+  const Seconds room_timeout_;
   std::atomic<int64_t> staged_bytes_ = 0;
   std::mutex reclaim_mutex_;  // Held until what was evicted is free. Taken before `mutex_`.
 

@@ -141,7 +141,7 @@ absl::StatusOr<std::vector<StagedWeight>> WeightCache::MakeRoom(Lock& lock,
                                                                 int64_t own_bytes,
                                                                 const Caller& caller) {
   BALLAST_RETURN_IF_ERROR(CheckRoom(types, own_bytes));
-  const Clock::time_point timeout = Clock::now() + room_timeout_;
+  const auto timeout = Clock::now() + room_timeout_;
   std::vector<StagedWeight> staged;
   absl::Status status = Unlocked(lock, [&] { return Allocate(types, staged); });
 
@@ -157,7 +157,7 @@ absl::StatusOr<std::vector<StagedWeight>> WeightCache::MakeRoom(Lock& lock,
     if (leased && ReasonOf(status) == Reason::kOverBudget && Clock::now() >= timeout) {
       status = Error(Reason::kOverloaded, device(),
                      Cat(status.message(), " while it is in use; waited ", room_timeout_.count(),
-                         " ms for that to end"));
+                         " s (--room_timeout) for that to end"));
     }
   }
   if (std::exchange(draining_, false)) turn_ended_.notify_all();

@@ -1,10 +1,11 @@
 // Where weights may come from and are stored, and what each device's cache counts.
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <string>
 #include <vector>
+
+#include "engine/caller.h"
 
 namespace ballast {
 
@@ -14,7 +15,7 @@ struct WeightsOptions {
   int64_t store_limit_bytes = int64_t{1} << 40;
   int max_weights = 1'000'000;  // For each device.
   // How long a weight waits for room that leases hold.
-  std::chrono::milliseconds room_timeout{5000};
+  Seconds room_timeout{5};
 };
 
 struct CacheStats {

@@ -81,6 +81,8 @@ std::vector<Flag> FlagsOf(Options& options) {
 
       {"workspace_idle_timeout", &engine.workspace_idle_timeout,
        "A workspace that is unused for this long is deleted."},
+      {"room_timeout", &engine.weights.room_timeout,
+       "How long a weight waits for device memory that running requests hold."},
       {"stall_timeout", &limits.stall_timeout,
        "How long a client in the middle of a request may take over one message, or over 64 KiB."},
       {"stream_idle_timeout", &limits.stream_idle_timeout,

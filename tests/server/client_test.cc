@@ -1,0 +1,178 @@
+// The C++ client against the ballastd that lies beside this program.
+#include "ballast/client.h"
+
+#include <gmock/gmock.h>
+#include <google/protobuf/text_format.h>
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdio>
+#include <filesystem>
+#include <fstream>
+#include <numeric>
+#include <thread>
+
+namespace ballast::client {
+namespace {
+
+using ::testing::Each;
+using ::testing::ElementsAre;
+
+constexpr v1::DataType kF32 = v1::DATA_TYPE_F32;
+
+class ClientTest : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    std::filesystem::create_directory(folder_);
+    std::ofstream(folder_ / "tokens") << "manage sesame\n";
+    const auto binary =
+        std::filesystem::read_symlink("/proc/self/exe").replace_filename("ballastd");
+    const std::string command =
+        "echo $$; cd '" + folder_.string() + "' && exec '" + binary.string() +
+        "' --devices=cpu --listen=127.0.0.1:0 --metrics_listen= --weights_root=. "
+        "--token_file=tokens --stream_idle_timeout=200ms 2>&1";
+    log_ = popen(command.c_str(), "r");  // NOLINT(bugprone-command-processor)
+    pid_ = std::stoi(NextLine());
+    constexpr std::string_view kListening = "listening on ";
+    for (std::string line; !line.ends_with(" ready");) {
+      line = NextLine();
+      ASSERT_FALSE(line.empty()) << "ballastd did not start";
+      if (const size_t at = line.find(kListening); at != std::string::npos) {
+        address_ = line.substr(at + kListening.size());
+      }
+    }
+    client_.emplace(address_, Options{.token = "sesame"});
+  }
+
+  void TearDown() override {
+    client_.reset();
+    if (pid_ > 0) kill(pid_, SIGTERM);
+    EXPECT_EQ(pclose(log_), 0);
+    std::filesystem::remove_all(folder_);
+  }
+
+  std::string NextLine() {
+    std::string line;
+    for (int c = 0; (c = std::fgetc(log_)) != EOF && c != '\n';) line += static_cast<char>(c);
+    return line;
+  }
+
+  void UploadOnes(int64_t rows, int64_t columns) {
+    const std::vector<float> ones(rows * columns, 1);
+    const auto weight = client_->Upload("w", Tensor::View(kF32, {rows, columns}, ones));
+    ASSERT_TRUE(weight.ok()) << weight.status();
+  }
+
+  // The sum of two copies of `value`, by the server. Needs UploadOnes(1, 2).
+  float Twice(float value) {
+    const auto reply = client_->Linear(Tensor::View(kF32, {2}, std::array{value, value}), "w");
+    EXPECT_TRUE(reply.ok()) << reply.status();
+    return reply.ok() ? reply->outputs[0].values<float>()[0] : -1;
+  }
+
+  const std::filesystem::path folder_ =
+      std::filesystem::temp_directory_path() / ("ballast-client-" + std::to_string(getpid()));
+  FILE* log_ = nullptr;
+  int pid_ = 0;
+  std::string address_;
+  std::optional<Client> client_;
+};
+
+TEST_F(ClientTest, WeightOfManyMessagesReadsBackWhole) {
+  std::vector<float> values(2'000'003);
+  std::iota(values.begin(), values.end(), 0.0F);
+  ASSERT_TRUE(client_->Upload("w", Tensor::View(kF32, {std::ssize(values)}, values)).ok());
+  const Tensor read = client_->Read("w").value();
+  EXPECT_THAT(read.shape, ElementsAre(values.size()));
+  EXPECT_TRUE(std::ranges::equal(read.values<float>(), values));
+
+  // What the client returns has an owner, and so is sent without a copy.
+  ASSERT_TRUE(client_->Upload("again", read).ok());
+  ASSERT_TRUE(client_->Delete("w").ok());
+  EXPECT_TRUE(std::ranges::equal(client_->Read("again").value().values<float>(), values));
+  EXPECT_EQ(client_->Weights().value().size(), 1);
+  EXPECT_EQ(client_->Info().value().devices(0).weights(), 1);
+}
+
+TEST_F(ClientTest, LinearSpansMessagesBothWays) {
+  UploadOnes(64, 32);
+  const std::vector<float> x(3 * 7000 * 32, 2);
+  const Reply reply = client_->Linear(Tensor::View(kF32, {3, 7000, 32}, x), "w").value();
+  EXPECT_EQ(reply.header.device(), "cpu:0");
+  EXPECT_THAT(reply.outputs[0].shape, ElementsAre(3, 7000, 64));
+  EXPECT_EQ(std::ranges::count(reply.outputs[0].values<float>(), 64.0F), 3 * 7000 * 64);
+}
+
+TEST_F(ClientTest, LoadGivesWeightsAndWholeDocuments) {
+  const std::string note(3 << 20, 'n');
+  const std::string header = R"({"__metadata__":{"note":")" + note +
+                             R"("},"t":{"dtype":"U8","shape":[2],"data_offsets":[0,2]}})";
+  const uint64_t size = header.size();
+  std::ofstream(folder_ / "m.safetensors").write(reinterpret_cast<const char*>(&size), sizeof size)
+      << header << "ab";
+  const v1::LoadWeightsResponse loaded = client_->Load("m.safetensors", "m/").value();
+  EXPECT_EQ(loaded.weights(0).name(), "m/t");
+  EXPECT_NE(loaded.documents(0).data().find(note), std::string::npos);
+  EXPECT_THAT(client_->Read("m/t").value().values<char>(), ElementsAre('a', 'b'));
+}
+
+TEST_F(ClientTest, ProgramStepsThroughAWorkspace) {
+  v1::Program program;
+  ASSERT_TRUE(google::protobuf::TextFormat::ParseFromString(R"(
+      inputs { name: "zero" type { dtype: DATA_TYPE_F32 shape: [-1, 1, 2] } }
+      inputs { name: "v" type { dtype: DATA_TYPE_F32 shape: [-1, 1, 2] } }
+      ops { outputs: "mean" attention { q { value: "zero" } k { value: "zero" } v { value: "v" }
+                                        causal: true cache { name: "only" } } }
+      outputs: "mean")",
+                                                            &program));
+  const std::string id = client_->CreateProgram(program).value();
+  const std::string workspace = client_->CreateWorkspace(id).value().id();
+  const auto step = [&](float value, int64_t position) {
+    return client_->Run(id,
+                        {{"zero", Tensor::View(kF32, {1, 1, 2}, std::array{0.0F, 0.0F})},
+                         {"v", Tensor::View(kF32, {1, 1, 2}, std::array{value, value})}},
+                        workspace, position);
+  };
+  EXPECT_THAT(step(2, 0).value().outputs[0].values<float>(), Each(2));
+  EXPECT_THAT(step(4, 1).value().outputs[0].values<float>(), Each(3));
+  EXPECT_EQ(ErrorOf(step(4, 1).status()).reason(), v1::ERROR_REASON_WRONG_POSITION);
+  EXPECT_EQ(client_->TruncateWorkspace(workspace, 1).value().length(), 1);
+  EXPECT_THAT(step(8, 1).value().outputs[0].values<float>(), Each(5));
+  ASSERT_TRUE(client_->DeleteWorkspace(workspace).ok());
+  EXPECT_EQ(ErrorOf(step(8, 2).status()).reason(), v1::ERROR_REASON_WORKSPACE_LOST);
+}
+
+TEST_F(ClientTest, ErrorsKeepTheirReasonAndSubject) {
+  const std::array x = {1.0F};
+  for (const absl::Status& status :
+       {client_->Linear(Tensor::View(kF32, {1}, x), "no").status(), client_->Read("no").status()}) {
+    EXPECT_EQ(status.code(), absl::StatusCode::kNotFound);
+    EXPECT_EQ(ErrorOf(status).reason(), v1::ERROR_REASON_WEIGHT_NOT_FOUND);
+    EXPECT_EQ(ErrorOf(status).subject(), "no");
+  }
+  const std::vector<float> large(4 << 20);
+  EXPECT_EQ(Client(address_).Upload("w", Tensor::View(kF32, {4 << 20}, large)).status().code(),
+            absl::StatusCode::kUnauthenticated);
+}
+
+TEST_F(ClientTest, RetiredStreamIsReopened) {
+  UploadOnes(1, 2);
+  EXPECT_EQ(Twice(1), 2);
+  std::this_thread::sleep_for(std::chrono::milliseconds(600));
+  EXPECT_EQ(Twice(2), 4);
+}
+
+TEST_F(ClientTest, ThreadsGetTheirOwnAnswers) {
+  UploadOnes(1, 2);
+  std::vector<std::jthread> threads;
+  threads.reserve(8);
+  for (int id = 0; id < 8; ++id) {
+    threads.emplace_back([this, value = static_cast<float>(id)] {
+      for (int i = 0; i < 50; ++i) EXPECT_EQ(Twice(value), 2 * value);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace ballast::client
