@@ -4,6 +4,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "engine/log.h"
 #include "engine/weights/cache.h"
 
 namespace ballast {
@@ -118,7 +119,12 @@ absl::Status WeightCache::Restore(Lock& lock, std::span<const std::string> names
     WeightTable::Entry* entry = table_.Find(specs[i].name);
     const bool current = entry && entry->generation == generations[i];
     if (jobs[i].lost && !current) return absl::OkStatus();  // Its file went with it.
-    if (jobs[i].lost) entry->loss = filled;
+    if (jobs[i].lost && std::exchange(entry->loss, filled).ok()) {
+      lock.unlock();
+      Log(Level::kError, filled.message());  // Once, however often it is asked for.
+      lock.lock();
+      break;
+    }
     if (filled.ok() && current) {
       entry->spec.origin->crc = specs[i].origin->crc;
       Publish(*entry, staged[i]);

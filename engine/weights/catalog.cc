@@ -26,7 +26,6 @@ class ReferencedFiles : public FileSource {
     const std::string message =
         Cat("the file of weight ", Quote(weight.name), " has changed: ", Quote(weight.origin->file),
             " ", why, "; put it back, or load it again");
-    Log(Level::kWarning, message);
     return Error(Reason::kSourceChanged, weight.name, message);
   }
 

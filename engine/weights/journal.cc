@@ -162,6 +162,7 @@ absl::Status Journal::Append(std::span<const WeightChange* const> changes) {
   if (absl::Status status = WriteDurably(file_, size_, text); !status.ok()) {
     // Left there, these lines would be committed by the next transaction.
     if (ftruncate(file_.descriptor(), size_) != 0) broken_ = FileError("repair", path(), errno);
+    ReserveSpace();
     return status;
   }
   size_ += std::ssize(text);

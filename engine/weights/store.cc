@@ -248,7 +248,6 @@ absl::Status Store::Lost(const WeightSpec& weight, const FileStamp& found, std::
   // Not if an upload has just put a sound file in its place.
   const absl::StatusOr<File> file = Open(weight.origin->file);
   if (file.ok() && file->Stamp().value_or(FileStamp()) == found) SetAside(file->path());
-  if (files_.contains(weight.origin->file)) Log(Level::kError, message);
   return absl::DataLossError(message);
 }
 
