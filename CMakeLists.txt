@@ -13,6 +13,10 @@ add_subdirectory(clients/cpp)
 add_subdirectory(bench)
 include(cmake/Package.cmake)
 
+if(BALLAST_FUZZ)
+  add_subdirectory(tests/fuzz)
+endif()
+
 if(BALLAST_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -3,6 +3,7 @@ include_guard(GLOBAL)
 
 option(BALLAST_CUDA "Build the CUDA backend if nvcc is found" ON)
 option(BALLAST_TESTS "Build the tests" OFF)
+option(BALLAST_FUZZ "Build the fuzzers, which need Clang" OFF)
 option(BALLAST_WERROR "Treat compiler warnings as errors" OFF)
 set(BALLAST_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")
 

@@ -47,4 +47,23 @@ test_asan() { run_sanitized build/asan address,undefined; }
 
 test_tsan() { run_sanitized build/tsan thread; }
 
-run_parts test "native python deploy packages asan tsan" "$@"
+# From fresh seeds, with a fixed random seed. An input that fails is saved in build/fuzz/.
+test_fuzz() {
+  need_packages build fuzz
+  configure build/fuzz -DCMAKE_CXX_COMPILER=clang++ -DBALLAST_FUZZ=ON -DBALLAST_CUDA=OFF \
+    -DBALLAST_SANITIZE=address,undefined
+  compile build/fuzz fuzzers
+  rm -rf build/fuzz/corpus
+  build/fuzz/bin/fuzz_seeds build/fuzz/corpus
+  local source name
+  for source in tests/fuzz/*_fuzzer.cc; do
+    name=$(basename "$source" .cc)
+    say "$name"
+    mkdir -p "build/fuzz/corpus/$name"
+    without_aslr "build/fuzz/bin/$name" -seed=1 -max_total_time="${BALLAST_FUZZ_SECONDS:-20}" \
+      -timeout=20 -verbosity=0 -print_funcs=0 -print_final_stats=1 \
+      -artifact_prefix="build/fuzz/$name-" "build/fuzz/corpus/$name"
+  done
+}
+
+run_parts test "native python deploy packages asan tsan fuzz" "$@"
