@@ -36,8 +36,9 @@ lint_proto() { buf lint proto; }
 
 lint_tidy() {
   build_strictly all # For the generated headers.
+  # Some folders are compiled as one .cxx unit, which includes their sources.
   run-clang-tidy.py -p build -j "$CMAKE_BUILD_PARALLEL_LEVEL" -quiet \
-    -clang-tidy-binary "$venv/bin/clang-tidy" '(?<!\.pb)\.cc$'
+    -clang-tidy-binary "$venv/bin/clang-tidy" '(?<!\.pb)\.(cc|cxx)$'
 }
 
 install_tools
