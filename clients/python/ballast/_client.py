@@ -100,18 +100,9 @@ class Client(Weights, Compute):
 
     def published(self) -> list[_records.ModelInfo]:
         """The published models, by name."""
-
-        def attempt(connection: Connection) -> list[_records.ModelInfo]:
-            request = models_pb2.ListModelsRequest()
-            found: list[_records.ModelInfo] = []
-            while True:
-                page = connection.call(request, models_pb2.ListModelsResponse)
-                found += map(_records.model_info, page.models)
-                if not page.next_page_token:
-                    return found
-                request.page_token = page.next_page_token
-
-        return self._replicas.on_any(attempt)
+        request = models_pb2.ListModelsRequest()
+        pages = self._replicas.on_any(lambda c: [*c.pages(request, models_pb2.ListModelsResponse)])
+        return [_records.model_info(model) for page in pages for model in page.models]
 
     def workspace(
         self,

@@ -5,6 +5,7 @@ Each method makes one attempt, and raises `Error` if it fails. Retrying is up to
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 import os
@@ -151,6 +152,16 @@ class Connection:
             result: _Response = method(request.SerializeToString(), self._timeout, self._metadata)
         self.answered = True
         return result
+
+    def pages(self, request: Any, response: type[_Response]) -> Iterator[_Response]:
+        """Every page of the list method that takes `request`."""
+        request = copy.copy(request)
+        while True:
+            page: Any = self.call(request, response)
+            yield page
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
 
     def receive(self, request: Message, response: type[_Response]) -> Iterator[_Response]:
         """The method that takes `request` and streams its response."""

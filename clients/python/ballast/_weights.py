@@ -165,18 +165,11 @@ class Weights:
 
     def weights(self, prefix: str = "", *, device: str | None = None) -> list[WeightInfo]:
         """The weights whose names start with `prefix`, by name and then device."""
-
-        def attempt(connection: Connection) -> list[WeightInfo]:
-            request = weights_pb2.ListWeightsRequest(prefix=prefix, device=device)
-            found: list[WeightInfo] = []
-            while True:
-                page = connection.call(request, weights_pb2.ListWeightsResponse)
-                found += map(weight_info, page.weights)
-                if not page.next_page_token:
-                    return found
-                request.page_token = page.next_page_token
-
-        return self._replicas.on_any(attempt)
+        request = weights_pb2.ListWeightsRequest(prefix=prefix, device=device)
+        pages = self._replicas.on_any(
+            lambda c: [*c.pages(request, weights_pb2.ListWeightsResponse)]
+        )
+        return [weight_info(weight) for page in pages for weight in page.weights]
 
     def weight(self, name: str, *, device: str | None = None) -> WeightInfo:
         request = weights_pb2.GetWeightRequest(name=name, device=device)

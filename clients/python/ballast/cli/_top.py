@@ -107,14 +107,14 @@ def _kernels(grown: Metrics) -> Iterator[_Kernel]:
 
 def _watch(address: str, interval: float) -> Iterator[_View]:
     earlier, then = scrape(address), time.monotonic()
+    kernels = [*_kernels(earlier)]
     while True:
         time.sleep(interval)
         now, elapsed = scrape(address), time.monotonic() - then
         grown = now.since(earlier)
         earlier, then = now, then + elapsed
-        yield _View(
-            [*_devices(now, grown, elapsed)], [*_requests(grown, elapsed)], [*_kernels(grown)]
-        )
+        kernels = [*_kernels(grown)] or kernels  # They are sampled, so an interval may have none.
+        yield _View([*_devices(now, grown, elapsed)], [*_requests(grown, elapsed)], kernels)
 
 
 def _cell(value: float | None, form: Callable[[float], str] = seconds) -> str:
