@@ -1,15 +1,16 @@
 """Language models: a trained one, and small random ones against float64."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
 
 import ballast
-from ballast._connection import Connection
 from ballast.models import CausalLM
 from ballast.models._causal_lm import sample
-from checks import EXACT, assert_within, fails
+from checks import EXACT, assert_within, eventually, fails
+from relay import Relay
 from tiny_models import VOCABULARY, Decoder
 
 ONCE_UPON_A_TIME = [1, 403, 407, 261, 378]
@@ -42,14 +43,17 @@ def model(client, path) -> CausalLM:
 
 
 @pytest.mark.parametrize("file", ["stories260K.gguf", "stories260K-v1.gguf"])
-def test_trained_model_tells_its_story_in_one_round_trip_a_token(client, files, monkeypatch, file):
+def test_trained_model_tells_its_story_in_one_round_trip_a_token(client, server, files, file):
+    def requests() -> float:
+        return server.metrics().total("ballast_requests_total")
+
     tokens = CausalLM(client, files / file).generate(ONCE_UPON_A_TIME, max_tokens=32)
-    story, trips = [next(tokens)], []
-    for name in ("call", "exchange"):
-        real = getattr(Connection, name)
-        monkeypatch.setattr(Connection, name, lambda *a, real=real: trips.append(a) or real(*a))
+    story = [next(tokens)]
+    before = requests()
     story += [next(tokens) for _ in range(31)]
-    assert (story, len(trips)) == (THE_STORY, 31)
+    assert story == THE_STORY
+    eventually(lambda: requests() - before >= 31)
+    assert requests() - before <= 32  # The first step may have been counted after its reply.
     assert list(tokens) == []
 
 
@@ -81,6 +85,35 @@ def test_many_threads_decode_their_own_texts(model, tiny, rng):
     assert texts == [tiny.greedy(prompt, 10) for prompt in prompts]
 
 
+@pytest.mark.parametrize("count", [0, 1, 2, 3])
+def test_short_texts(model, tiny, count):
+    assert list(model.generate(PROMPT, count)) == tiny.greedy(PROMPT, count)
+
+
+def test_text_is_the_same_over_a_connection_that_keeps_breaking(server, client, path, tiny):
+    with closing(Relay(server.address)) as relay, ballast.Client(relay.address) as distant:
+        text = []
+        for token in CausalLM(distant, path, cache_dtype="f32").generate(PROMPT, 24):
+            text.append(token)
+            if len(text) % 5 == 0:
+                relay.break_connections()
+    assert text == tiny.greedy(PROMPT, 24)
+
+
+def test_text_outlasts_its_program_but_not_its_server(start_server, path, tiny):
+    server = start_server(max_programs=1)
+    with ballast.Client(server.address) as client:
+        model = CausalLM(client, path, cache_dtype="f32")
+        tokens = model.generate(PROMPT)
+        for want in tiny.greedy(PROMPT, 12):
+            assert next(tokens) == want
+            client.register(model.program)
+        server.stop()
+        server.start()
+        with pytest.raises(ballast.WorkspaceLostError):
+            list(tokens)
+
+
 def test_workspace_carries_a_text_on(model, tiny):
     with model.workspace() as context:
         first = list(model.generate(PROMPT, 4, workspace=context))
@@ -99,7 +132,7 @@ def test_end_token_stops_the_text(client, tmp_path, tiny):
 def test_abandoned_text_frees_its_workspace(client, model):
     before = client.info().devices[0].workspaces
     tokens = model.generate(PROMPT)
-    next(tokens)
+    next(tokens), next(tokens)
     assert client.info().devices[0].workspaces == before + 1
     del tokens
     assert client.info().devices[0].workspaces == before

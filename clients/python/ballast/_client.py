@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ballast import _compute, _records
 from ballast._compute import Compute, Request, Session
-from ballast._connection import Connection, Settings, Tls
+from ballast._connection import Answer, Connection, Settings, Tls
 from ballast._errors import invalid
 from ballast._program import Program
 from ballast._replicas import Replicas
@@ -131,7 +131,5 @@ class Client(Weights, Compute):
 
         return self._replicas.on_any(attempt)
 
-    def _deliver(
-        self, request: Request
-    ) -> tuple[Connection, tuple[compute_pb2.ReplyHeader, bytearray]]:
+    def _deliver(self, request: Request) -> tuple[Connection, Answer]:
         return self._replicas.on_any(lambda connection: (connection, request.send(connection)))

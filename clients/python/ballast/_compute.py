@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from google.protobuf.duration_pb2 import Duration
 
 from ballast import _records, _tensors
-from ballast._connection import Connection
+from ballast._connection import Answer, Connection
 from ballast._errors import Error, invalid
 from ballast._framing import frame
 from ballast._ops import Kept, Op, Operand, Ops, Options
@@ -109,15 +109,17 @@ class Request:
         self._data.append(_tensors.raw_bytes(array))
         return {"sent": _tensors.wire_type(_tensors.dtype_of(array), array.shape)}
 
-    def send(self, connection: Connection) -> tuple[compute_pb2.ReplyHeader, bytearray]:
-        def exchange(**source: str) -> tuple[compute_pb2.ReplyHeader, bytearray]:
-            head = self.kind(header={**self.header, **source}).SerializeToString()
-            return connection.exchange(self.kind.__name__, frame(head, self._data))
+    def messages(self, **fields: object) -> Iterator[bytes]:
+        """What carries it, with these `fields` added to its header."""
+        return frame(self.kind(header={**self.header, **fields}).SerializeToString(), self._data)
+
+    def send(self, connection: Connection) -> Answer:
+        def exchange(program_id: str) -> Answer:
+            return connection.exchange(self.kind.__name__, self.messages(program_id=program_id))
 
         if self.stored is None:
-            return exchange()
-        device = self.header["options"]["device"]
-        return with_program_id(connection, self.stored, device, lambda i: exchange(program_id=i))
+            return connection.exchange(self.kind.__name__, self.messages())
+        return with_program_id(connection, self.stored, self.header["options"]["device"], exchange)
 
 
 def _leading_size(operand: Operand) -> int:
@@ -214,9 +216,7 @@ class Compute(Ops[Array]):
         self._session = session
 
     @abstractmethod
-    def _deliver(
-        self, request: Request
-    ) -> tuple[Connection, tuple[compute_pb2.ReplyHeader, bytearray]]:
+    def _deliver(self, request: Request) -> tuple[Connection, Answer]:
         """Sends `request`, as often as is needed and safe. Returns who answered, and what."""
 
     def run(
@@ -233,7 +233,12 @@ class Compute(Ops[Array]):
 
     def _execute(self, request: Request) -> dict[str, Array]:
         request.header["options"]["timeout"] = self._session.timeout
-        connection, (header, data) = self._deliver(request)
+        return self._results(request, *self._deliver(request))
+
+    def _results(
+        self, request: Request, connection: Connection, answer: Answer
+    ) -> dict[str, Array]:
+        header, data = answer
         self._session.last.reply = connection.address, header
         results: dict[str, Array] = {}
         offset = 0

@@ -13,11 +13,11 @@ import queue
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import grpc
 from google.protobuf.message import Message
@@ -27,6 +27,8 @@ from ballast._errors import Error, UnansweredError
 from ballast.v1 import compute_pb2, models_pb2, server_pb2, weights_pb2
 
 _Response = TypeVar("_Response", bound=Message)
+
+Answer: TypeAlias = tuple[compute_pb2.ReplyHeader, bytearray]
 
 _PATHS = {
     method.input_type.name: f"/{service.full_name}/{method.name}"
@@ -124,6 +126,12 @@ class _Stream:
         self.requests.put(None)
 
 
+def _checked(answer: Answer) -> Answer:
+    if answer[0].HasField("error"):
+        raise _errors.from_proto(answer[0].error)
+    return answer
+
+
 class Connection:
     def __init__(self, address: str, settings: Settings, host: str | None = None) -> None:
         """`host` is the name that `address` was resolved from, if it was."""
@@ -202,14 +210,44 @@ class Connection:
             ready.put(None)
         return result
 
-    def exchange(
-        self, request: str, messages: Iterable[bytes]
-    ) -> tuple[compute_pb2.ReplyHeader, bytearray]:
+    def exchange(self, request: str, messages: Iterable[bytes]) -> Answer:
         """Sends one request on the compute stream that takes messages of the type `request`."""
         stream = self._take_stream(request)
+        stream.requests.put(messages)
+        answer = self._next_answer(stream)
+        self._return_stream(request, stream)
+        return _checked(answer)
+
+    def pipeline(
+        self, request: str, requests: Iterable[Iterable[bytes]]
+    ) -> Generator[Answer, None, None]:
+        """As `exchange` for each of `requests`, but sends one ahead, so the server never waits."""
+        stream = self._take_stream(request)
+        unanswered = False
+        try:
+            for messages in requests:
+                stream.requests.put(messages)
+                if unanswered:
+                    yield _checked(self._next_answer(stream))
+                unanswered = True
+        except GeneratorExit:
+            # Waiting for the one request that is out keeps the stream fit for use.
+            with suppress(Error):
+                self._next_answer(stream)
+                self._return_stream(request, stream)
+            raise
+        except BaseException:
+            stream.close()
+            raise
+        last = self._next_answer(stream) if unanswered else None
+        self._return_stream(request, stream)
+        if last:
+            yield _checked(last)
+
+    def _next_answer(self, stream: _Stream) -> Answer:
+        """Closes the stream if it fails."""
         call = stream.call
         self._watchdog.extend(call)
-        stream.requests.put(messages)
         try:
             message = next(call)
             header = message.header
@@ -221,17 +259,17 @@ class Connection:
             stream.close()
             raise self._failure(call) from None
         except BaseException:
-            stream.close()  # Its next reply would be this request's.
+            stream.close()  # Or the next request would get this one's reply.
             self._watchdog.release(call)
             raise
         self._watchdog.release(call)
+        self.answered = True
+        return header, data
+
+    def _return_stream(self, request: str, stream: _Stream) -> None:
         self._idle[request].append(stream)
         if self._closed:
             stream.close()
-        self.answered = True
-        if header.HasField("error"):
-            raise _errors.from_proto(header.error)
-        return header, data
 
     def _take_stream(self, request: str) -> _Stream:
         idle = self._idle[request]

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
 from typing import TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
 from ballast import _records
-from ballast._compute import Compute, Request, declare, inline_request
-from ballast._connection import Connection
+from ballast._compute import Compute, Request, declare, inline_request, run_request
+from ballast._connection import Answer, Connection
 from ballast._errors import Error, UnansweredError, WorkspaceLostError
 from ballast._ops import Kept, Operand, Options
 from ballast._program import Program
@@ -43,7 +44,7 @@ class Workspace(Compute):
         self._connection = connection
         self._lock = threading.RLock()
         self._length = 0
-        self._unanswered_step = False  # The server's caches may be one step longer than `_length`.
+        self._unanswered_step = False  # The server's caches may be longer than `_length`.
 
     def __enter__(self) -> Workspace:
         return self
@@ -110,9 +111,33 @@ class Workspace(Compute):
         program.output(tensor=declare(program, "tensor", operand))
         return self._execute(inline_request(program, {"tensor": operand}, options))["tensor"]
 
-    def _deliver(
-        self, request: Request
-    ) -> tuple[Connection, tuple[compute_pb2.ReplyHeader, bytearray]]:
+    def _run_ahead(
+        self, program: Program, inputs: Mapping[str, Kept], keep: Mapping[str, str], steps: int
+    ) -> Generator[dict[str, Array], None, None]:
+        """Yields the outputs of up to `steps` steps, each of which keeps the next one's inputs.
+
+        A step is sent before the last is answered, which hides the round trip. Nothing else may
+        use the workspace meanwhile. Trouble ends the steps early, with the kept tensors in doubt:
+        `run`, with its inputs sent afresh, then recovers or raises the error.
+        """
+        request = run_request(program, inputs, {"keep": keep, "device": self.device})
+        request.header["options"].update(workspace=self.id, timeout=self._session.timeout)
+        start, stride = self._length, request.appends or 0
+        requests = (
+            request.messages(program_id=program._id, position=start + step * stride)
+            for step in range(steps)
+        )
+        self._unanswered_step = True
+        try:
+            with closing(self._connection.pipeline(request.kind.__name__, requests)) as answers:
+                for answer in answers:
+                    self._length += stride
+                    yield self._results(request, self._connection, answer)
+        except Error as error:
+            if error.code is grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise
+
+    def _deliver(self, request: Request) -> tuple[Connection, Answer]:
         options = request.header["options"]
         options["workspace"] = self.id
         options["device"] = options["device"] or self.device
@@ -126,17 +151,19 @@ class Workspace(Compute):
                 self._unanswered_step = False
         return self._connection, reply
 
-    def _attempt(self, request: Request) -> tuple[compute_pb2.ReplyHeader, bytearray]:
+    def _attempt(self, request: Request) -> Answer:
         try:
             return self._send(request)
         except Error as error:
+            if error.reason == "weight_not_found":
+                self.info()  # After a restart both are gone, and the workspace matters more.
             ours = self._unanswered_step and request.header.get("position") == self._length
             if error.reason != "wrong_position" or not ours:
                 raise
         self.truncate(self._length)  # The step did run, and its reply was lost. Take it back.
         return self._send(request)
 
-    def _send(self, request: Request) -> tuple[compute_pb2.ReplyHeader, bytearray]:
+    def _send(self, request: Request) -> Answer:
         try:
             return request.send(self._connection)
         except (UnansweredError, KeyboardInterrupt) as error:

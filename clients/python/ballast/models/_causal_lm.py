@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,8 @@ from ballast._workspace import Workspace
 from ballast.models._file import ModelFile
 from ballast.models._llama import Llama
 from ballast.models._tokenizer import Tokenizer
+
+Outputs: TypeAlias = dict[str, Any]
 
 _END_TOKEN_KEYS = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")]
 _LOGITS_CHUNK_BYTES = 64 << 20
@@ -108,28 +111,26 @@ class CausalLM:
         prompt = _token_array(tokens)
         if not (temperature >= 0 and 0 < top_p <= 1):
             raise invalid(f"temperature {temperature} is negative, or top_p {top_p} not in (0, 1]")
-        program = self._top_k_program(top_k) if temperature else self.program
         generator = np.random.default_rng(seed)
         ends = self.end_tokens if stop is None else stop
 
-        def choose(outputs: dict[str, NDArray[Any]]) -> int:
-            if not temperature:
-                return int(outputs["next"][0])
+        def sampled(outputs: Outputs) -> int:
             rank = sample(outputs["logits"][0], temperature, top_p, generator)
             return int(outputs["candidates"][0, rank])
 
-        def steps() -> Iterator[int]:
+        def text() -> Iterator[int]:
             with self._context(workspace) as context:
-                pending = prompt
-                for _ in range(max_tokens):
-                    *_, outputs = _feed(context, program, pending, self._chunk_tokens)
-                    token = choose(outputs)
-                    if token in ends:
-                        return
-                    yield token
-                    pending = np.array([token], np.int32)
+                if temperature:
+                    program = self._top_k_program(top_k)
+                    chosen = self._steps(context, program, sampled, prompt, max_tokens)
+                elif workspace is None:
+                    chosen = self._steps_ahead(context, prompt, max_tokens)
+                else:
+                    chosen = self._steps(context, self.program, _greedy, prompt, max_tokens)
+                with closing(chosen):
+                    yield from itertools.takewhile(lambda token: token not in ends, chosen)
 
-        return steps()
+        return text()
 
     def logits(
         self, tokens: Sequence[int], *, workspace: Workspace | None = None
@@ -141,6 +142,32 @@ class CausalLM:
             chunks = _feed(context, self._logits_program, _token_array(tokens), chunk)
             return np.concatenate([outputs["logits"] for outputs in chunks])
 
+    def _steps(
+        self,
+        context: Workspace,
+        program: Program,
+        choose: Callable[[Outputs], int],
+        tokens: NDArray[np.int32],
+        count: int,
+    ) -> Generator[int, None, None]:
+        for _ in range(count):
+            *_earlier, outputs = _feed(context, program, tokens, self._chunk_tokens)
+            yield (token := choose(outputs))
+            tokens = np.array([token], np.int32)
+
+    def _steps_ahead(
+        self, context: Workspace, tokens: NDArray[np.int32], count: int
+    ) -> Generator[int, None, None]:
+        """Greedy steps that each leave their token on the device, so the next need not wait."""
+        program, keep = self._chained_program, {"copy": "token"}
+        while count > 0:
+            *_, first = _feed(context, program, tokens, self._chunk_tokens, keep)
+            later = context._run_ahead(program, {"tokens": first["copy"]}, keep, count - 1)
+            with closing(later):
+                for outputs in itertools.chain([first], later):
+                    yield _greedy(outputs)
+                    tokens, count = outputs["next"], count - 1
+
     def _context(self, workspace: Workspace | None) -> AbstractContextManager[Workspace]:
         return self.workspace() if workspace is None else nullcontext(workspace)
 
@@ -148,6 +175,13 @@ class CausalLM:
     def _logits_program(self) -> Program:
         p = Program()
         p.output(logits=self._model.logits(p, last_only=False))
+        return p
+
+    @functools.cached_property
+    def _chained_program(self) -> Program:
+        p = Program()
+        token = p.argmax(self._model.logits(p, last_only=True))
+        p.output(next=token, copy=token.astype("i32"))  # An output is either returned or kept.
         return p
 
     def _top_k_program(self, k: int) -> Program:
@@ -169,9 +203,17 @@ def _token_array(tokens: Sequence[int]) -> NDArray[np.int32]:
     return array
 
 
+def _greedy(outputs: Outputs) -> int:
+    return int(outputs["next"][0])
+
+
 def _feed(
-    context: Workspace, program: Program, tokens: NDArray[np.int32], chunk: int
-) -> Iterator[dict[str, NDArray[Any]]]:
+    context: Workspace,
+    program: Program,
+    tokens: NDArray[np.int32],
+    chunk: int,
+    keep: Mapping[str, str] | None = None,
+) -> Iterator[Outputs]:
     """Appends `tokens` to the context, and yields the outputs of each chunk."""
     for start in range(0, len(tokens), chunk):
-        yield context.run(program, {"tokens": tokens[start : start + chunk]})
+        yield context.run(program, {"tokens": tokens[start : start + chunk]}, keep=keep)
