@@ -68,8 +68,8 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(
                              Device::Create(*backend, state->host_pool, state->options));
     caches.push_back(&state->devices.back()->cache());
   }
-  BALLAST_ASSIGN_OR_RETURN(
-      state->weights, Weights::Create(std::move(caches), state->host_pool, state->options.weights));
+  BALLAST_ASSIGN_OR_RETURN(state->weights,
+                           Weights::Create(std::move(caches), state->options.weights));
   return std::unique_ptr<Engine>(new Engine(std::move(state)));
 }
 

@@ -126,7 +126,7 @@ absl::Status WeightCache::Restore(Lock& lock, std::span<const std::string> names
       break;
     }
     if (filled.ok() && current) {
-      entry->spec.origin->crc = specs[i].origin->crc;
+      entry->spec.origin = specs[i].origin;
       Publish(*entry, staged[i]);
     }
   }

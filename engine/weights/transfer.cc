@@ -67,7 +67,7 @@ class ParallelFill {
     auto piece = pieces_.begin();
     for (FillJob& job : jobs_) {
       uint32_t crc = 0;
-      FileStamp stamp;
+      FileStamp stamp = job.spec->origin->stamp;
       for (; piece != pieces_.end() && piece->job == &job; ++piece) {
         crc = JoinCrc32(crc, piece->crc, piece->bytes);
         stamp = piece->stamp;
@@ -75,6 +75,7 @@ class ParallelFill {
       Origin& origin = *job.spec->origin;
       if (origin.crc.value_or(crc) != crc) return Lost(job, stamp, "has other contents now");
       origin.crc = crc;
+      origin.stamp = stamp;  // So that loading a file that was only touched replaces nothing.
     }
     return absl::OkStatus();
   }

@@ -17,7 +17,7 @@ namespace ballast {
 
 // A weight to be read from its origin.
 struct FillJob {
-  WeightSpec* spec = nullptr;  // Its origin gains a CRC.
+  WeightSpec* spec = nullptr;  // Its origin gains a CRC, and the stamp that was found.
   kernels::Matrix target;
   bool lost = false;  // Set if the error was that this origin has changed or is gone.
 };

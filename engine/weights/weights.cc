@@ -133,7 +133,6 @@ Weights::Weights(std::unique_ptr<Catalog> catalog) : catalog_(std::move(catalog)
 Weights::~Weights() = default;
 
 absl::StatusOr<std::unique_ptr<Weights>> Weights::Create(std::vector<WeightCache*> caches,
-                                                         HostPool& /*host_pool*/,
                                                          const WeightsOptions& options) {
   BALLAST_ASSIGN_OR_RETURN(auto catalog, Catalog::Create(std::move(caches), options));
   return std::unique_ptr<Weights>(new Weights(std::move(catalog)));

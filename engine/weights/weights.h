@@ -14,7 +14,6 @@
 #include <vector>
 
 #include "engine/caller.h"
-#include "engine/host_pool.h"
 #include "engine/weights/info.h"
 #include "engine/weights/options.h"
 
@@ -94,10 +93,9 @@ class WeightReader {
 
 class Weights {
  public:
-  // Also opens the store, if there is one, and brings back what it holds. The caches and the pool
-  // must outlive the result, and it must outlive its uploads and readers.
+  // Also opens the store, if there is one, and brings back what it holds. The caches must outlive
+  // the result, and it must outlive its uploads and readers.
   static absl::StatusOr<std::unique_ptr<Weights>> Create(std::vector<WeightCache*> caches,
-                                                         HostPool& host_pool,
                                                          const WeightsOptions& options);
   ~Weights();
 

@@ -115,8 +115,8 @@ TEST_F(StoreTest, EqualUploadsShareAFileUntilTheLastIsDeleted) {
 }
 
 TEST_F(StoreTest, SecondServerAndNewerVersionAreRefused) {
-  EXPECT_TRUE(FailsWith(Weights::Create({&cache()}, *host_pool_, options_),
-                        StatusCode::kFailedPrecondition, "another server"));
+  EXPECT_TRUE(FailsWith(Weights::Create({&cache()}, options_), StatusCode::kFailedPrecondition,
+                        "another server"));
   folder_.Write("store/v2/journal", "");
   EXPECT_TRUE(FailsWith(Restart(), StatusCode::kFailedPrecondition, "version 2"));
 }
@@ -257,6 +257,16 @@ TEST_F(StoreTest, ReferenceToAMissingFileIsReportedAndKept) {
   ASSERT_OK(Restart());
   EXPECT_EQ(Listing(), "w!");
   EXPECT_TRUE(Holds("w", DataOf("w")));
+}
+
+TEST_F(StoreTest, PinnedPreloadOfAFileThatWasCopiedAnewNeedsNoSecondCopy) {
+  const LoadRequest preload{.path = WriteModel("m", {"a", "b", "c"}), .pin = true};
+  ASSERT_OK(Load(preload));
+  WriteModel("m", {"a", "b", "c"});
+  ASSERT_OK(Restart());
+  ASSERT_OK(Load(preload));
+  EXPECT_EQ(Listing(), "a! b! c!");
+  EXPECT_EQ(cache().stats().loads, 3);
 }
 
 TEST_F(StoreTest, WeightsOfAnAbsentDeviceAreReportedKeptAndCanBeDeleted) {

@@ -50,7 +50,7 @@ absl::Status WeightsFixture::Restart() {
     caches.push_back(
         &caches_.emplace_back(device, memories_.emplace_back(device), *host_pool_, options_));
   }
-  BALLAST_ASSIGN_OR_RETURN(weights_, Weights::Create(caches, *host_pool_, options_));
+  BALLAST_ASSIGN_OR_RETURN(weights_, Weights::Create(caches, options_));
   return absl::OkStatus();
 }
 
