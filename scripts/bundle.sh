@@ -31,7 +31,8 @@ add_libraries() {
 add_python() {
   mkdir "$bundle/python"
   cp -r clients/python/ballast "$bundle/python"
-  cp -r --parents tests/python bench/serving proto/ballast/v1 pyproject.toml LICENSE VERSION "$bundle"
+  cp -r --parents tests/python bench/serving docs examples proto/ballast/v1 \
+    pyproject.toml LICENSE VERSION "$bundle"
   find "$bundle" -name __pycache__ -prune -exec rm -r {} +
   install scripts/bundled/ballast.sh "$bundle/bin/ballast"
   install scripts/bundled/run_tests.sh "$bundle/run_tests"

@@ -7,10 +7,15 @@ from pathlib import Path
 
 import grpc
 import pytest
+
+from ballast._launch import Server
 from checks import eventually
 
-import stock
-from ballast._launch import Server
+# A machine that runs a bundle may lack the stock clients that these tests drive.
+for package in ("grpc_health", "grpc_reflection", "tritonclient"):
+    pytest.importorskip(package)
+
+import stock  # noqa: E402
 
 
 @pytest.fixture
