@@ -125,6 +125,18 @@ def test_retired_streams_are_reopened_silently(start_server):
         assert workspace.read(count) == 4
 
 
+def test_more_threads_than_the_server_has_streams(start_server):
+    def work(value: int) -> None:
+        assert client.elementwise("neg", value * ONE) == -value
+        assert client.linear(value * ONE, "w") == client.reshape(value * ONE, (1,)) == value
+        assert client.weight("w").shape == (1, 1)
+
+    with ballast.Client(start_server(max_streams=2).address) as client:
+        client.upload("w", np.float32([[1]]))
+        with ThreadPoolExecutor(6) as pool:
+            list(pool.map(work, range(12)))
+
+
 def test_absent_server_is_named(start_server):
     server = start_server()
     server.stop()

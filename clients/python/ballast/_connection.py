@@ -147,9 +147,7 @@ class Connection:
     def close(self) -> None:
         self._closed = True
         self._watchdog.stop()
-        for streams in list(self._idle.values()):
-            for stream in streams.copy():
-                stream.close()
+        self._close_idle_streams()
         self._channel.close()
 
     def call(self, request: Message, response: type[_Response]) -> _Response:
@@ -271,6 +269,12 @@ class Connection:
         if self._closed:
             stream.close()
 
+    def _close_idle_streams(self) -> None:
+        for streams in list(self._idle.values()):
+            with suppress(IndexError):
+                while True:
+                    streams.pop().close()
+
     def _take_stream(self, request: str) -> _Stream:
         idle = self._idle[request]
         while True:
@@ -314,7 +318,10 @@ class Connection:
             return self._closed_error()
         if call.code() is grpc.StatusCode.OK:
             return UnansweredError(grpc.StatusCode.UNAVAILABLE, f"{self.address}: the stream ended")
-        return _errors.from_call(call, self.address)
+        error = _errors.from_call(call, self.address)
+        if error.reason == "overloaded":
+            self._close_idle_streams()  # They count against the server's limit.
+        return error
 
     def _closed_error(self) -> Error:
         return UnansweredError(grpc.StatusCode.CANCELLED, f"{self.address}: connection closed")
