@@ -226,6 +226,10 @@ absl::Status Checker::AddCache(const std::string& name, const CacheLayout::Layer
 
 void Checker::CheckEachRequest(std::function<absl::Status(const BatchShape&)> check) {
   LimitCut(Cut::kNowhere);
+  CheckEachSequence(std::move(check));
+}
+
+void Checker::CheckEachSequence(std::function<absl::Status(const BatchShape&)> check) {
   checked_.request_checks.emplace_back(
       [label = op_label(), check = std::move(check)](const BatchShape& shape) {
         return InContext(label, check(shape));

@@ -53,6 +53,8 @@ class Checker {
   void UseTables() { checked_.reads_tables = true; }
   void LimitCut(Cut cut) { checked_.cut = std::min(checked_.cut, cut); }
   absl::Status AddCache(const std::string& name, const CacheLayout::Layer& layer);
+  // Checks something that merging and slicing requests cannot make false.
+  void CheckEachSequence(std::function<absl::Status(const BatchShape&)> check);
   void CheckEachRequest(std::function<absl::Status(const BatchShape&)> check);
 
   int op_index() const { return op_index_; }

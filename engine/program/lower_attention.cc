@@ -14,7 +14,7 @@ using Layout = kernels::Attention::Layout;
 using ScoreShape = std::array<int64_t, 4>;  // Sequences, heads, queries, keys.
 
 constexpr int64_t kMaxHeads = 65535;
-constexpr int64_t kMaxLength = int64_t{1} << 30;
+constexpr int64_t kMaxLength = kernels::kMaxSequenceRows;
 
 struct Operands {
   Value q, k, v, mask;
@@ -94,6 +94,12 @@ absl::StatusOr<kernels::Attention> Settings(const ops::Attention& op, const Oper
   return kernel;
 }
 
+absl::Status CheckQueries(const kernels::Attention& kernel, int64_t queries) {
+  const int64_t most = kMaxLength / (kernel.heads / kernel.kv_heads);
+  if (queries <= most) return absl::OkStatus();
+  return InvalidArgument("a sequence has ", queries, " queries, and these heads allow ", most);
+}
+
 absl::Status CheckDense(const ops::Attention& op, const Operands& in, kernels::Attention& kernel) {
   if (op.cache || !op.key_lengths.empty()) {
     return in.Refuse("a cache or key lengths need them packed, as [tokens, heads, size]");
@@ -101,9 +107,10 @@ absl::Status CheckDense(const ops::Attention& op, const Operands& in, kernels::A
   if (in.k.shape[0] != in.q.shape[0]) return in.Refuse("their batch sizes differ");
   kernel.queries = in.q.shape[2];
   kernel.keys = in.k.shape[2];
-  if (std::max(kernel.queries, kernel.keys) > kMaxLength) {
-    return in.Refuse(Cat("a sequence has at most ", kMaxLength, " tokens"));
+  if (std::max(in.q.shape[0], kernel.keys) > kMaxLength) {
+    return in.Refuse(Cat("there are at most ", kMaxLength, " sequences, and as many keys in each"));
   }
+  BALLAST_RETURN_IF_ERROR(CheckQueries(kernel, kernel.queries));
   return CheckMask(in.mask, {in.q.shape[0], kernel.heads, kernel.queries, kernel.keys});
 }
 
@@ -170,6 +177,8 @@ absl::StatusOr<Value> CheckPacked(const ops::Attention& op, const Operands& in,
   if (op.cache && has_key_lengths) return InvalidArgument("a cache takes no key lengths");
   kernel.layout = op.cache ? Layout::kPaged : Layout::kPacked;
   checker.UseTables();
+  checker.CheckEachSequence(
+      [=](const BatchShape& shape) { return CheckQueries(kernel, shape.queries); });
   if (!op.cache || !op.causal) checker.LimitCut(Cut::kBetweenSequences);
 
   Value key_starts;

@@ -21,6 +21,8 @@ absl::StatusOr<CheckedProgram> CheckOps(std::vector<ops::Any> kinds,
                                     {"ids", {DType::kI32, {kTokensAxis}}},
                                     {"heads", {DType::kF16, {kTokensAxis, 4, 16}}},
                                     {"dense", {DType::kF16, {2, 4, 7, 16}}},
+                                    {"vast", {DType::kF16, {1, 4, 1 << 29, 1}}},
+                                    {"tiny", {DType::kF16, {1, 1, 1, 1}}},
                                     {"fixed", {DType::kF32, {3, 63}}}},
                                    steps, {steps.back().outputs});
   std::vector<TensorType> types;
@@ -81,6 +83,7 @@ TEST(Checker, ErrorsNameTheOpAndTheShapes) {
       {ops::Pool{.x = V("fixed")}, "needs the tokens axis"},
       {ops::Attention{V("heads"), V("dense"), V("dense")}, "all must be"},
       {ops::Attention{V("dense"), V("dense"), V("dense"), V("fixed")}, "scores' [2,4,7,7]"},
+      {ops::Attention{V("vast"), V("tiny"), V("tiny")}, "these heads allow 268435456"},
       {ops::TopK{V("x"), 2}, "it has 2 result(s), and 1 output name(s)"}};
   for (const auto& [op, text] : cases) {
     EXPECT_TRUE(FailsWith(CheckOps({op}), absl::StatusCode::kInvalidArgument, text));
