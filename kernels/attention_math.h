@@ -41,7 +41,8 @@ class HeadGroup {
     query_start_ = op.query_starts[sequence];
     key_start_ = op.key_starts[sequence];
     queries_ = op.query_starts[sequence + 1] - query_start_;
-    keys_ = op.key_starts[sequence + 1] - key_start_;
+    // The totals of a paged op may wrap.
+    keys_ = static_cast<int>(static_cast<uint32_t>(op.key_starts[sequence + 1]) - key_start_);
     first_query_row_ = int64_t{query_start_} * op.heads + kv_head * group_;
     query_stride_ = op.heads;
   }
@@ -108,6 +109,13 @@ class HeadGroup {
   int query_stride_ = 1;
   int head_stride_ = 1;
 };
+
+// Numbers the tiles of `tile_rows` rows in a ragged batch with no prefix sum: each sequence gets a
+// spare slot, which leaves room for its last, partial tile.
+BALLAST_HOST_DEVICE int64_t FirstTileSlot(int64_t sequence, int64_t query_start, int group,
+                                          int tile_rows) {
+  return query_start * group / tile_rows + sequence;
+}
 
 // If not, scores can stay raw products, and the scale joins the exponent for free.
 BALLAST_HOST_DEVICE bool AdjustsScores(const Attention& op) {

@@ -188,7 +188,7 @@ struct TopK {
 
 inline constexpr int kPageTokens = 64;
 inline constexpr int kMaxHeadSize = 576;
-// A sequence's keys, and its queries times heads / kv_heads, are fewer than this.
+// The most sequences, keys of a sequence, and queries of a sequence times heads / kv_heads.
 inline constexpr int64_t kMaxSequenceRows = int64_t{1} << 30;
 
 // One layer's keys and values for a batch of sequences. A page holds kPageTokens tokens of every

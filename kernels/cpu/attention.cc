@@ -5,7 +5,7 @@
 // that both products run along rows and need no horizontal sums.
 #include <algorithm>
 #include <cstdint>
-#include <vector>
+#include <numeric>
 
 #include "kernels/attention_math.h"
 #include "kernels/cpu/convert.h"
@@ -187,6 +187,22 @@ class Tile {
   float totals_[kTileRows];
 };
 
+int64_t FirstSlot(const Attention& op, int64_t sequence) {
+  const int group = op.heads / op.kv_heads;
+  return op.layout == Attention::Layout::kDense
+             ? sequence * CeilDiv(op.queries * group, kTileRows)
+             : FirstTileSlot(sequence, op.query_starts[sequence], group, kTileRows);
+}
+
+int SequenceOf(const Attention& op, int64_t slot) {
+  int64_t first = 0;
+  for (int64_t end = op.sequences; end - first > 1;) {
+    const int64_t middle = std::midpoint(first, end);
+    (FirstSlot(op, middle) <= slot ? first : end) = middle;
+  }
+  return static_cast<int>(first);
+}
+
 void AppendToken(const AppendToCache& op, int64_t token) {
   const int sequence = op.token_sequences[token];
   if (sequence < 0) return;
@@ -219,20 +235,16 @@ void Run(const AppendToCache& op, ThreadPool& pool) {
 }
 
 void Run(const Attention& op, ThreadPool& pool) {
-  if (op.sequences == 0 || op.heads == 0 || op.value_size == 0) return;
-  std::vector<int64_t> first_tasks = {0};
-  for (int sequence = 0; sequence < op.sequences; ++sequence) {
-    const int64_t tiles = CeilDiv(HeadGroup(op, sequence, 0).rows(), kTileRows);
-    first_tasks.push_back(first_tasks.back() + tiles * op.kv_heads);
-  }
+  if (op.sequences == 0 || op.queries == 0 || op.heads == 0 || op.value_size == 0) return;
+  const int64_t slots = FirstSlot(op, op.sequences);
   const int64_t grain = GrainFor(op.keys * (op.head_size + op.value_size));
-  pool.ParallelFor(first_tasks.back(), grain, [&](int64_t begin, int64_t end) {
+  pool.ParallelFor(op.kv_heads * slots, grain, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
-      const auto first = std::ranges::upper_bound(first_tasks, task) - 1;
-      const int64_t tiles = (first[1] - first[0]) / op.kv_heads;
-      const HeadGroup group(op, static_cast<int>(first - first_tasks.begin()),
-                            static_cast<int>((task - *first) / tiles));
-      Tile(op, group, static_cast<int>((task - *first) % tiles) * kTileRows).Solve();
+      const int64_t slot = task % slots;
+      const int sequence = SequenceOf(op, slot);
+      const HeadGroup group(op, sequence, static_cast<int>(task / slots));
+      const int64_t first_row = (slot - FirstSlot(op, sequence)) * kTileRows;
+      if (first_row < group.rows()) Tile(op, group, static_cast<int>(first_row)).Solve();
     }
   });
 }

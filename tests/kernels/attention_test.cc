@@ -192,7 +192,7 @@ TEST_P(AttentionTest, LongDecodeWorksWithAnyScratchAllowance) {
       .sequences = {{1, 5000}}, .heads = 8, .head_size = 128, .value_size = 128, .causal = true};
   Fill(problem);
   const Attention op = Prepare(problem);
-  for (const int64_t allowance : {0, 60 << 10, 64 << 20}) {
+  for (const int64_t allowance : {0, 10 << 10, 60 << 10, 64 << 20}) {
     SetScratchAllowance(allowance);
     EXPECT_TRUE(IsSolution(Solve(problem, op), problem));
   }
@@ -270,6 +270,15 @@ TEST_P(AttentionTest, NaNStaysInItsSequence) {
       }
     }
   }
+}
+
+TEST_P(AttentionTest, PagedKeyTotalsMayWrap) {
+  AttentionProblem problem = {.sequences = {{1, 70}, {2, 9}}};
+  Fill(problem);
+  Attention op = Prepare(problem);
+  using Limits = std::numeric_limits<int32_t>;
+  op.key_starts = Upload<int32_t>({Limits::max() - 9, Limits::min() + 60, Limits::min() + 69});
+  EXPECT_TRUE(IsSolution(Solve(problem, op), problem));
 }
 
 TEST_P(AttentionTest, SameOpGivesTheSameBits) {

@@ -36,29 +36,26 @@ std::array<Share, 2> ChooseKernels(const Attention& op, const Context& context) 
   return {Share{prefill, few + 1, op.queries}, Share{DecodeKernel(op), 1, few}};
 }
 
-int64_t SumsPerRow(const Attention& op) { return CeilDiv(op.value_size, 4); }
-
-int64_t ScratchRowBytes(const Attention& op) {
-  return SumsPerRow(op) * sizeof(float4) + sizeof(float2);
+int64_t BytesPerSplit(const Work& work, const Splitting& splitting) {
+  return work.Blocks() * splitting.block_records * int64_t{sizeof(SplitRecord)};
 }
 
-int64_t ScratchRows(const Work& work) {
-  const Splitting& splitting = work.splitting;
-  return splitting.most > 1 ? work.Blocks() * splitting.most * splitting.rows : 0;
+int64_t ScratchBytes(const Work& work) {
+  return work.splitting.most > 1 ? work.splitting.most * BytesPerSplit(work, work.splitting) : 0;
 }
 
 Splitting PlanSplitting(const Work& work, const Context& context) {
   const Attention& op = work.op;
   Splitting splitting;
   if (work.Blocks() > Context::kCounters) return splitting;
-  splitting.rows = std::min(work.most_queries * work.group, int{kSplitTileRows});
+  splitting.block_records = std::min(work.most_queries * work.group, kSplitTileRows) *
+                            CeilDiv(op.value_size, SplitRecord::kColumns);
   // Beside a prefill, most sequences have one query and so one tile.
   const int64_t busy_blocks =
       work.most_queries < op.queries ? op.sequences * op.kv_heads : work.Blocks();
   splitting.to_fill_device =
       static_cast<int>(kBlocksToFillMultiprocessor * context.multiprocessors() / busy_blocks);
-  const int64_t affordable =
-      context.scratch_allowance() / (work.Blocks() * splitting.rows * ScratchRowBytes(op));
+  const int64_t affordable = context.scratch_allowance() / BytesPerSplit(work, splitting);
   splitting.most = static_cast<int>(std::min<int64_t>(affordable, kMostSplits));
   splitting.most = CountSplits(splitting, static_cast<int>(op.keys));
   return splitting;
@@ -69,13 +66,15 @@ Work PlanWork(const Attention& op, const Share& share, const Context& context) {
                .least_queries = static_cast<int>(share.least_queries),
                .most_queries = static_cast<int>(share.most_queries),
                .group = op.heads / op.kv_heads,
+               .reads_tiles = op.layout == Layout::kPaged &&
+                              PagesAreTiles(op.cache.dtype, op.head_size, op.value_size),
                .adjusts_scores = AdjustsScores(op)};
   work.exponent_scale = work.adjusts_scores ? kLog2E : kLog2E * op.scale;
 
   const int rows = share.kernel.tile_rows;
   work.tiles_per_sequence = CeilDiv(work.most_queries * work.group, rows);
   work.tiles = op.sequences * work.tiles_per_sequence;
-  const int64_t ragged_tiles = op.tokens * work.group / rows + op.sequences;
+  const int64_t ragged_tiles = FirstTileSlot(op.sequences, op.tokens, work.group, rows);
   if (op.layout != Layout::kDense && ragged_tiles < work.tiles) {
     work.tiles = ragged_tiles;
     work.tiles_per_sequence = 0;
@@ -104,22 +103,20 @@ cudaError_t ForEachLaunch(const Attention& op, const Context& context, Visit vis
 
 int64_t ScratchBytes(const Attention& op, const Context& context) {
   using namespace attention;
-  int64_t rows = 0;
+  int64_t bytes = 0;
   ForEachLaunch(op, context, [&](const Kernel&, const Work& work) {
-    rows = std::max(rows, ScratchRows(work));
+    bytes = std::max(bytes, ScratchBytes(work));
     return cudaSuccess;
   });
-  return rows * ScratchRowBytes(op);
+  return bytes;
 }
 
 cudaError_t Launch(const Attention& op, Context& context, Scratch scratch) {
   using namespace attention;
   return ForEachLaunch(op, context, [&](const Kernel& kernel, Work work) {
-    if (ScratchRows(work) * ScratchRowBytes(op) > scratch.bytes) return cudaErrorInvalidValue;
+    if (ScratchBytes(work) > scratch.bytes) return cudaErrorInvalidValue;
     Splitting& splitting = work.splitting;
-    splitting.sums = static_cast<float4*>(scratch.data);
-    splitting.statistics =
-        reinterpret_cast<float2*>(splitting.sums + ScratchRows(work) * SumsPerRow(op));
+    splitting.records = static_cast<SplitRecord*>(scratch.data);
     splitting.counters = context.counters();
     const Grid grid = {dim3(work.Blocks(), splitting.most), dim3(kernel.threads),
                        kernel.shared_bytes};

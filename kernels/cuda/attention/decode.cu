@@ -15,47 +15,127 @@ constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kKeys = kPageTokens / kWarps;  // That a warp takes at a time.
 constexpr int kRingBytes = 16 << 10;
 
+// More than a block uses, so that a multiprocessor holds two and not three. Blocks that start early
+// take places as they fall free, and spare places let them crowd onto part of the device.
+constexpr int kSharedBytes = 80 << 10;
+
+// Of a ring, each for a turn's keys or its values.
 template <int kSize>
-struct alignas(kAtomBytes) Shared {
-  static constexpr int kStages = kRingBytes / (2 * TileBytes(kKeys, kSize));
+constexpr int kSlots = kRingBytes / TileBytes(kKeys, kSize);
 
-  struct Stage {
-    uint8_t keys[TileBytes(kKeys, kSize)];
-    uint8_t values[TileBytes(kKeys, kSize)];
-  };
-
-  union {
-    Stage ring[kStages];
-    float sums[kWarpRows][kSize];  // Once the ring is done with.
+template <int kSize>
+struct Shared {
+  union alignas(kAtomBytes) {
+    uint8_t ring[kRingBytes];
+    float sums[kWarpRows][kSize + 8];  // Once the ring is done with. Padded against bank conflicts.
   } warps[kWarps];
   uint8_t queries[TileBytes(kWarpRows, kSize)];
   float2 statistics[kWarps][kWarpRows];
-
-  // Swizzled, so that the rows of a fragment fall in different banks.
-  BALLAST_DEVICE float* Sum(int warp, int row, int column) {
-    return &warps[warp].sums[row][column ^ (row % 8 * 8)];
-  }
+  uint64_t barriers[kWarps][kSlots<kSize>];
 };
 
-// Commits a group even when there is nothing to copy, which keeps the count of groups regular.
-template <int kSize>
-BALLAST_DEVICE void Refill(const Attention& op, const uint8_t* source, int size, int count,
-                           uint8_t* slot) {
-  if (count > 0)
-    CopyRows<kSize, kKeys, kWarpSize>(op, source, size, count, ptx::SharedAddress(slot));
-  ptx::CommitCopies();
-}
-
-// The kernel before may still be appending to these keys, but a prefetch to L2 cannot go stale.
-BALLAST_DEVICE void Prefetch([[maybe_unused]] const Attention& op,
-                             [[maybe_unused]] const KeyRun& run) {
+// A warp's keys and values, on their way through its ring. Item 2i is the keys of the warp's turn
+// i, and item 2i + 1 their values. Whole tiles go by bulk copy, where the architecture has it.
+template <class T, int kSize>
+class Stream {
+ public:
+  // May run before AwaitPredecessor().
+  BALLAST_DEVICE Stream(const Work& work, const RowTile& tile, const Split& split,
+                        Shared<kSize>& shared, int warp)
+      : work_(work),
+        tile_(tile),
+        split_(split),
+        first_key_(split.first_key() + warp * kKeys),
+        ring_(ptx::SharedAddress(shared.warps[warp].ring)),
+        barriers_(ptx::SharedAddress(shared.barriers[warp])) {
+    LookUp(0);
 #ifdef BALLAST_HAS_BULK_COPY
-  if (op.layout == Layout::kPaged && run.count > 0 && threadIdx.x % kWarpSize == 0) {
-    ptx::PrefetchBulk(run.k, TileBytes(kKeys, op.head_size));
-    ptx::PrefetchBulk(run.v, TileBytes(kKeys, op.value_size));
-  }
+    // The kernel before may still be appending to these keys, but a prefetch cannot go stale.
+    if (work_.op.layout == Layout::kPaged && Lane() < kSlots<kSize> / 2 && run_.count > 0) {
+      ptx::PrefetchBulk(run_.k, TileBytes(kKeys, work_.op.head_size));
+      ptx::PrefetchBulk(run_.v, TileBytes(kKeys, work_.op.value_size));
+    }
+    if (Lane() < kSlots<kSize>) ptx::InitBarrier(Barrier(Lane()), 1);
+    ptx::FenceAsyncProxy();
+    __syncwarp();
 #endif
-}
+  }
+
+  BALLAST_DEVICE int Key(unsigned turn) const { return first_key_ + turn * split_.stride(); }
+  BALLAST_DEVICE int Count(unsigned turn) const { return split_.end_key() - Key(turn); }
+
+  BALLAST_DEVICE void Start() {
+#pragma unroll
+    for (unsigned item = 0; item < kSlots<kSize>; ++item) Request(item);
+  }
+
+  // Waits for an item, and returns its address.
+  BALLAST_DEVICE uint32_t Acquire(unsigned item) const {
+#ifdef BALLAST_HAS_BULK_COPY
+    if (InBulk(item)) ptx::AwaitPhase(Barrier(item), item / kSlots<kSize> % 2);
+#endif
+    ptx::AwaitCopies<kSlots<kSize> - 1>();
+    __syncwarp();
+    return Slot(item);
+  }
+
+  BALLAST_DEVICE void Release(unsigned item) {
+    __syncwarp();
+    Request(item + kSlots<kSize>);
+  }
+
+ private:
+  BALLAST_DEVICE uint32_t Slot(unsigned item) const {
+    return ring_ + item % kSlots<kSize> * TileBytes(kKeys, kSize);
+  }
+
+  BALLAST_DEVICE uint32_t Barrier(unsigned item) const {
+    return barriers_ + item % kSlots<kSize> * sizeof(uint64_t);
+  }
+
+  BALLAST_DEVICE bool InBulk(unsigned item) const {
+    return work_.reads_tiles && Count(item / 2) >= kKeys;
+  }
+
+  // Each lane finds one turn's page, so that few turns wait for the page table.
+  BALLAST_DEVICE void LookUp(unsigned turn) {
+    run_ = tile_.KeysFrom<T>(Key(turn + Lane()), split_.end_key());
+  }
+
+  // Commits a group even if it is empty, which keeps the count of groups regular.
+  BALLAST_DEVICE void Request(unsigned item) {
+    if (Count(item / 2) > 0) Copy(item);
+    ptx::CommitCopies();
+  }
+
+  BALLAST_DEVICE void Copy(unsigned item) {
+    const unsigned turn = item / 2;
+    const bool keys = item % 2 == 0;
+    if (keys && turn > 0 && turn % kWarpSize == 0) LookUp(turn);
+    const uint8_t* source = keys ? run_.k : run_.v;
+#ifdef BALLAST_HAS_BULK_COPY
+    if (InBulk(item)) {
+      if (Lane() == turn % kWarpSize) {
+        ptx::ArriveExpecting(Barrier(item), TileBytes(kKeys, kSize));
+        ptx::CopyBulk(Slot(item), source, TileBytes(kKeys, kSize), Barrier(item));
+      }
+      return;
+    }
+#endif
+    source = reinterpret_cast<const uint8_t*>(
+        __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(source), turn % kWarpSize));
+    CopyRows<kSize, kKeys, kWarpSize>(
+        work_, source, keys ? work_.op.head_size : work_.op.value_size, Count(turn), Slot(item));
+  }
+
+  const Work& work_;
+  const RowTile& tile_;
+  const Split& split_;
+  int first_key_;
+  uint32_t ring_;
+  uint32_t barriers_;
+  KeyRun run_;  // Of the turn that this lane looked up.
+};
 
 template <class T, int kSize>
 BALLAST_DEVICE void ShareWithBlock(const OnlineSoftmax<T, kSize, kKeys>& softmax,
@@ -70,69 +150,45 @@ BALLAST_DEVICE void ShareWithBlock(const OnlineSoftmax<T, kSize, kKeys>& softmax
     if (LaneColumn() == 0) shared.statistics[warp][row] = {softmax.Largest(half), total};
 #pragma unroll
     for (int i = 2 * half; i < kSize / 2; i += 4) {
-      float* pair = shared.Sum(warp, row, ColumnOf(i) + LaneColumn());
+      float* pair = &shared.warps[warp].sums[row][ColumnOf(i) + LaneColumn()];
       *reinterpret_cast<float2*>(pair) = {sums[i], sums[i + 1]};
     }
   }
 }
 
 template <class T, int kSize>
-__global__ void __launch_bounds__(kThreads, kSize <= 128 ? 3 : 2)
-    Decode(const __grid_constant__ Work work) {
+__global__ void __launch_bounds__(kThreads, 2) Decode(const __grid_constant__ Work work) {
   using Softmax = OnlineSoftmax<T, kSize, kKeys>;
-  constexpr int kStages = Shared<kSize>::kStages;
   extern __shared__ __align__(kAtomBytes) uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared<kSize>*>(memory);
-  const Attention& op = work.op;
   const RowTile tile(work, kSplitTileRows);
   const Split split(work, tile);
   if (!split.needed()) return AwaitPredecessor();
 
-  const int warp = threadIdx.x / kWarpSize;
-  const int first_key = split.first_key() + warp * kKeys;
-  KeyRun first_runs[kStages];
-#pragma unroll
-  for (int i = 0; i < kStages; ++i) {
-    first_runs[i] = tile.KeysFrom<T>(first_key + i * split.stride(), split.end_key());
-    Prefetch(op, first_runs[i]);
-  }
+  // The shuffle tells the compiler that a warp agrees.
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
+  Stream<T, kSize> stream(work, tile, split, shared, warp);
+  const QueryLoader<T, kSize, kWarpRows, kThreads> queries(work.op, tile, 0);
   Softmax softmax(work, tile, 0);
   AwaitPredecessor();
-
-  auto& ring = shared.warps[warp].ring;
-#pragma unroll
-  for (int i = 0; i < kStages; ++i) {
-    Refill<kSize>(op, first_runs[i].k, op.head_size, first_runs[i].count, ring[i].keys);
-    Refill<kSize>(op, first_runs[i].v, op.value_size, first_runs[i].count, ring[i].values);
-  }
-  LoadQueries<T, kSize, kWarpRows, kThreads>(op, tile, 0, shared.queries);
+  stream.Start();
+  queries.Load(shared.queries);
   __syncthreads();
 
   typename Softmax::Sums sums = {};
-  unsigned turn = 0;
-  for (int key = first_key; key < split.end_key(); key += split.stride(), ++turn) {
-    auto& stage = ring[turn % kStages];
-    const KeyRun next = tile.KeysFrom<T>(key + kStages * split.stride(), split.end_key());
-
+  for (unsigned turn = 0; stream.Count(turn) > 0; ++turn) {
     typename Softmax::Scores scores;
-    ptx::AwaitCopies<2 * kStages - 1>();
-    __syncwarp();
-    MultiplyKeys<T, kSize, kKeys>(ptx::SharedAddress(shared.queries),
-                                  ptx::SharedAddress(stage.keys), scores);
-    __syncwarp();
-    Refill<kSize>(op, next.k, op.head_size, next.count, stage.keys);
+    MultiplyKeys<T, kSize, kKeys>(ptx::SharedAddress(shared.queries), stream.Acquire(2 * turn),
+                                  scores);
+    stream.Release(2 * turn);
 
     typename Softmax::Weights weights;
-    softmax.Adjust(scores, key);
-    softmax.Weigh(scores, key);
+    softmax.Adjust(scores, stream.Key(turn));
+    softmax.Weigh(scores, stream.Key(turn));
     softmax.Rescale(sums);
     Softmax::Round(scores, weights);
-
-    ptx::AwaitCopies<2 * kStages - 1>();
-    __syncwarp();
-    MultiplyValues<T, kSize, kKeys>(weights, ptx::SharedAddress(stage.values), sums);
-    __syncwarp();
-    Refill<kSize>(op, next.v, op.value_size, next.count, stage.values);
+    MultiplyValues<T, kSize, kKeys>(weights, stream.Acquire(2 * turn + 1), sums);
+    stream.Release(2 * turn + 1);
   }
 
   ShareWithBlock(softmax, sums, tile.rows(), shared);
@@ -142,7 +198,7 @@ __global__ void __launch_bounds__(kThreads, kSize <= 128 ? 3 : 2)
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) {
       const float2 statistics = shared.statistics[i][row];
-      parts[i] = {*reinterpret_cast<float4*>(shared.Sum(i, row, column)), statistics.x,
+      parts[i] = {*reinterpret_cast<float4*>(&shared.warps[i].sums[row][column]), statistics.x,
                   statistics.y};
     }
     return Merge(parts, work.exponent_scale);
@@ -153,10 +209,11 @@ __global__ void __launch_bounds__(kThreads, kSize <= 128 ? 3 : 2)
 
 Kernel DecodeKernel(const Attention& op) {
   return ForTileShape(op, []<class T, int kSize>(TileShape<T, kSize>) {
+    static_assert(sizeof(Shared<kSize>) <= kSharedBytes);
     return Kernel{.function = Decode<T, kSize>,
                   .tile_rows = kSplitTileRows,
                   .threads = kThreads,
-                  .shared_bytes = sizeof(Shared<kSize>),
+                  .shared_bytes = kSharedBytes,
                   .splits_keys = true};
   });
 }

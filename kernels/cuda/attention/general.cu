@@ -68,7 +68,7 @@ BALLAST_DEVICE void LoadPanel(const Attention& op, const uint8_t* rows, int size
 // Adds the panel's part of the products of a warp's rows and a lane's keys.
 BALLAST_DEVICE void MultiplyKeys(const Shared& shared, const float* queries, int pitch, int columns,
                                  float (&products)[kRows][2]) {
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = Lane();
 #pragma unroll 2
   for (int column = 0; column < columns; column += 4) {
     const float4 first = LoadQuad(&shared.panel[lane][column]);
@@ -85,7 +85,7 @@ BALLAST_DEVICE void MultiplyKeys(const Shared& shared, const float* queries, int
 // One step of a row's online softmax. Returns the factor that devalues its earlier sums.
 BALLAST_DEVICE float Weigh(const Work& work, const RowTile& tile, int row, int first_key,
                            const float (&products)[2], Shared& shared) {
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = Lane();
   const KeyRange visible = tile.VisibleTo(row);
   float scores[2];
 #pragma unroll
@@ -120,7 +120,7 @@ BALLAST_DEVICE float Weigh(const Work& work, const RowTile& tile, int row, int f
 // Brings a warp's sums up to date in the panel's columns.
 BALLAST_DEVICE void MultiplyValues(const Shared& shared, int first_row,
                                    const float (&decays)[kRows], float* sums, int pitch) {
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = Lane();
   float added[kRows][2] = {};
 #pragma unroll 2
   for (int key = 0; key < kPageTokens; key += 4) {
@@ -161,7 +161,7 @@ __global__ void __launch_bounds__(kThreads, 3) General(const __grid_constant__ W
   float* sums = queries + kSplitTileRows * query_pitch;
 
   const int first_row = threadIdx.x / kWarpSize * kRows;
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = Lane();
   for (int row = first_row; row < first_row + kRows; ++row) {
     const int64_t offset = tile.QueryRow(row) * op.head_size;
     for (int i = lane; i < query_pitch; i += kWarpSize) {

@@ -44,20 +44,20 @@ __global__ void __launch_bounds__(kThreads, kSize <= 128 ? 3 : 2)
   const uint32_t values = ptx::SharedAddress(shared.values);
   const KeyRange range = tile.VisibleToAny();
   KeyRun run = tile.KeysFrom<T>(range.begin, range.end);
-  if (run.count > 0) CopyRows<kSize, kKeys, kThreads>(op, run.k, op.head_size, run.count, keys);
-  LoadQueries<T, kSize, kRows, kThreads>(op, tile, 0, shared.queries);
+  if (run.count > 0) CopyRows<kSize, kKeys, kThreads>(work, run.k, op.head_size, run.count, keys);
+  QueryLoader<T, kSize, kRows, kThreads>(op, tile, 0).Load(shared.queries);
 
   Softmax softmax(work, tile, first_row);
   typename Softmax::Sums sums = {};
   for (int key = range.begin; key < range.end; key += kKeys) {
     SwapBuffers();
-    CopyRows<kSize, kKeys, kThreads>(op, run.v, op.value_size, run.count, values);
+    CopyRows<kSize, kKeys, kThreads>(work, run.v, op.value_size, run.count, values);
     run = tile.KeysFrom<T>(key + kKeys, range.end);
     typename Softmax::Scores scores;
     MultiplyKeys<T, kSize, kKeys>(queries, keys, scores);
 
     SwapBuffers();
-    if (run.count > 0) CopyRows<kSize, kKeys, kThreads>(op, run.k, op.head_size, run.count, keys);
+    if (run.count > 0) CopyRows<kSize, kKeys, kThreads>(work, run.k, op.head_size, run.count, keys);
     typename Softmax::Weights weights;
     softmax.Adjust(scores, key);
     softmax.Weigh(scores, key);

@@ -72,7 +72,7 @@ class Ring {
   }
 
   // Called by the whole producer.
-  BALLAST_DEVICE void Fill(const Attention& op, unsigned step, const KeyRun (&runs)[kPages],
+  BALLAST_DEVICE void Fill(const Work& work, unsigned step, const KeyRun (&runs)[kPages],
                            const uint8_t* KeyRun::*part, int size) const {
     constexpr int kPageBytes = TileBytes(kPageTokens, kSize);
     const uint32_t filled = Barrier(filled_, step);
@@ -80,7 +80,7 @@ class Ring {
     if (step >= bulk_steps_) {
 #pragma unroll
       for (int i = 0; i < kPages; ++i) {
-        CopyRows<kSize, kPageTokens, kGroupThreads>(op, runs[i].*part, size, runs[i].count,
+        CopyRows<kSize, kPageTokens, kGroupThreads>(work, runs[i].*part, size, runs[i].count,
                                                     Tile(step) + i * kPageBytes);
       }
       ptx::ArriveAfterCopies(filled);
@@ -104,7 +104,7 @@ class Ring {
   }
 
   BALLAST_DEVICE void Release(unsigned step) const {
-    if (threadIdx.x % kWarpSize == 0) ptx::Arrive(Barrier(drained_, step));
+    if (Lane() == 0) ptx::Arrive(Barrier(drained_, step));
   }
 
  private:
@@ -167,7 +167,7 @@ BALLAST_DEVICE void AwaitProduct(float (&results)[kCount]) {
 }
 
 template <class T, int kSize>
-BALLAST_DEVICE void Produce(const Attention& op, const RowTile& tile, const Ring<kSize>& keys,
+BALLAST_DEVICE void Produce(const Work& work, const RowTile& tile, const Ring<kSize>& keys,
                             const Ring<kSize>& values) {
   const KeyRange range = tile.VisibleToAny();
   unsigned step = 0;
@@ -177,8 +177,8 @@ BALLAST_DEVICE void Produce(const Attention& op, const RowTile& tile, const Ring
     for (int i = 0; i < Ring<kSize>::kPages; ++i) {
       runs[i] = tile.KeysFrom<T>(key + i * kPageTokens, range.end);
     }
-    keys.Fill(op, step, runs, &KeyRun::k, op.head_size);
-    values.Fill(op, step, runs, &KeyRun::v, op.value_size);
+    keys.Fill(work, step, runs, &KeyRun::k, work.op.head_size);
+    values.Fill(work, step, runs, &KeyRun::v, work.op.value_size);
   }
   ptx::CommitCopies();
   ptx::AwaitCopies<0>();
@@ -194,7 +194,7 @@ BALLAST_DEVICE void Consume(const Work& work, const RowTile& tile, int consumer,
   if (consumer == 1) pass_turn();
 
   const int first_row = consumer * kGroupRows;
-  LoadQueries<T, kSize, kGroupRows, kGroupThreads>(work.op, tile, first_row, query_tile);
+  QueryLoader<T, kSize, kGroupRows, kGroupThreads>(work.op, tile, first_row).Load(query_tile);
   ptx::FenceAsyncProxy();
   ptx::SyncNamed(kQueryBarrier + consumer, kGroupThreads);
   const uint32_t queries = ptx::SharedAddress(query_tile);
@@ -248,7 +248,7 @@ __global__ void __launch_bounds__(kThreads, 1) HopperPrefill(const __grid_consta
   if (tile.rows() == 0) return AwaitPredecessor();
 
   const KeyRange range = tile.VisibleToAny();
-  const int bulk_steps = ReadsTiles(work.op) ? max(0, range.end - range.begin) / kKeys<kSize> : 0;
+  const int bulk_steps = work.reads_tiles ? max(0, range.end - range.begin) / kKeys<kSize> : 0;
   const Ring<kSize> keys(shared.keys, shared.key_barriers, bulk_steps);
   const Ring<kSize> values(shared.values, shared.value_barriers, bulk_steps);
   if (threadIdx.x == 0) {
@@ -263,7 +263,7 @@ __global__ void __launch_bounds__(kThreads, 1) HopperPrefill(const __grid_consta
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kGroupThreads, 0);
   if (warpgroup == 0) {
     ptx::ShrinkRegisters<kProducerRegisters>();
-    Produce<T>(work.op, tile, keys, values);
+    Produce<T>(work, tile, keys, values);
   } else {
     ptx::GrowRegisters<kConsumerRegisters>();
     Consume<T>(work, tile, warpgroup - 1, shared.queries[warpgroup - 1], keys, values);

@@ -20,7 +20,7 @@ inline constexpr int kStep = 16;  // Of a product along its inner dimension.
 
 BALLAST_DEVICE constexpr int HalfOf(int index) { return index / 2 % 2; }
 BALLAST_DEVICE constexpr int ColumnOf(int index) { return index / 4 * 8 + index % 2; }
-BALLAST_DEVICE int LaneRow() { return threadIdx.x % kWarpSize / 4; }
+BALLAST_DEVICE int LaneRow() { return Lane() / 4; }
 BALLAST_DEVICE int LaneColumn() { return threadIdx.x % 4 * 2; }
 
 // For kKeys keys at a time. Each lane follows two rows, together with the rest of its quad.
@@ -119,15 +119,6 @@ class OnlineSoftmax {
   // Weights are at most 1, which would waste half of F16's exponents; they are scaled by 2^this.
   static constexpr float kHeadroom = std::is_same_v<T, Half> ? 14 : 0;
 
-  template <class Target>
-  static BALLAST_DEVICE void StorePair(Target* target, float first, float second) {
-    if constexpr (std::is_same_v<Target, float>) {
-      *reinterpret_cast<float2*>(target) = {first, second};
-    } else {
-      *reinterpret_cast<uint32_t*>(target) = ptx::RoundPair<Target>(first, second);
-    }
-  }
-
   BALLAST_DEVICE void HideInvisible(Scores& scores, int first_key) const {
     const bool whole = first_key >= visible_[1].begin && first_key + kKeys <= visible_[0].end;
     if (__all_sync(kAllLanes, whole)) return;
@@ -161,7 +152,7 @@ BALLAST_DEVICE auto& Fragment(float (&values)[kCount], int index) {
 // scores = 16 queries times kKeys keys. Tiles start on 1 KiB boundaries.
 template <class T, int kSize, int kKeys>
 BALLAST_DEVICE void MultiplyKeys(uint32_t queries, uint32_t keys, float (&scores)[kKeys / 2]) {
-  const unsigned lane = threadIdx.x % kWarpSize;
+  const unsigned lane = Lane();
   queries += TileOffset(kSize, lane % 16, lane / 16);
   keys += TileOffset(kSize, lane % 8 + lane / 16 * 8, lane / 8 % 2);
 #pragma unroll
@@ -184,7 +175,7 @@ BALLAST_DEVICE void MultiplyKeys(uint32_t queries, uint32_t keys, float (&scores
 template <class T, int kSize, int kKeys>
 BALLAST_DEVICE void MultiplyValues(const uint32_t (&weights)[kKeys / kStep][4], uint32_t values,
                                    float (&sums)[kSize / 2]) {
-  const unsigned lane = threadIdx.x % kWarpSize;
+  const unsigned lane = Lane();
   values += TileOffset(kSize, lane % 16, lane / 16);
 #pragma unroll
   for (int step = 0; step < kKeys / kStep; ++step) {

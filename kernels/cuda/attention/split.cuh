@@ -16,6 +16,14 @@ struct Partial {
   float total = 0;            // Of weights.
 };
 
+// A warp's Partials of one row, in scratch.
+struct alignas(32) SplitRecord {
+  static constexpr int kColumns = 4 * kWarpSize;
+
+  float4 sums[kWarpSize];
+  float2 statistics;  // The largest and the total.
+};
+
 template <int kCount>
 BALLAST_DEVICE Partial Merge(const Partial (&parts)[kCount], float exponent_scale) {
   Partial merged;
@@ -61,66 +69,72 @@ class Split {
   // Called by the whole block. `result(row, column)` is its Partial at a multiple of 4 columns.
   template <class Result>
   BALLAST_DEVICE void Finish(Result result) const {
-    const Splitting& splitting = work_.splitting;
-    ForEachQuad([&](int row, int quad) {
-      const Partial partial = result(row, 4 * quad);
-      if (splits_ == 1) return Store(row, quad, partial);
-      const int64_t slot = ScratchRow(blockIdx.y, row);
-      splitting.sums[slot * Quads() + quad] = partial.sum;
-      if (quad == 0) splitting.statistics[slot] = {partial.largest, partial.total};
+    ForEachQuad([&](int row, int column, SplitRecord* records) {
+      const Partial partial = result(row, column);
+      if (splits_ == 1) return Store(row, column, partial);
+      records[blockIdx.y].sums[Lane()] = partial.sum;
+      if (Lane() == 0) records[blockIdx.y].statistics = {partial.largest, partial.total};
     });
     if (splits_ == 1) return;
     __syncthreads();
-    const bool last = threadIdx.x == 0 && ptx::ArriveLast(&splitting.counters[blockIdx.x], splits_);
-    if (__syncthreads_or(last) == 0) return;
-    ForEachQuad([&](int row, int quad) { Store(row, quad, MergeSplits(row, quad)); });
+    uint32_t* counter = &work_.splitting.counters[blockIdx.x];
+    if (__syncthreads_or(threadIdx.x == 0 && ptx::ArriveLast(counter, splits_)) == 0) return;
+    ForEachQuad([&](int row, int column, const SplitRecord* records) {
+      Store(row, column, MergeSplits(records));
+    });
   }
 
  private:
-  BALLAST_DEVICE unsigned Quads() const { return CeilDiv(work_.op.value_size, 4); }
-
+  // A warp takes a row, and a lane four columns, for which `body` gets the record of every split.
   template <class Body>
   BALLAST_DEVICE void ForEachQuad(Body body) const {
+    const int size = work_.op.value_size;
 #pragma unroll 1
-    for (unsigned i = threadIdx.x; i < tile_.rows() * Quads(); i += blockDim.x) {
-      body(i / Quads(), i % Quads());
+    for (int row = threadIdx.x / kWarpSize; row < tile_.rows(); row += blockDim.x / kWarpSize) {
+      unsigned record = blockIdx.x * work_.splitting.block_records +
+                        row * CeilDiv<unsigned>(size, SplitRecord::kColumns);
+#pragma unroll 1
+      for (int column = 4 * Lane(); column < size; column += SplitRecord::kColumns, ++record) {
+        body(row, column, work_.splitting.records + record * gridDim.y);
+      }
     }
   }
 
-  BALLAST_DEVICE int64_t ScratchRow(int split, int row) const {
-    return (blockIdx.x * gridDim.y + split) * work_.splitting.rows + row;
-  }
-
-  BALLAST_DEVICE Partial MergeSplits(int row, int quad) const {
+  BALLAST_DEVICE Partial MergeSplits(const SplitRecord* records) const {
     constexpr int kBatch = 16;  // Loads in flight together: their latency is most of the cost.
     Partial merged;
 #pragma unroll 1
-    for (int first = 0; first < splits_; first += kBatch) {
+    for (int left = splits_; left > 0; left -= kBatch, records += kBatch) {
       Partial parts[1 + kBatch] = {merged};
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int64_t slot = ScratchRow(min(first + i, splits_ - 1), row);
-        const float2 statistics = __ldcg(&work_.splitting.statistics[slot]);
-        parts[1 + i] = {__ldcg(&work_.splitting.sums[slot * Quads() + quad]),
-                        first + i < splits_ ? statistics.x : -INFINITY, statistics.y};
+        if (i >= left) continue;
+        const float2 statistics = __ldcg(&records[i].statistics);
+        parts[1 + i] = {__ldcg(&records[i].sums[Lane()]), statistics.x, statistics.y};
       }
       merged = Merge(parts, work_.exponent_scale);
     }
     return merged;
   }
 
-  BALLAST_DEVICE void Store(int row, int quad, const Partial& whole) const {
+  BALLAST_DEVICE void Store(int row, int column, const Partial& whole) const {
     const Attention& op = work_.op;
     const float factor = Normalizer(whole.total);
-    const float sums[] = {whole.sum.x, whole.sum.y, whole.sum.z, whole.sum.w};
-    const int64_t offset = tile_.QueryRow(row) * op.value_size;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int column = 4 * quad + i;
-      if (column < op.value_size) {
-        StoreFloat(op.out.data, op.out.dtype, offset + column, sums[i] * factor);
+    const float4& sum = whole.sum;
+    const float values[] = {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
+    WithFloatType(op.out.dtype, [&]<class Target>(Target) {
+      Target* out =
+          static_cast<Target*>(op.out.data) + tile_.QueryRow(row) * op.value_size + column;
+      if (op.value_size % 4 == 0) {
+        StorePair(out, values[0], values[1]);
+        StorePair(out + 2, values[2], values[3]);
+        return;
       }
-    }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (column + i < op.value_size) out[i] = Target(values[i]);
+      }
+    });
   }
 
   const Work& work_;

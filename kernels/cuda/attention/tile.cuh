@@ -37,10 +37,6 @@ BALLAST_HOST_DEVICE bool PagesAreTiles(DType dtype, int head_size, int value_siz
   return head_size == value_size && TileSize(dtype, head_size, value_size) == head_size;
 }
 
-BALLAST_DEVICE bool ReadsTiles(const Attention& op) {
-  return op.layout == Layout::kPaged && PagesAreTiles(op.cache.dtype, op.head_size, op.value_size);
-}
-
 BALLAST_HOST_DEVICE constexpr int TileBytes(int rows, int size) { return rows * size * 2; }
 
 // In bytes.
@@ -65,44 +61,56 @@ BALLAST_DEVICE uint4 LoadChunk(const Source* source) {
   return {pair(0), pair(2), pair(4), pair(6)};
 }
 
-// kThreads threads fill `target` with kRows of the tile's queries.
+// kThreads threads bring kRows of a tile's queries to shared memory.
 template <class T, int kSize, int kRows, int kThreads>
-BALLAST_DEVICE void LoadQueries(const Attention& op, const RowTile& tile, int first_row,
-                                uint8_t* target) {
-  constexpr int kRowChunks = kSize / kChunkValues;
-  constexpr int kPassRows = kThreads / kRowChunks;
-  constexpr int kPasses = kRows / kPassRows;
-  const int row = threadIdx.x % kThreads / kRowChunks;
-  const int chunk = threadIdx.x % kRowChunks;
-
-  uint4 chunks[kPasses] = {};
-  if (chunk * kChunkValues < op.head_size) {
-    int64_t offsets[kPasses];
+class QueryLoader {
+ public:
+  // Only finds them, which may be done before AwaitPredecessor().
+  BALLAST_DEVICE QueryLoader(const Attention& op, const RowTile& tile, int first_row) : op_(op) {
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
-      offsets[i] =
-          tile.QueryRow(first_row + i * kPassRows + row) * op.head_size + chunk * kChunkValues;
+      offsets_[i] = tile.QueryRow(first_row + Row(i)) * op.head_size + Chunk() * kChunkValues;
+      asm volatile("" : "+l"(offsets_[i]));  // Or the compiler would put it off until Load().
     }
-    WithFloatType(op.q.dtype, [&]<class Source>(Source) {
-#pragma unroll
-      for (int i = 0; i < kPasses; ++i) {
-        chunks[i] = LoadChunk<T>(static_cast<const Source*>(op.q.data) + offsets[i]);
-      }
-    });
   }
+
+  BALLAST_DEVICE void Load(uint8_t* target) const {
+    uint4 chunks[kPasses] = {};
+    if (Chunk() * kChunkValues < op_.head_size) {
+      WithFloatType(op_.q.dtype, [&]<class Source>(Source) {
 #pragma unroll
-  for (int i = 0; i < kPasses; ++i) {
-    *reinterpret_cast<uint4*>(target + TileOffset(kSize, i * kPassRows + row, chunk)) = chunks[i];
+        for (int i = 0; i < kPasses; ++i) {
+          chunks[i] = LoadChunk<T>(static_cast<const Source*>(op_.q.data) + offsets_[i]);
+        }
+      });
+    }
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      *reinterpret_cast<uint4*>(target + TileOffset(kSize, Row(i), Chunk())) = chunks[i];
+    }
   }
-}
+
+ private:
+  static constexpr int kRowChunks = kSize / kChunkValues;
+  static constexpr int kPassRows = kThreads / kRowChunks;
+  static constexpr int kPasses = kRows / kPassRows;
+
+  static BALLAST_DEVICE int Chunk() { return threadIdx.x % kRowChunks; }
+  static BALLAST_DEVICE int Row(int pass) {
+    return pass * kPassRows + threadIdx.x % kThreads / kRowChunks;
+  }
+
+  const Attention& op_;
+  int64_t offsets_[kPasses];
+};
 
 // kThreads threads start to copy kRows keys or values of `size` into a tile. Rows from `count` on
 // become zeros: they may hold NaN, which a weight of zero would not hide.
 template <int kSize, int kRows, int kThreads>
-BALLAST_DEVICE void CopyRows(const Attention& op, const uint8_t* source, int size, int count,
+BALLAST_DEVICE void CopyRows(const Work& work, const uint8_t* source, int size, int count,
                              uint32_t target) {
   const unsigned thread = threadIdx.x % kThreads;
-  if (ReadsTiles(op)) {
+  if (work.reads_tiles) {
 #pragma unroll
     for (int pass = 0; pass < TileBytes(kRows, kSize); pass += kThreads * kChunkBytes) {
       const unsigned offset = pass + thread * kChunkBytes;
@@ -115,7 +123,7 @@ BALLAST_DEVICE void CopyRows(const Attention& op, const uint8_t* source, int siz
   constexpr int kRowChunks = kSize / kChunkValues;
   constexpr int kPassRows = kThreads / kRowChunks;
   const int chunk = thread % kRowChunks;
-  const int64_t stride = KeyStride(op, size) * 2;
+  const int64_t stride = KeyStride(work.op, size) * 2;
   if (chunk * kChunkValues >= size) count = 0;
   source += thread / kRowChunks * stride + chunk * kChunkBytes;
 #pragma unroll 4

@@ -18,13 +18,16 @@ using Layout = Attention::Layout;
 
 inline constexpr float kLog2E = 1.4426950408889634F;
 
+BALLAST_DEVICE unsigned Lane() { return threadIdx.x % kWarpSize; }
+
+struct SplitRecord;
+
 // How the pages of a tile's keys are dealt out, in turn, to several blocks. See split.cuh.
 struct Splitting {
   int to_fill_device = 1;
-  int most = 1;  // The grid's second dimension.
-  int rows = 0;  // No tile has more.
-  float4* sums = nullptr;
-  float2* statistics = nullptr;
+  int most = 1;           // The grid's second dimension.
+  int block_records = 0;  // That a block writes at most.
+  SplitRecord* records = nullptr;
   uint32_t* counters = nullptr;
 };
 
@@ -36,6 +39,7 @@ struct Work {
   int group = 0;
   int64_t tiles = 0;           // For each KV head.
   int tiles_per_sequence = 0;  // If zero, sequences have only as many as they need, or one more.
+  bool reads_tiles = false;    // From pages that hold them ready made. See tile.cuh.
   bool adjusts_scores = false;
   float exponent_scale = 0;  // A key's weight is 2^(exponent_scale * score).
   Splitting splitting;
@@ -60,6 +64,16 @@ BALLAST_DEVICE int64_t KeyStride(const Attention& op, int size) {
   return op.layout == Layout::kPacked ? int64_t{op.kv_heads} * size : size;
 }
 
+// Two neighbouring values of the output, at an even index.
+template <class Target>
+BALLAST_DEVICE void StorePair(Target* target, float first, float second) {
+  if constexpr (std::is_same_v<Target, float>) {
+    *reinterpret_cast<float2*>(target) = {first, second};
+  } else {
+    *reinterpret_cast<uint32_t*>(target) = ptx::RoundPair<Target>(first, second);
+  }
+}
+
 // One block's rows. A row past the last stands for the last, so that it is safe to read.
 class RowTile {
  public:
@@ -72,8 +86,9 @@ class RowTile {
     const bool even = work.tiles_per_sequence > 0;
     const int sequence = even ? slot / work.tiles_per_sequence : FindSequence(slot, tile_rows);
     group_ = HeadGroup(work.op, sequence, static_cast<int>(blockIdx.x % work.op.kv_heads));
-    const int64_t first_slot = even ? sequence * work.tiles_per_sequence
-                                    : FirstSlot(sequence, group_.query_start(), tile_rows);
+    const int64_t first_slot =
+        even ? sequence * work.tiles_per_sequence
+             : FirstTileSlot(sequence, group_.query_start(), work.group, tile_rows);
     const int64_t first_row = (slot - first_slot) * tile_rows;
     if (group_.queries() >= work.least_queries && group_.queries() <= work.most_queries &&
         first_row < group_.rows()) {
@@ -111,19 +126,15 @@ class RowTile {
  private:
   BALLAST_DEVICE unsigned InGroup(int row) const { return first_row_ + min(row, rows_ - 1); }
 
-  // A spare slot for each sequence leaves room for its last, partial tile, with no prefix sum.
-  BALLAST_DEVICE int64_t FirstSlot(int sequence, int query_start, int tile_rows) const {
-    return int64_t{query_start} * work_.group / tile_rows + sequence;
-  }
-
   // The last sequence that starts at or before `slot`: a search with a probe for each lane.
   BALLAST_DEVICE int FindSequence(int slot, int tile_rows) const {
     int first = 0;
     for (int count = static_cast<int>(work_.op.sequences); count > 1;) {
       const int step = CeilDiv(count, kWarpSize);
-      const int probe = first + static_cast<int>(threadIdx.x % kWarpSize) * step;
-      const bool started = probe - first < count &&
-                           FirstSlot(probe, work_.op.query_starts[probe], tile_rows) <= slot;
+      const int probe = first + static_cast<int>(Lane()) * step;
+      const bool started =
+          probe - first < count &&
+          FirstTileSlot(probe, work_.op.query_starts[probe], work_.group, tile_rows) <= slot;
       const int skipped = (__popc(__ballot_sync(kAllLanes, started)) - 1) * step;
       first += skipped;
       count = min(step, count - skipped);
