@@ -53,7 +53,7 @@ bool ReadPieces(CodedInputStream& input, std::vector<Bytes>& pieces) {
     if (!input.GetDirectBufferPointer(&start, &size)) return false;
     size = std::min(size, left);
     pieces.emplace_back(static_cast<const std::byte*>(start), size);
-    input.Skip(size);
+    if (!input.Skip(size)) return false;
     left -= size;
   }
   return true;
@@ -74,7 +74,7 @@ bool WriteFrames(const google::protobuf::MessageLite* header, std::span<const By
   std::string prefix;
   if (header != nullptr) {
     AppendField(prefix, kHeaderTag, header->ByteSizeLong());
-    header->AppendToString(&prefix);
+    if (!header->AppendToString(&prefix)) return false;
   }
   int64_t left = SizeOf(tensors);
   Bytes tensor;

@@ -137,6 +137,7 @@ void SetLimits(const Options& options, grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   set_time(GRPC_ARG_KEEPALIVE_TIME_MS, limits.keepalive_interval);
   set_time(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, limits.keepalive_interval);
+  set_time("grpc.http2.ping_timeout_ms", limits.keepalive_interval);  // What a current gRPC obeys.
   set_time(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, limits.min_ping_interval);
   set_time(GRPC_ARG_MAX_CONNECTION_IDLE_MS, limits.connection_idle_timeout);
   builder.SetMaxReceiveMessageSize(

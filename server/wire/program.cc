@@ -3,6 +3,7 @@
 #include <openssl/sha.h>
 
 #include <array>
+#include <tuple>
 
 #include "absl/strings/escaping.h"
 #include "google/protobuf/io/coded_stream.h"
@@ -11,6 +12,8 @@
 
 namespace ballast::wire {
 namespace {
+
+constexpr size_t kMaxRememberedBytes = 2048;
 
 template <class T>
 std::optional<T> Optional(bool present, T value) {
@@ -209,28 +212,25 @@ absl::StatusOr<NamedValueType> ToInput(const v1::NamedTensorType& input) {
   return NamedValueType{input.name(), {dtype, ToVector(input.type().shape())}};
 }
 
-std::string IdOf(const v1::Program& program) {
+std::string Serialize(const v1::Program& program) {
   std::string bytes;
   {
     google::protobuf::io::StringOutputStream output(&bytes);
     google::protobuf::io::CodedOutputStream coded(&output);
     coded.SetSerializationDeterministic(true);
-    program.SerializeToCodedStream(&coded);
+    // It fails only at 2 GiB, which no message that arrived can reach.
+    std::ignore = program.SerializeToCodedStream(&coded);
   }
+  return bytes;
+}
+
+std::string IdOf(const std::string& bytes) {
   std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
   SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(), digest.data());
   return absl::BytesToHexString({reinterpret_cast<const char*>(digest.data()), digest.size()});
 }
 
-}  // namespace
-
-absl::StatusOr<std::shared_ptr<const Program>> ToProgram(const v1::Program& program,
-                                                         const server::Limits& limits) {
-  BALLAST_RETURN_IF_ERROR(CheckCount("inputs", program.inputs_size(), kMaxTensors));
-  BALLAST_RETURN_IF_ERROR(CheckCount("outputs", program.outputs_size(), kMaxTensors));
-  BALLAST_RETURN_IF_ERROR(
-      CheckCount("ops (see --max_program_ops)", program.ops_size(), limits.max_program_ops));
-
+absl::StatusOr<std::shared_ptr<const Program>> Convert(const v1::Program& program, std::string id) {
   std::vector<NamedValueType> inputs;
   for (const v1::NamedTensorType& proto : program.inputs()) {
     absl::StatusOr<NamedValueType> input = ToInput(proto);
@@ -247,8 +247,31 @@ absl::StatusOr<std::shared_ptr<const Program>> ToProgram(const v1::Program& prog
   for (const std::string& name : program.outputs()) {
     BALLAST_RETURN_IF_ERROR(CheckName("the name of a program's output", name));
   }
-  return std::make_shared<const Program>(IdOf(program), std::move(inputs), std::move(ops),
+  return std::make_shared<const Program>(std::move(id), std::move(inputs), std::move(ops),
                                          ToVector(program.outputs()));
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<const Program>> ToProgram(const v1::Program& program,
+                                                         const server::Limits& limits) {
+  BALLAST_RETURN_IF_ERROR(CheckCount("inputs", program.inputs_size(), kMaxTensors));
+  BALLAST_RETURN_IF_ERROR(CheckCount("outputs", program.outputs_size(), kMaxTensors));
+  BALLAST_RETURN_IF_ERROR(
+      CheckCount("ops (see --max_program_ops)", program.ops_size(), limits.max_program_ops));
+
+  // A stream has a thread of its own and tends to repeat its op, and hashing and converting that
+  // again would be a fifth of the server's work on a small request.
+  thread_local std::string last_bytes;
+  thread_local std::shared_ptr<const Program> last_program;
+  std::string bytes = Serialize(program);
+  if (last_program && bytes == last_bytes) return last_program;
+  BALLAST_ASSIGN_OR_RETURN(auto converted, Convert(program, IdOf(bytes)));
+  if (bytes.size() <= kMaxRememberedBytes) {
+    last_bytes = std::move(bytes);
+    last_program = converted;
+  }
+  return converted;
 }
 
 }  // namespace ballast::wire

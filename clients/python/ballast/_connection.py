@@ -44,7 +44,7 @@ _CHANNEL_OPTIONS: list[tuple[str, object]] = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.enable_retries", 0),
-    # A connection of its own, since that is how the server tells clients apart to be fair to them.
+    # A connection of its own: clients that share one wait for each other's large messages.
     ("grpc.use_local_subchannel_pool", 1),
 ]
 

@@ -253,6 +253,6 @@ def test_keepalive_pings_are_accepted_without_calls(serve, connect):
     assert stock.health(channel) == SERVING
     states = []
     channel.subscribe(states.append)
-    time.sleep(3)
+    time.sleep(5)
     channel.unsubscribe(states.append)
     assert states == [grpc.ChannelConnectivity.READY]
