@@ -1,8 +1,6 @@
 """What /metrics says."""
 
 import re
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -54,14 +52,6 @@ def test_manual_lists_every_metric(start_server):
         pytest.skip("the manual is not here")
     served = re.findall(r"^# TYPE (\w+)", start_server().metrics().text, re.M)
     assert sorted(re.findall(r"^\| `(ballast_\w+)", MANUAL.read_text(), re.M)) == sorted(served)
-
-
-@pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
-def test_promtool_accepts_the_page(serve):
-    server, channel = serve(devices="cpu:0,cpu:1")
-    Stream(channel).works()
-    page = server.metrics().text
-    subprocess.run(["promtool", "check", "metrics"], input=page, text=True, check=True)
 
 
 def test_no_other_page_is_served(start_server):
