@@ -6,7 +6,6 @@ from pathlib import Path
 import grpc
 import numpy as np
 import pytest
-from checks import eventually, fails
 from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
@@ -15,6 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 import ballast
 import stock
 from ballast import _gguf
+from checks import eventually, fails
 from stock import SERVING, Stream, bearer, ends, refusal
 
 USER, ADMIN = "user-s3cret", "admin-s3cret"

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
-from checks import LINEAR, assert_within, fails, normal
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import ballast
 from ballast import TOKENS, Program
+from checks import LINEAR, assert_within, fails, normal
 from stock import ends
 
 

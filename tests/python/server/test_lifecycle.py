@@ -7,13 +7,13 @@ import types
 
 import numpy as np
 import pytest
-from checks import eventually
 
 import ballast
 import stock
 from ballast import _gguf
 from ballast.v1 import error_pb2
 from ballast.v1.compute_pb2 import LinearRequest
+from checks import eventually
 from stock import NOT_SERVING, SERVING, K, Stream, ends, http_status, linear, linear_header, refusal
 
 

@@ -8,13 +8,13 @@ import time
 
 import grpc
 import pytest
-from checks import eventually
 
 import stock
 from ballast.v1 import error_pb2
 from ballast.v1 import weights_pb2 as weights
 from ballast.v1.compute_pb2 import LinearRequest
 from ballast.v1.weights_pb2_grpc import WeightServiceStub
+from checks import eventually
 from stock import SERVING, Stream, ends, f32, linear, linear_header
 
 MIB_ROWS = 1 << 20 >> 7

@@ -8,13 +8,13 @@ import hypothesis
 import hypothesis.strategies as st
 import numpy as np
 import pytest
-from checks import LINEAR, assert_within, normal
 
 import stock
 from ballast.v1 import compute_pb2, compute_pb2_grpc, error_pb2, program_pb2
 from ballast.v1 import weights_pb2 as weights
 from ballast.v1.compute_pb2 import LinearRequest, RunRequest
 from ballast.v1.weights_pb2_grpc import WeightServiceStub
+from checks import LINEAR, assert_within, normal
 from stock import K, Stream, ends, f32, linear, linear_header
 
 
