@@ -3,22 +3,16 @@
 if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   message(FATAL_ERROR "BALLAST_FUZZ needs Clang: configure with -DCMAKE_CXX_COMPILER=clang++")
 endif()
-find_package(absl REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
-# Only the part of the engine that the fuzzers reach is compiled, with coverage.
-set(engine ${PROJECT_SOURCE_DIR}/engine)
-add_library(fuzzed_engine STATIC
-  ${engine}/status.cc ${engine}/tensor.cc
-  ${engine}/io/byte_order.cc ${engine}/io/cursor.cc ${engine}/io/file.cc ${engine}/io/gguf.cc
-  ${engine}/io/safetensors.cc ${engine}/io/tensor_file.cc ${engine}/io/text.cc)
-target_include_directories(fuzzed_engine PUBLIC ${PROJECT_SOURCE_DIR})
-target_compile_options(fuzzed_engine PUBLIC -fsanitize=fuzzer-no-link)
-target_link_libraries(fuzzed_engine
-  PUBLIC absl::status absl::statusor absl::strings absl::str_format nlohmann_json::nlohmann_json)
+# The kernels are sanitized, but their coverage would only slow the search.
+foreach(target ballast_engine ballast_wire)
+  target_compile_options(${target} PRIVATE -fsanitize=fuzzer-no-link)
+endforeach()
 
-add_executable(fuzz_seeds seeds.cc ../engine/io/sample_files.cc)
+add_executable(fuzz_seeds seeds.cc request_seeds.cc ../engine/io/sample_files.cc)
 target_include_directories(fuzz_seeds PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(fuzz_seeds PRIVATE ballast_proto)
 add_custom_target(fuzzers DEPENDS fuzz_seeds)
 
 # ballast_add_fuzzer(NAME LIBRARY...) builds NAME.cc.
@@ -30,6 +24,7 @@ function(ballast_add_fuzzer name)
 endfunction()
 
 add_library(file_checks STATIC file_checks.cc)
-target_link_libraries(file_checks PUBLIC fuzzed_engine)
+target_link_libraries(file_checks PUBLIC ballast_engine nlohmann_json::nlohmann_json)
 ballast_add_fuzzer(gguf_fuzzer file_checks)
 ballast_add_fuzzer(safetensors_fuzzer file_checks)
+ballast_add_fuzzer(request_fuzzer ballast_wire)

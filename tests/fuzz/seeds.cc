@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "tests/engine/io/sample_files.h"
+#include "tests/fuzz/request_seeds.h"
 
 namespace ballast::samples {
 namespace {
@@ -57,5 +58,6 @@ int main(int argc, char** argv) {
   const std::filesystem::path folder = argv[1];
   Write(folder / "gguf_fuzzer", {GgufSeed(1, false), GgufSeed(2, true), GgufSeed(3, false)});
   Write(folder / "safetensors_fuzzer", SafetensorsSeeds());
+  Write(folder / "request_fuzzer", RequestSeeds());
   return 0;
 }
