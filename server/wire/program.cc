@@ -8,6 +8,7 @@
 #include "absl/strings/escaping.h"
 #include "google/protobuf/io/coded_stream.h"
 #include "google/protobuf/io/zero_copy_stream_impl_lite.h"
+#include "google/protobuf/unknown_field_set.h"
 #include "server/wire/common.h"
 
 namespace ballast::wire {
@@ -20,11 +21,28 @@ std::optional<T> Optional(bool present, T value) {
   return present ? std::optional(value) : std::nullopt;
 }
 
+// A setting from a later version of the API would change the result, so it must not be ignored.
+absl::Status CheckAllKnown(const google::protobuf::Message& message) {
+  const google::protobuf::Reflection& reflection = *message.GetReflection();
+  if (const auto& unknown = reflection.GetUnknownFields(message); !unknown.empty()) {
+    return InvalidArgument("field ", unknown.field(0).number(), " of ",
+                           std::string(message.GetTypeName()), " is unknown to this server");
+  }
+  std::vector<const google::protobuf::FieldDescriptor*> fields;
+  reflection.ListFields(message, &fields);
+  for (const google::protobuf::FieldDescriptor* field : fields) {
+    if (field->message_type() == nullptr || field->is_repeated()) continue;
+    BALLAST_RETURN_IF_ERROR(CheckAllKnown(reflection.GetMessage(message, field)));
+  }
+  return absl::OkStatus();
+}
+
 // Converts one op. It remembers the first fault, so that each kind reads as a list of fields.
 class OpConverter {
  public:
   absl::StatusOr<Op> Convert(const v1::Op& proto) && {
     Op op{.kind = KindOf(proto)};
+    status_.Update(CheckAllKnown(proto));
     status_.Update(CheckCount("outputs", proto.outputs_size(), kMaxTensors));
     for (const std::string& name : proto.outputs()) {
       op.outputs.push_back(Name("an output's name", name));

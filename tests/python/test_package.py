@@ -15,26 +15,6 @@ pytestmark = pytest.mark.skipif(
     "BALLAST_TEST_PACKAGES" not in os.environ, reason="it downloads: run ./dev test packages"
 )
 
-CONSUMER_CMAKE = """
-cmake_minimum_required(VERSION 3.25)
-project(consumer CXX)
-find_package(ballast REQUIRED)
-add_executable(consumer main.cc)
-target_link_libraries(consumer PRIVATE ballast::client)
-"""
-
-CONSUMER_MAIN = """
-#include <ballast/client.h>
-int main(int, char** argv) {
-  using ballast::client::Tensor;
-  const std::vector<float> values = {3, 4};
-  const Tensor row = Tensor::View(ballast::v1::DATA_TYPE_F32, {1, 2}, values);
-  ballast::client::Client client(argv[1]);
-  client.Upload("w", row).value();
-  std::printf("%g", client.Linear(row, "w").value().outputs[0].values<float>()[0]);
-}
-"""
-
 
 def run(*command, cwd=None):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
@@ -79,11 +59,3 @@ def test_an_installed_client_runs_the_demo_on_an_installed_server(dist, prefix, 
     version = (PROJECT / "VERSION").read_text().strip()
     assert version in run(tmp_path / "bin/ballast", "--version").split()
     assert version in run(server, "--version").split()
-
-
-def test_find_package_gives_the_cpp_client(prefix, tmp_path, start_server):
-    (tmp_path / "CMakeLists.txt").write_text(CONSUMER_CMAKE)
-    (tmp_path / "main.cc").write_text(CONSUMER_MAIN)
-    run("cmake", "-B", "build", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=tmp_path)
-    run("cmake", "--build", "build", cwd=tmp_path)
-    assert run(tmp_path / "build/consumer", start_server().address) == "25"

@@ -105,6 +105,7 @@ def one_op(**op) -> dict:
 
 
 X = {"value": "x"}
+FROM_A_LATER_API = program_pb2.SoftmaxOp.FromString(b"\x78\x01")
 
 
 @pytest.mark.parametrize(
@@ -115,6 +116,7 @@ X = {"value": "x"}
         (one_op(elementwise={"function": 20, "a": X}), "function 20 is unknown"),
         (one_op(normalize={"kind": 9, "x": X}), "normalization 9 is unknown"),
         (one_op(pool={"kind": -1, "x": X}), "pooling -1 is unknown"),
+        (one_op(softmax=FROM_A_LATER_API), "field 15 of ballast.v1.SoftmaxOp is unknown"),
         (one_op(softmax={"x": SENT}), "cannot be `sent` or `kept`"),
         (one_op(reshape={"x": X, "shape": [1] * 9}), "9 dimensions"),
         (one_op(concat={"parts": [X] * 1025}), "1025 parts"),
