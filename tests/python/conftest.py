@@ -62,7 +62,7 @@ def server(request, ballastd: Path, default_flags: dict[str, object]) -> Iterato
     try:
         running = Server(ballastd, devices=f"{request.param}:0", **default_flags)
     except LaunchError as error:
-        has_gpu = Path("/dev/nvidiactl").exists() and "without CUDA" not in str(error)
+        has_gpu = Path("/dev/nvidiactl").exists() and "CPU-only" not in str(error)
         if request.param == "cuda" and not has_gpu and "BALLAST_REQUIRE_GPU" not in os.environ:
             pytest.skip("no GPU")
         raise
