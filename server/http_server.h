@@ -1,16 +1,18 @@
 // Serves a few read-only pages over plain HTTP, on threads of its own, so that metrics and probes
 // work whatever gRPC's credentials and load.
+//
+// It is not CivetWeb, which prometheus-cpp comes with: the distributions build that with thread
+// stacks too small for cuBLAS's thread-local storage, so it cannot start in a CUDA build.
 #pragma once
 
 #include <functional>
 #include <map>
 #include <memory>
 #include <string>
+#include <thread>
+#include <vector>
 
 #include "server/config/address.h"
-
-struct mg_connection;
-struct mg_context;
 
 namespace ballast::server {
 
@@ -30,14 +32,14 @@ class HttpServer {
   int port() const;
 
  private:
-  HttpServer(std::string host, Pages pages) : host_(std::move(host)), pages_(std::move(pages)) {}
+  HttpServer(int listener, Pages pages) : listener_(listener), pages_(std::move(pages)) {}
 
-  // Returns the status code that it sent.
-  static int Answer(mg_connection* connection);
+  void Serve() const;
+  std::string Respond(const std::string& request) const;
 
-  const std::string host_;
+  const int listener_;
   const Pages pages_;
-  mg_context* context_ = nullptr;
+  std::vector<std::jthread> threads_;
 };
 
 }  // namespace ballast::server
