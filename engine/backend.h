@@ -27,6 +27,7 @@ struct DeviceInfo {
   std::string model;  // "NVIDIA H200"
   int64_t total_bytes = 0;
   int64_t budget_bytes = 0;
+  double multiply_adds_per_second = 1e10;  // Roughly, at best.
   bool pads_batches = false;  // A few more tokens cost less than a graph for each batch size.
 
   // The part of the budget that weights and workspaces leave free, so that there is always room to

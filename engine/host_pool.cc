@@ -1,5 +1,6 @@
 #include "engine/host_pool.h"
 
+#include <algorithm>
 #include <bit>
 #include <new>
 
@@ -25,7 +26,7 @@ void HostBuffer::Release::operator()(std::byte* data) const {
 }
 
 HostPool::~HostPool() {
-  for (const auto& [capacity, data] : idle_) backend_.FreeHost(data, capacity);
+  for (const Idle& idle : idle_) backend_.FreeHost(idle.data, idle.capacity);
 }
 
 absl::StatusOr<HostBuffer> HostPool::Acquire(int64_t bytes) {
@@ -43,9 +44,13 @@ absl::StatusOr<HostBuffer> HostPool::Acquire(int64_t bytes) {
                        " are in flight, and --max_inflight_bytes is ", ByteCount(limit_bytes_)));
     }
     bytes_in_use_ += capacity;
-    if (const auto idle = idle_.find(capacity); idle != idle_.end()) {
+    const auto idle =
+        IsPooled(capacity) ? std::ranges::find(idle_, capacity, &Idle::capacity) : idle_.end();
+    if (idle != idle_.end()) {
+      HostBuffer buffer(idle->data, {this, bytes});
       idle_bytes_ -= capacity;
-      return HostBuffer(idle_.extract(idle).mapped(), {this, bytes});
+      idle_.erase(idle);
+      return buffer;
     }
   }
   const absl::StatusOr<std::byte*> data = Obtain(capacity);
@@ -67,20 +72,19 @@ absl::StatusOr<std::byte*> HostPool::Obtain(int64_t bytes) {
 }
 
 void HostPool::Return(std::byte* data, int64_t bytes) {
+  if (!IsPooled(bytes)) delete[] data;
+  std::list<Idle> surplus;  // Freed after unlocking.
   {
     const std::scoped_lock lock(mutex_);
     bytes_in_use_ -= bytes;
-    if (IsPooled(bytes) && idle_bytes_ + bytes <= kMaxIdleBytes) {
-      idle_bytes_ += bytes;
-      idle_.emplace(bytes, data);
-      return;
+    if (!IsPooled(bytes)) return;
+    idle_.push_front({data, bytes});
+    for (idle_bytes_ += bytes; idle_bytes_ > kMaxIdleBytes;
+         idle_bytes_ -= surplus.front().capacity) {
+      surplus.splice(surplus.begin(), idle_, std::prev(idle_.end()));
     }
   }
-  if (IsPooled(bytes)) {
-    backend_.FreeHost(data, bytes);
-  } else {
-    delete[] data;
-  }
+  for (const Idle& idle : surplus) backend_.FreeHost(idle.data, idle.capacity);
 }
 
 }  // namespace ballast

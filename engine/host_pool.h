@@ -6,7 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <map>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -55,6 +55,11 @@ class HostPool {
  private:
   friend class HostBuffer;
 
+  struct Idle {
+    std::byte* data;
+    int64_t capacity;
+  };
+
   absl::StatusOr<std::byte*> Obtain(int64_t bytes);
   void Return(std::byte* data, int64_t bytes);
 
@@ -63,7 +68,7 @@ class HostPool {
   mutable std::mutex mutex_;
   int64_t bytes_in_use_ = 0;
   int64_t idle_bytes_ = 0;
-  std::multimap<int64_t, std::byte*> idle_;  // By capacity.
+  std::list<Idle> idle_;  // Most recently returned first.
 };
 
 }  // namespace ballast

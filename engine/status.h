@@ -64,7 +64,7 @@ inline absl::string_view Printable(std::string_view text) { return {text.data(),
 template <class T>
   requires(!std::is_convertible_v<const T&, std::string_view>)
 const T& Printable(const T& part) {
-  return part;
+  return part;  // NOLINT(bugprone-return-const-ref-from-parameter): used within one expression.
 }
 
 }  // namespace internal

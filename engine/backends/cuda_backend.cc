@@ -23,7 +23,8 @@ class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(int ordinal)
       : ordinal_(ordinal),
-        info_{.name = Cat("cuda:", ordinal), .pads_batches = true},
+        info_{
+            .name = Cat("cuda:", ordinal), .multiply_adds_per_second = 5e13, .pads_batches = true},
         errors_(info_.name) {}
 
   ~CudaBackend() override { cudaSetDevice(ordinal_); }  // For the members' destructors.

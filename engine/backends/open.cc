@@ -78,7 +78,8 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenCpu(int ordinal, int sharers, Budge
   if (threads == 0) threads = std::max(UsableCores() / sharers, 1);
   DeviceInfo info = {.name = Cat("cpu:", ordinal),
                      .model = Cat("CPU, ", threads, threads == 1 ? " thread" : " threads"),
-                     .total_bytes = UsableMemoryBytes() / sharers};
+                     .total_bytes = UsableMemoryBytes() / sharers,
+                     .multiply_adds_per_second = 1e10 * threads};
   BALLAST_ASSIGN_OR_RETURN(info.budget_bytes, ResolveBudget(budget, info, info.total_bytes / 2));
   return std::make_unique<CpuBackend>(std::move(info), threads);
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "kernels/common.h"
 
@@ -12,6 +13,43 @@ namespace {
 constexpr int64_t kMaxTotalBytes = int64_t{1} << 56;
 
 int64_t Padded(int64_t bytes) { return RoundUp(bytes, kernels::kAlignment); }
+
+// The unused parts of an arena. The last is large enough for anything.
+class Gaps {
+ public:
+  using Place = ArenaLayout::Place;
+
+  explicit Gaps(Place all) { Add(all); }
+
+  // From the front of the smallest gap that fits.
+  int64_t Take(int64_t bytes) {
+    const Place gap = Remove(by_size_.lower_bound({bytes, 0})->second);
+    if (gap.bytes > bytes) Add({gap.offset + bytes, gap.bytes - bytes});
+    return gap.offset;
+  }
+
+  // Joins it to its neighbours.
+  void Add(Place gap) {
+    if (const int64_t end = gap.offset + gap.bytes; sizes_.contains(end))
+      gap.bytes += Remove(end).bytes;
+    if (const auto next = sizes_.lower_bound(gap.offset); next != sizes_.begin()) {
+      const auto [offset, bytes] = *std::prev(next);
+      if (offset + bytes == gap.offset) gap = {offset, Remove(offset).bytes + gap.bytes};
+    }
+    sizes_.emplace(gap.offset, gap.bytes);
+    by_size_.emplace(gap.bytes, gap.offset);
+  }
+
+ private:
+  Place Remove(int64_t offset) {
+    const int64_t bytes = sizes_.extract(offset).mapped();
+    by_size_.erase({bytes, offset});
+    return {offset, bytes};
+  }
+
+  std::map<int64_t, int64_t> sizes_;  // By offset.
+  std::set<std::pair<int64_t, int64_t>> by_size_;
+};
 
 }  // namespace
 
@@ -64,26 +102,20 @@ int64_t ArenaLayout::AppendSlots(const CheckedProgram& program, Slot::Kind kind)
   return bytes_;
 }
 
-// First fit. Slots are in the order of their first ops.
+// Slots are in the order of their first ops.
 void ArenaLayout::PlaceTemporaries(const CheckedProgram& program) {
-  struct Tenant {
-    int64_t end;
-    int last_op;
-  };
-  std::map<int64_t, Tenant> live;  // By offset.
+  Gaps gaps({outputs_end_, 2 * kMaxTotalBytes});
+  std::multimap<int, Place> live;  // By last op.
   for (size_t i = 0; i < places_.size(); ++i) {
     const Slot& slot = program.slots[i];
     const int64_t bytes = Padded(places_[i].bytes);
     if (slot.kind != Slot::Kind::kTemporary || bytes == 0) continue;
-    std::erase_if(live, [&](const auto& entry) { return entry.second.last_op < slot.first_op; });
-    int64_t offset = outputs_end_;
-    for (const auto& [start, tenant] : live) {
-      if (start - offset >= bytes) break;
-      offset = tenant.end;
+    while (!live.empty() && live.begin()->first < slot.first_op) {
+      gaps.Add(live.extract(live.begin()).mapped());
     }
-    live.emplace(offset, Tenant{offset + bytes, slot.last_op});
-    places_[i].offset = offset;
-    bytes_ = std::max(bytes_, offset + bytes);
+    places_[i].offset = gaps.Take(bytes);
+    live.emplace(slot.last_op, Place{places_[i].offset, bytes});
+    bytes_ = std::max(bytes_, places_[i].offset + bytes);
   }
 }
 

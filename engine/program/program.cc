@@ -32,12 +32,19 @@ class WeightFinder {
   std::set<std::string> names_;
 };
 
+// In units of the memory that one checked step takes.
+int64_t SizeOf(const Op& op) {
+  if (const auto* concat = std::get_if<ops::Concat>(&op.kind)) return std::ssize(concat->parts);
+  const auto* attention = std::get_if<ops::Attention>(&op.kind);
+  return attention != nullptr ? 2 + std::ssize(attention->key_lengths) / 64 : 1;
+}
+
 }  // namespace
 
 std::string ValueType::ToString() const {
   std::string text = Cat(Info(dtype).name, "[");
   for (int axis = 0; axis < rank(); ++axis) {
-    if (axis > 0) text += ",";
+    if (axis > 0) text += ',';
     if (axis == 0 && shape[0] == kTokensAxis) {
       text += "tokens";
     } else if (axis == 0 && shape[0] == kSequencesAxis) {
@@ -62,7 +69,12 @@ Program::Program(std::string id, std::vector<NamedValueType> inputs, std::vector
       ops_(std::move(ops)),
       outputs_(std::move(outputs)) {
   WeightFinder finder;
-  for (const Op& op : ops_) std::visit(finder, op.kind);
+  int64_t size = 0;
+  for (const Op& op : ops_) {
+    std::visit(finder, op.kind);
+    size += SizeOf(op);
+  }
+  cost_ += size / 1024;
   weights_ = finder.names();
 }
 

@@ -179,8 +179,8 @@ class Program {
   const std::vector<std::string>& weights() const { return weights_; }
   int WeightIndex(const std::string& name) const;  // Of one of those.
 
-  // What it counts as in a cache of programs: one for each 1024 ops.
-  int64_t cost() const { return 1 + std::ssize(ops_) / 1024; }
+  // What it counts as in a cache of programs: one for each 1024 kernels or so.
+  int64_t cost() const { return cost_; }
 
  private:
   std::string id_;
@@ -188,6 +188,7 @@ class Program {
   std::vector<Op> ops_;
   std::vector<std::string> outputs_;
   std::vector<std::string> weights_;
+  int64_t cost_ = 1;
 };
 
 }  // namespace ballast

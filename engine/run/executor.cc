@@ -1,10 +1,12 @@
 #include "engine/run/executor.h"
 
 #include <algorithm>
+#include <cmath>
 #include <new>
 #include <numeric>
 
 #include "engine/run/transfer.h"
+#include "engine/run/work.h"
 
 namespace ballast {
 namespace {
@@ -70,7 +72,7 @@ std::vector<absl::Status> Executor::Run(std::span<const Slice> slices) {
   const CheckedProgram& program = slices.front().job->executable()->checked;
   const bool pad = backend_.info().pads_batches && options_.graphs && program.mergeable &&
                    program.steps.size() >= kMinGraphSteps;
-  const absl::Status together = RunBatch(Batch(slices, pad));
+  const absl::Status together = TryBatch(slices, pad);
   std::vector<absl::Status> statuses(slices.size(), together);
 
   // A bad index or a want of memory may be another slice's doing, or the padding's. Running a slice
@@ -78,7 +80,7 @@ std::vector<absl::Status> Executor::Run(std::span<const Slice> slices) {
   if (!together.ok() && ReasonOf(together) != Reason::kDeviceFailed && (pad || slices.size() > 1)) {
     for (size_t i = 0; i < slices.size(); ++i) {
       ReleaseExcess();
-      statuses[i] = RunBatch(Batch(slices.subspan(i, 1), /*pad=*/false));
+      statuses[i] = TryBatch(slices.subspan(i, 1), /*pad=*/false);
     }
   }
   ReleaseExcess();
@@ -89,6 +91,18 @@ RunStats Executor::stats() const {
   return {.bytes_to_device = bytes_to_device_,
           .bytes_from_device = bytes_from_device_,
           .graph_replays = graph_replays_};
+}
+
+// Other callers wait on this thread, so nothing may unwind past it.
+absl::Status Executor::TryBatch(std::span<const Slice> slices, bool pad) {
+  try {
+    return RunBatch(Batch(slices, pad));
+  } catch (const std::bad_alloc&) {
+    backend_.Finish().IgnoreError();
+    fault() = {};
+    plans_.Clear();
+    return absl::ResourceExhaustedError("the host ran out of memory");
+  }
 }
 
 absl::Status Executor::RunBatch(const Batch& batch) {
@@ -130,12 +144,25 @@ absl::StatusOr<Plan*> Executor::PlanFor(const Batch& batch) {
   BALLAST_RETURN_IF_ERROR(Reserve(arena_, layout.bytes()));
   Plan plan = Plan::Make(executable, batch.shape(), std::move(layout), arena_.data(), &fault());
 
+  if (executable->checked.cut != Cut::kAnywhere) BALLAST_RETURN_IF_ERROR(CheckWork(plan));
+
   int64_t scratch_bytes = 0;
   for (const kernels::Op& op : plan.ops) {
     scratch_bytes = std::max(scratch_bytes, backend_.ScratchBytes(op));
   }
   if (scratch_bytes > 0) BALLAST_RETURN_IF_ERROR(Reserve(scratch_, scratch_bytes));
   return &plans_.Insert(key, std::move(plan), executable->program->cost());
+}
+
+absl::Status Executor::CheckWork(const Plan& plan) const {
+  double seconds = 0;
+  for (const kernels::Op& op : plan.ops) {
+    seconds += MultiplyAdds(op) / backend_.info().multiply_adds_per_second;
+  }
+  if (seconds <= options_.max_batch_time.count()) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      Cat("the request cannot be sliced, and would hold ", backend_.info().name, " for about ",
+          std::ceil(seconds), " s; --max_batch_time is ", options_.max_batch_time.count(), " s"));
 }
 
 absl::Status Executor::Reserve(DeviceBuffer& buffer, int64_t bytes) {

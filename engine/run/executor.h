@@ -38,7 +38,9 @@ class Executor {
   Executor(Backend& backend, DeviceMemory& memory, HostPool& host_pool, const RunOptions& options,
            std::byte* shared);
 
+  absl::Status TryBatch(std::span<const Slice> slices, bool pad);
   absl::Status RunBatch(const Batch& batch);
+  absl::Status CheckWork(const Plan& plan) const;
   absl::StatusOr<Plan*> PlanFor(const Batch& batch);
   absl::Status Reserve(DeviceBuffer& buffer, int64_t bytes);
   void ReleaseExcess();

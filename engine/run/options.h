@@ -12,6 +12,8 @@ struct RunOptions {
   int max_queue = 4096;  // Requests that wait for a device.
   // The most tokens in a batch. A longer request is cut into slices, if its program allows.
   int max_batch_tokens = 512;
+  // A request that cannot be cut is refused if it is estimated to take longer.
+  Seconds max_batch_time{60};
   bool batching = true;  // Run waiting requests for the same program together.
   bool graphs = true;    // Record programs that repeat, and replay them.
   int max_plans = 256;   // Plans, with their graphs, that a device keeps.

@@ -63,6 +63,9 @@ std::vector<Flag> FlagsOf(Options& options) {
       {"max_batch_tokens", &engine.run.max_batch_tokens,
        "Tokens in a batch. A longer request is cut into slices, if its program allows."},
 
+      {"max_batch_time", &engine.run.max_batch_time,
+       "The most that a request which cannot be sliced may be estimated to take."},
+
       {"max_streams", &limits.max_streams, "Calls in progress, open streams included."},
       {"max_probe_streams", &limits.max_probe_streams, "Health and reflection calls in progress."},
       {"max_queue", &engine.run.max_queue, "Requests that wait for each device."},

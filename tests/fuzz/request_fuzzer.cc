@@ -28,7 +28,8 @@ void Put(Engine& engine, const std::string& name, DType dtype, Shape shape) {
 
 // Small limits keep each input quick.
 std::unique_ptr<Engine> MakeEngine() {
-  const EngineOptions options = {.run = {.max_batch_tokens = 4}, .max_inflight_bytes = 1 << 20};
+  const EngineOptions options = {.run = {.max_batch_tokens = 4, .max_batch_time = Seconds(0.01)},
+                                 .max_inflight_bytes = 1 << 20};
   auto engine = Engine::Create(OpenBackends("cpu", int64_t{1} << 20, 1).value(), options).value();
   Put(*engine, "q", DType::kQ4_0, {2, 4, 32});
   Put(*engine, "m", DType::kF16, {32, 32});

@@ -1,3 +1,5 @@
+#include <random>
+
 #include "engine/program/arena.h"
 #include "tests/engine/run/engine_test.h"
 
@@ -114,6 +116,27 @@ TEST(Arena, ALongChainReusesTheMemoryOfDeadValues) {
   ASSERT_OK_AND_ASSIGN(const CheckedProgram program, CheckOps(chain));
   ASSERT_OK_AND_ASSIGN(const ArenaLayout layout, ArenaLayout::Make(program, {.tokens = 10}));
   EXPECT_EQ(layout.bytes() - layout.outputs_end(), 2 * 10 * 64 * 4);
+}
+
+TEST(Arena, ValuesThatLiveAtOnceNeverOverlap) {
+  std::mt19937 random(1);
+  std::vector<ops::Any> steps = {ops::Softmax{V("x")}};
+  while (steps.size() < 300) {
+    const Operand earlier = V(Cat(random() % steps.size()));
+    steps.emplace_back(ops::Concat{{earlier, V("x")}, 1});
+  }
+  ASSERT_OK_AND_ASSIGN(const CheckedProgram program, CheckOps(steps));
+  ASSERT_OK_AND_ASSIGN(const ArenaLayout layout, ArenaLayout::Make(program, {.tokens = 3}));
+  for (int i = 0; i < std::ssize(program.slots); ++i) {
+    const ArenaLayout::Place& a = layout.place(i);
+    ASSERT_LE(a.offset + a.bytes, layout.bytes());
+    for (int j = 0; j < i; ++j) {
+      const ArenaLayout::Place& b = layout.place(j);
+      if (program.slots[j].last_op < program.slots[i].first_op) continue;
+      ASSERT_TRUE(a.offset + a.bytes <= b.offset || b.offset + b.bytes <= a.offset)
+          << i << " " << j;
+    }
+  }
 }
 
 TEST(Arena, AValueLivesAsLongAsItsReshape) {

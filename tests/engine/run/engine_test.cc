@@ -58,6 +58,7 @@ class ControlledBackend : public Backend {
     return real_->Copy(target, source, bytes);
   }
   absl::Status Launch(const kernels::Op& op, std::span<std::byte> scratch) override {
+    if (controls_.host_out_of_memory) throw std::bad_alloc();
     return real_->Launch(op, scratch);
   }
   absl::StatusOr<std::unique_ptr<Graph>> Record(std::span<const kernels::Op> ops,

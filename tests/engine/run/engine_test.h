@@ -25,6 +25,7 @@ struct Controls {
   std::atomic<int> allocations = 0;       // Of device and pinned memory.
   std::atomic<int> failing_finishes = 0;  // How many batches fail, after all their writes.
   std::atomic<bool> out_of_memory = false;
+  std::atomic<bool> host_out_of_memory = false;
   std::atomic<bool> dead = false;
 };
 

@@ -217,6 +217,32 @@ TEST_P(SchedulingTest, OutOfDeviceMemoryFailsOneRequest) {
   EXPECT_OK(engine_->Maintain());
 }
 
+TEST_P(SchedulingTest, OutOfHostMemoryFailsOneRequest) {
+  const Request request = With(PutLinear(), Tensor({1, 2}, {1, 2}));
+  controls_.host_out_of_memory = true;
+  EXPECT_TRUE(FailsWith(engine_->Run(request), Code::kResourceExhausted));
+  controls_.host_out_of_memory = false;
+  EXPECT_THAT(Values(engine_->Run(request)), ElementsAre(3, 4));
+}
+
+TEST_P(SchedulingTest, ASmallRequestForHoursOfWorkIsRefused) {
+  const Shape shape = {1, 1, 6'000'000, 1};
+  const auto attend = OneOp(ops::Attention{V("x"), V("x"), V("x")}, shape);
+  EXPECT_TRUE(FailsWith(engine_->Run(With(attend, Tensor(shape, Floats(shape[2])))),
+                        Code::kResourceExhausted, "--max_batch_time is 60 s"));
+}
+
+TEST_P(SchedulingTest, IdleHostBuffersGiveWayToTheSizeInUse) {
+  HostPool& pool = engine_->host_pool();
+  std::vector<HostBuffer> large(4);
+  for (HostBuffer& buffer : large) buffer = pool.Acquire(64 << 20).value();
+  large.clear();
+  EXPECT_OK(pool.Acquire(1 << 20));
+  const int cold = controls_.allocations;
+  EXPECT_OK(pool.Acquire(1 << 20));
+  EXPECT_EQ(controls_.allocations, cold);
+}
+
 TEST_P(SchedulingTest, AStickyErrorFailsWhatIsInFlightAndIsReported) {
   const Request request = With(PutLinear(), Tensor({1, 2}, {1, 2}));
   std::unique_lock hold(controls_.gate);
@@ -294,6 +320,11 @@ TEST_P(SchedulingTest, ManyClientsAtOnceEachGetTheirOwnAnswers) {
       }
     }));
   }
+}
+
+TEST(Program, CostsACacheByItsKernelsNotItsOps) {
+  const Op join = {ops::Concat{std::vector<Operand>(1024, V("x"))}, {"y"}};
+  EXPECT_EQ(MakeProgram({}, {join, join}, {})->cost(), 3);
 }
 
 TEST_P(SchedulingTest, StoredProgramsAreBounded) {
