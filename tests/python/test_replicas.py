@@ -110,3 +110,13 @@ def test_dns_target_follows_its_records(start_server, monkeypatch):
         assert answering(client) == {second.address}
         records.append("127.0.0.1")
         assert answering(client) == {first.address, second.address}
+
+
+def test_retired_stream_is_not_taken_for_a_missing_weight(start_server):
+    holder, empty = start_server(stream_idle_timeout="50ms"), start_server()
+    with ballast.Client(holder.address) as client:
+        client.upload("w", np.float32([[2]]))
+    with ballast.Client([holder.address, empty.address]) as fleet:
+        for _ in range(4):
+            assert fleet.linear(ONE, "w") == 2
+            eventually(lambda: holder.metrics().total("ballast_streams") == 0)

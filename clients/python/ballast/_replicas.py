@@ -107,7 +107,9 @@ class Replicas:
                         raise
                     errors.append(error)
             reasons = [error.reason for error in errors]
-            if "weight_not_found" in reasons and "overloaded" not in reasons:
+            # One that has the weight may only have retired a stream, so it gets its second try.
+            settled = backoff is not None or not any(map(_is_transient, errors))
+            if "weight_not_found" in reasons and "overloaded" not in reasons and settled:
                 raise errors[reasons.index("weight_not_found")]
             backoff = backoff or _Backoff(self._patience())
             if not backoff.wait():

@@ -71,7 +71,7 @@ class _Uploader:
         self._client = client
         self._prefix = prefix
         self._device = device
-        self._held = {weight.name for weight in client.weights(prefix, device=device)}
+        self._held: set[str] = set()
 
     def upload(self, parameter: Any, quantize: str | None = None) -> str:
         array = _tensors.as_value(parameter)
