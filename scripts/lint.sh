@@ -32,7 +32,10 @@ lint_python() {
 
 lint_shell() { sources dev .ci/run '*.sh' | xargs shellcheck; }
 
-lint_proto() { buf lint proto; }
+lint_proto() {
+  buf lint proto
+  buf breaking proto --against proto/baseline.binpb
+}
 
 lint_tidy() {
   build_strictly all # For the generated headers.
