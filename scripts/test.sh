@@ -61,7 +61,7 @@ test_fuzz() {
     say "$name"
     mkdir -p "build/fuzz/corpus/$name"
     without_aslr "build/fuzz/bin/$name" -seed=1 -max_total_time="${BALLAST_FUZZ_SECONDS:-20}" \
-      -timeout=20 -verbosity=0 -print_funcs=0 -print_final_stats=1 \
+      -timeout=20 -close_fd_mask=2 -verbosity=0 -print_funcs=0 -print_final_stats=1 \
       -artifact_prefix="build/fuzz/$name-" "build/fuzz/corpus/$name"
   done
 }

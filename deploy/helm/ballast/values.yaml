@@ -14,10 +14,11 @@ memoryBudget: ""
 # More flags for ballastd, such as --max_batch_tokens=1024.
 extraArgs: []
 
-# Host memory holds tensors in flight: keep the limit above --max_inflight_bytes (8 GiB).
+# Host memory holds tensors in flight, and gRPC's buffers. Keep the limit above twice
+# --max_inflight_bytes (8 GiB).
 resources:
   requests: {cpu: "2", memory: 4Gi}
-  limits: {memory: 12Gi}
+  limits: {memory: 20Gi}
 runtimeClassName: ""  # "nvidia" where that is not the nodes' default runtime.
 nodeSelector: {}
 affinity: {}
