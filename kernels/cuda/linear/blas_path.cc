@@ -3,7 +3,6 @@
 //
 //   [prepare x]  ->  [decode rows]  ->  product  ->  [finish: factors, bias, y's type]
 #include <algorithm>
-#include <limits>
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/linear/blas_product.h"

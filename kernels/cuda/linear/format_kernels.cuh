@@ -13,16 +13,16 @@ namespace ballast::kernels::cuda {
 
 template <class F, size_t... kSizes>
 constexpr TileKernels MakeTileKernels(std::index_sequence<kSizes...> /*sizes*/) {
-  return {Tile<F>::kSlabBytes,
-          Tile<F>::kLiveBytes,
-          RepackTiles<F>,
-          FindExponents<F>,
-          GatherGroups<TiledRows<F>>,
-          DecodeTiles<F>,
-          MakeStreamKernel<F, ByteMultiplier<F, 8>>(),
-          MakeStreamKernel<F, HalfMultiplier<F>>(),
-          MakeStreamKernel<F, ByteMultiplier<F, 16>>(),
-          {WgmmaTiles<F, kWgmmaTokens[kSizes]>...}};
+  return {
+      Tile<F>::kSlabBytes,
+      Tile<F>::kLiveBytes,
+      RepackTiles<F>,
+      FindExponents<F>,
+      GatherGroups<TiledRows<F>>,
+      DecodeTiles<F>,
+      {MakeStreamKernel<F, ByteMultiplier<F, 1>>(), MakeStreamKernel<F, ByteMultiplier<F, 2>>()},
+      MakeStreamKernel<F, HalfMultiplier<F>>(),
+      {WgmmaTiles<F, kWgmmaTokens[kSizes]>...}};
 }
 
 template <class F>

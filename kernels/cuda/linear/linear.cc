@@ -13,28 +13,31 @@ struct Choice {
   int64_t scratch_bytes = 0;
 };
 
-// Without wgmma, streaming the weights this many times still beats decoding them for cuBLAS.
-constexpr int kStreamPasses = 6;
+// Whether streaming beats wgmma. It saves a launch, but every block converts all the activations,
+// and past those that it can prefetch it waits for them.
+bool HasFewTokens(const Linear& op) {
+  constexpr int64_t kMostActivations = 1 << 16;
+  constexpr int64_t kSmallMatrix = 1 << 22;
+  const int64_t k = op.weight.columns;
+  if (op.m <= kByteTokens) return true;
+  if (op.m <= kStagedTokens) return op.m * k <= kMostActivations;
+  return op.m <= kStreamTokens && op.m * k <= kMostActivations / 2 && op.n * k <= kSmallMatrix;
+}
 
-// Every block of the streaming kernel reads and converts all activations. Past this many, a launch
-// that does it once pays for itself.
-constexpr int64_t kStreamActivations = 32768;
+// Past this many tokens, cuBLAS beats the path that needs no scratch.
+int MostTokensWithoutBlas(const Matrix& weight) {
+  if (IsFloat(weight.dtype)) return 0;
+  return IsTiled(weight) ? 6 * kStreamTokens : 6;
+}
 
 Choice Choose(const Linear& op, const Context& context) {
   if (op.m == 0 || op.n == 0) return {Path::kNothing};
   const bool tiled = IsTiled(op.weight);
-  if (tiled && context.architecture() == 90 && op.m < Tune("BLAS_FROM", 1 << 30)) {
-    const bool few =
-        op.m == 1 || (op.m <= Tune("STREAM_M", kStreamTokens) &&
-                      op.m * op.weight.columns <= Tune("STREAM_X", kStreamActivations));
-    const auto scratch = few ? std::nullopt : WgmmaScratch(op, context);
-    return scratch ? Choice{Path::kWgmma, *scratch} : Choice{Path::kStream};
-  }
-  const int most = tiled                      ? kStreamPasses * kStreamTokens
-                   : IsFloat(op.weight.dtype) ? 0
-                                              : 2 * kDotTokens;
-  if (const auto scratch = op.m > most ? BlasScratch(op, context) : std::nullopt) {
-    return {Path::kBlas, *scratch};
+  if (tiled && context.architecture() == 90) {
+    const auto scratch = HasFewTokens(op) ? std::nullopt : WgmmaScratch(op, context);
+    if (scratch) return {Path::kWgmma, *scratch};
+  } else if (op.m > MostTokensWithoutBlas(op.weight)) {
+    if (const auto scratch = BlasScratch(op, context)) return {Path::kBlas, *scratch};
   }
   return {tiled ? Path::kStream : Path::kDot};
 }

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/cuda/linear/scaling.cuh"
 #include "kernels/cuda/linear/slab.cuh"
@@ -46,18 +47,19 @@ class Octet {
     second_ = inside && rows.dtype == DType::kF32 ? pieces[1] : uint4{};
   }
 
-  BALLAST_DEVICE void Widen(DType dtype, float (&out)[8]) const {
+  template <class X>
+  BALLAST_DEVICE void Widen(float (&out)[8]) const {
     const uint32_t words[8] = {first_.x,  first_.y,  first_.z,  first_.w,
                                second_.x, second_.y, second_.z, second_.w};
-    if (dtype == DType::kF32) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) out[i] = __uint_as_float(words[i]);
-    } else if (dtype == DType::kF16) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) out[i] = OfRow(__half22float2(AsHalves(words[i / 2])), i % 2);
-    } else {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) out[i] = __uint_as_float(words[i / 2] >> i % 2 * 16 << 16);
+    for (int i = 0; i < 8; ++i) {
+      if constexpr (std::is_same_v<X, float>) {
+        out[i] = __uint_as_float(words[i]);
+      } else if constexpr (std::is_same_v<X, Half>) {
+        out[i] = OfRow(__half22float2(AsHalves(words[i / 2])), i % 2);
+      } else {
+        out[i] = __uint_as_float(words[i / 2] >> i % 2 * 16 << 16);
+      }
     }
   }
 
@@ -66,35 +68,33 @@ class Octet {
   uint4 second_;
 };
 
-// One token, on integer tensor cores: the codes need a mask and nothing more.
+// Several under one branch, so that the work on them overlaps.
+template <int kCount>
+BALLAST_DEVICE void Widen(DType dtype, const Octet* octets, float (&out)[kCount][8]) {
+  WithFloatType(dtype, [&]<class X>(X) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) octets[i].Widen<X>(out[i]);
+  });
+}
+
+// One token's activations as the `b` of integer MMAs.
 //
-// Activations become 16-bit integers with a scale for each slab, split into a high and a low byte.
-// `b` is block-diagonal: columns 2t and 2t + 1 hold those bytes in the rows that lanes (_, t) fill
-// in `a`, and zeros elsewhere. So each lane gets back the sums over its own slab, and scales them.
-template <class F, int kWarpCount>
-class ByteMultiplier {
-  using T = Tile<F>;
+// They become 16-bit integers with a scale for each slab, split into a high and a low byte. `b` is
+// block-diagonal: columns 2t and 2t + 1 hold those bytes in the rows that lanes (_, t) fill in `a`,
+// and zeros elsewhere. So each lane gets back the sums over its own slab, and can scale them.
+template <int kRuns>
+struct ByteToken {
+  static constexpr int kStagingBytes = 2 * kTileColumns;
 
- public:
-  static constexpr int kWarps = kWarpCount;
-  static constexpr bool kUsesExponents = false;
-
-  static constexpr int StagingBytes(int /*tokens*/) { return 2 * kTileColumns; }
-  static constexpr int SumFloats(int /*tokens*/) { return kTileRows; }
-  static BALLAST_DEVICE int SumSlot(int /*token*/, int row) { return row; }
-
-  BALLAST_DEVICE void Prefetch(const TokenRows& rows, int k_tile) { next_.Load(rows, 0, k_tile); }
-
-  BALLAST_DEVICE void Convert(const TokenRows& rows, int /*k_tile*/, uint8_t* staging) {
+  // The first step: each lane rounds the values that it loaded, and leaves them in `staging`.
+  BALLAST_DEVICE void Round(const float (&values)[8], uint8_t* staging) {
     const int lane = LaneIndex();
-    float values[8];
-    next_.Widen(rows.dtype, values);
     uint32_t peak = PeakBits(values);
-    peak = max(peak, __shfl_xor_sync(kAllLanes, peak, 1));
-    peak = max(peak, __shfl_xor_sync(kAllLanes, peak, 2));
+    peak = max(max(peak, __shfl_xor_sync(kAllLanes, peak, 1)),
+               max(__shfl_xor_sync(kAllLanes, peak, 2), __shfl_xor_sync(kAllLanes, peak, 3)));
     // A little headroom, because the high byte rounds up.
-    PowerOfTwo scale = PowerOfTwo::For(peak + (1 << 17));
-    if (peak >= kInfinityBits) scale.out = __uint_as_float(~0U);  // Integers have no NaN.
+    PowerOfTwo power = PowerOfTwo::For(peak + (1 << 17));
+    if (peak >= kInfinityBits) power.out = __uint_as_float(~0U);  // Integers have no NaN.
 
     // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits. With 128 more, byte 1
     // is the high byte, and byte 0 is the signed low byte plus 128.
@@ -103,12 +103,9 @@ class ByteMultiplier {
     uint32_t total = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      rounded[i] = __float_as_uint(fmaf(values[i], scale.in, __uint_as_float(kRounder)));
+      rounded[i] = __float_as_uint(fmaf(values[i], power.in, __uint_as_float(kRounder)));
       total += rounded[i] - kRounder;
     }
-    total += __shfl_xor_sync(kAllLanes, total, 1);
-    if (T::kRuns == 1) total += __shfl_xor_sync(kAllLanes, total, 2);
-
     uint32_t high[2];
     uint32_t low[2];
 #pragma unroll
@@ -118,32 +115,99 @@ class ByteMultiplier {
       high[quad] = __byte_perm(even, odd, 0x7632);
       low[quad] = __byte_perm(even, odd, 0x5410) ^ 0x80808080;
     }
-    __syncwarp();
     reinterpret_cast<uint2*>(staging)[lane] = {high[0], high[1]};
     reinterpret_cast<uint2*>(staging + kTileColumns)[lane] = {low[0], low[1]};
-    __syncwarp();
 
-    const int g = lane / 4;
-    const float sum = static_cast<float>(static_cast<int>(total)) * scale.out;
+    total += __shfl_xor_sync(kAllLanes, total, 1);
+    const float of_sixteen = static_cast<float>(static_cast<int>(total)) * power.out;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int slab = 4 * half + lane % 4;
-      if (g / 2 == lane % 4) {
-        const auto* bytes =
-            reinterpret_cast<const uint4*>(staging + g % 2 * kTileColumns + slab * kSlabColumns);
-        b_[half][0] = bytes[0];
-        b_[half][1] = bytes[1];
-      }
-      scale_[half] = __shfl_sync(kAllLanes, scale.out, 4 * slab);
-#pragma unroll
-      for (int run = 0; run < T::kRuns; ++run) {
-        sum_[half][run] = __shfl_sync(kAllLanes, sum, 4 * slab + 2 * run);
-      }
+      const int first_lane = 4 * (4 * half + lane % 4);
+      scale[half] = __shfl_sync(kAllLanes, power.out, first_lane);
+      const float first = __shfl_sync(kAllLanes, of_sixteen, first_lane);
+      const float second = __shfl_sync(kAllLanes, of_sixteen, first_lane + 2);
+      sum[half][kRuns - 1] = second;
+      sum[half][0] = kRuns == 1 ? first + second : first;
     }
   }
 
+  // The second, after the warp has met.
+  BALLAST_DEVICE void Collect(const uint8_t* staging) {
+    const int g = LaneIndex() / 4;
+    const int t = LaneIndex() % 4;
+    if (g / 2 != t) return;
+    const auto* bytes =
+        reinterpret_cast<const uint4*>(staging + g % 2 * kTileColumns + t * kSlabColumns);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) b[i / 2][i % 2] = bytes[i / 2 * 8 + i % 2];
+  }
+
+  // By half of the tile's columns.
+  uint4 b[2][2] = {};
+  float scale[2];
+  float sum[2][kRuns];  // Of the activations as rounded.
+};
+
+// Exactly kTokens tokens, 1 or 2, on integer tensor cores: the codes need a mask and nothing more.
+template <class F, int kTokens>
+class ByteMultiplier {
+  using T = Tile<F>;
+  using Token = ByteToken<T::kRuns>;
+
+ public:
+  static constexpr bool kUsesExponents = false;
+
+  static constexpr int StagingBytes(int /*tokens*/) { return kTokens * Token::kStagingBytes; }
+  static constexpr int SumFloats(int /*tokens*/) { return kTokens * kTileRows; }
+  static BALLAST_DEVICE int SumSlot(int token, int row) { return token * kTileRows + row; }
+
+  // Lane (g, t) adds up row g + 8 (t % 2) of token t / 2.
+  explicit BALLAST_DEVICE ByteMultiplier(int /*tokens*/)
+      : slot_(SumSlot(LaneIndex() % 4 / 2, LaneIndex() / 4 + LaneIndex() % 2 * 8)) {
+    Keep(slot_);
+  }
+
+  BALLAST_DEVICE void Prefetch(const TokenRows& rows, int k_tile) {
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) next_[i].Load(rows, i, k_tile);
+  }
+
+  BALLAST_DEVICE void Convert(const TokenRows& rows, int /*k_tile*/, uint8_t* staging) {
+    float values[kTokens][8];
+    Widen(rows.dtype, next_, values);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i)
+      tokens_[i].Round(values[i], staging + i * Token::kStagingBytes);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) tokens_[i].Collect(staging + i * Token::kStagingBytes);
+  }
+
   BALLAST_DEVICE void Accumulate(const LaneSlabs<F>& tile, const uint8_t* /*exponents*/,
-                                 int /*tokens*/, float* sums) const {
+                                 float* sums) const {
+    const bool stores = slot_ < SumFloats(kTokens);
+    const float before = stores ? sums[slot_] : 0;
+    float of_token[kTokens];
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+      const float2 rows = Dot(tile, tokens_[i]);
+      of_token[i] = Exchange(rows.x, rows.y, (slot_ & 8) != 0, 1);
+    }
+    const float total = Exchange(of_token[0], of_token[kTokens - 1], slot_ >= kTileRows, 2);
+    if (stores) sums[slot_] = before + total;
+  }
+
+ private:
+  // Of two lanes `distance` apart, one gets the sum of their `first`s and the other of their
+  // `second`s.
+  static BALLAST_DEVICE float Exchange(float first, float second, bool takes_second, int distance) {
+    return (takes_second ? second : first) +
+           __shfl_xor_sync(kAllLanes, takes_second ? first : second, distance);
+  }
+
+  // Over the lane's own two slabs.
+  static BALLAST_DEVICE float2 Dot(const LaneSlabs<F>& tile, const Token& token) {
     float scaled[2] = {};
     float offsets[2] = {};
 #pragma unroll
@@ -154,18 +218,19 @@ class ByteMultiplier {
       for (int quad = 0; quad < kSlabQuads; quad += 2) {
         const uint32_t a[4] = {slab.Bytes(quad, 0), slab.Bytes(quad, 1), slab.Bytes(quad + 1, 0),
                                slab.Bytes(quad + 1, 1)};
-        const uint4 b = b_[half][quad / 4];
+        const uint4 b = token.b[half][quad / 4];
         ptx::MmaBytes<uint8_t>(d[slab.RunOf(quad)], a, quad % 4 ? b.z : b.x, quad % 4 ? b.w : b.y);
       }
 #pragma unroll
       for (int run = 0; run < T::kRuns; ++run) {
+        const float sum = token.sum[half][run];
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
-          const float unit = scale_[half] * (1.0F / (1 << slab.Shift(row)));
+          const float unit = token.scale[half] * (1.0F / (1 << slab.Shift(row)));
           float dot = static_cast<float>(d[run][2 * row] * 256 + d[run][2 * row + 1]) * unit;
-          if (T::kZero != 0) dot -= T::kZero * sum_[half][run];
+          if (T::kZero != 0) dot -= T::kZero * sum;
           scaled[row] += dot * OfRow(slab.Step(run), row);
-          if constexpr (T::kHasOffset) offsets[row] += sum_[half][run] * OfRow(slab.Min(run), row);
+          if constexpr (T::kHasOffset) offsets[row] += sum * OfRow(slab.Min(run), row);
         }
       }
     }
@@ -174,28 +239,18 @@ class ByteMultiplier {
       scaled[row] *= OfRow(tile.half[0].BlockScale(), row);
       if (T::kHasOffset) scaled[row] += offsets[row] * OfRow(tile.half[0].BlockOffset(), row);
     }
-
-    // Even lanes of a quad total row g, and odd ones row g + 8.
-    const int lane = LaneIndex();
-    const bool odd = lane % 2 != 0;
-    float total = odd ? scaled[1] : scaled[0];
-    total += __shfl_xor_sync(kAllLanes, odd ? scaled[0] : scaled[1], 1);
-    total += __shfl_xor_sync(kAllLanes, total, 2);
-    if (lane % 4 < 2) sums[lane / 4 + lane % 2 * 8] += total;
+    return {scaled[0], scaled[1]};
   }
 
- private:
-  Octet next_;
-  uint4 b_[2][2] = {};
-  float scale_[2];
-  float sum_[2][T::kRuns];  // Of the activations as rounded.
+  int slot_;
+  Octet next_[kTokens];
+  Token tokens_[kTokens];
 };
 
 // Up to 8 tokens, on F16 tensor cores. Each token has a power of two for each 256 columns.
 template <class F>
 class HalfMultiplier {
  public:
-  static constexpr int kWarps = 8;
   static constexpr bool kUsesExponents = true;
 
   static constexpr int StagingBytes(int tokens) {
@@ -205,6 +260,13 @@ class HalfMultiplier {
   static constexpr int SumFloats(int tokens) { return RoundUp(tokens, 2) * kTileRows; }
   static BALLAST_DEVICE int SumSlot(int token, int row) {
     return token / 2 * 32 + row % 8 * 4 + row / 8 * 2 + token % 2;
+  }
+
+  explicit BALLAST_DEVICE HalfMultiplier(int tokens)
+      : g_(LaneIndex() / 4),
+        slot_(2 * (LaneIndex() % 4) < tokens ? SumSlot(2 * (LaneIndex() % 4), g_) : -1) {
+    Keep(g_);
+    Keep(slot_);
   }
 
   BALLAST_DEVICE void Prefetch(const TokenRows& rows, int k_tile) { Load(rows, 0, k_tile); }
@@ -218,11 +280,9 @@ class HalfMultiplier {
     }
   }
 
-  BALLAST_DEVICE void Accumulate(const LaneSlabs<F>& tile, const uint8_t* exponents, int tokens,
+  BALLAST_DEVICE void Accumulate(const LaneSlabs<F>& tile, const uint8_t* exponents,
                                  float* sums) const {
-    const int g = LaneIndex() / 4;
-    const int t = LaneIndex() % 4;
-    const RowExponents row_exponents(exponents, g);
+    const RowExponents row_exponents(exponents, g_);
     const typename Slab<F>::HalfScales scales[2] = {tile.half[0].Scaled(row_exponents),
                                                     tile.half[1].Scaled(row_exponents)};
     float d[2][4] = {};  // Two chains, to hide the latency of an MMA.
@@ -236,10 +296,12 @@ class HalfMultiplier {
         ptx::Mma<Half>(d[half], a, quad % 2 ? b.z : b.x, quad % 2 ? b.w : b.y);
       }
     }
-    if (2 * t >= tokens) return;
-    float4& four = *reinterpret_cast<float4*>(sums + SumSlot(2 * t, g));
-    four = {four.x + (d[0][0] + d[1][0]) * factor_[0], four.y + (d[0][1] + d[1][1]) * factor_[1],
-            four.z + (d[0][2] + d[1][2]) * factor_[0], four.w + (d[0][3] + d[1][3]) * factor_[1]};
+    auto* four = reinterpret_cast<float4*>(sums + slot_);
+    const float4 before = slot_ >= 0 ? *four : float4{};
+    const float4 after = {
+        before.x + (d[0][0] + d[1][0]) * factor_[0], before.y + (d[0][1] + d[1][1]) * factor_[1],
+        before.z + (d[0][2] + d[1][2]) * factor_[0], before.w + (d[0][3] + d[1][3]) * factor_[1]};
+    if (slot_ >= 0) *four = after;
   }
 
  private:
@@ -261,14 +323,17 @@ class HalfMultiplier {
     const int slab = lane / 4;
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kStagedTokens; ++i) {
-      if (i % 2 == 0 && first + i >= rows.count) break;
-      float v[8];
-      next_[i].Widen(rows.dtype, v);
-      const auto scale = PowerOfTwo::For(__reduce_max_sync(kAllLanes, PeakBits(v)));
-      if ((first + i) / 2 == lane % 4) factor_[i % 2] = scale.out;
-      staging[i * kStagedPieces + slab / 4 * 16 + lane % 4 * 4 + slab % 4] =
-          ScaledHalves(v, scale.in);
+    for (int pair = 0; pair < kStagedTokens; pair += 2) {
+      if (first + pair >= rows.count) break;
+      float values[2][8];
+      Widen(rows.dtype, next_ + pair, values);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const auto scale = PowerOfTwo::For(__reduce_max_sync(kAllLanes, PeakBits(values[i])));
+        if ((first + pair) / 2 == lane % 4) factor_[i] = scale.out;
+        staging[(pair + i) * kStagedPieces + slab / 4 * 16 + lane % 4 * 4 + slab % 4] =
+            ScaledHalves(values[i], scale.in);
+      }
     }
     __syncwarp();
     const int token = lane / 4;
@@ -279,6 +344,8 @@ class HalfMultiplier {
     }
   }
 
+  int g_;
+  int slot_;  // Negative if the lane has no token.
   Octet next_[kStagedTokens];
   uint4 b_[2][4] = {};
   float factor_[2] = {};  // Of tokens 2t and 2t + 1.

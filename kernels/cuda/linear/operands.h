@@ -51,7 +51,10 @@ inline constexpr int kMaxRingStages = 16;
 
 // ---- stream_kernel.cuh ----
 
+inline constexpr int kStreamWarps = 8;
+inline constexpr int kStreamThreads = 32 * kStreamWarps;
 inline constexpr int kStreamTokens = 8;  // The most that a block takes.
+inline constexpr int kByteTokens = 2;
 inline constexpr int kStagedTokens = 4;
 
 struct StreamOperands {
@@ -59,10 +62,13 @@ struct StreamOperands {
   In x;
   int m;
   Epilogue epilogue;
-  int k_ways_log2;      // A block's warps divide k so many ways, and the rows by what is left.
+  int k_ways;  // A block's warps divide k so many ways, and the rows so many. Both are powers of
+               // two.
+  int row_ways;
   int block_row_tiles;  // No block has more.
   int stages;
-  int lead;  // The next kernel starts when a warp has so many tiles left.
+  int in_flight;  // Of a warp's tiles, while it fills its ring.
+  int lead;       // The next kernel starts when a warp has so many tiles left.
   // In shared memory, after the warps' rings.
   int barriers_at;
   int staging_at;
@@ -72,7 +78,6 @@ struct StreamOperands {
 
 struct StreamKernel {
   void (*function)(StreamOperands);
-  int warps;
   int (*staging_bytes)(int tokens);  // For each warp.
   int (*sum_floats)(int tokens);     // For each row tile.
 };
@@ -81,11 +86,17 @@ struct StreamKernel {
 
 inline constexpr int kWgmmaTokens[] = {16, 32, 64, 128, 256};  // The sizes of a token block.
 inline constexpr int kWgmmaRowTiles = 8;                       // One for each multiplying warp.
-inline constexpr int kWgmmaThreads = 3 * 128;
 inline constexpr int kWgmmaStages = 4;
 inline constexpr int kChunkColumns = 64;
 inline constexpr int kChunkRowBytes = kChunkColumns * sizeof(Half);
 inline constexpr int kTileChunks = kTileColumns / kChunkColumns;
+
+// A wide block has a whole third warpgroup, to take registers from. A narrow one has only the warp
+// that it needs, which leaves room for the next op's first kernel to be resident and waiting.
+BALLAST_HOST_DEVICE constexpr bool IsWide(int block_tokens) { return block_tokens > 64; }
+BALLAST_HOST_DEVICE constexpr int WgmmaThreads(int block_tokens) {
+  return 32 * (kWgmmaRowTiles + (IsWide(block_tokens) ? 4 : 1));
+}
 
 // How many chunks of activations travel together: a tile's worth, or 32 KiB.
 BALLAST_HOST_DEVICE constexpr int StageChunks(int block_tokens) {
@@ -97,11 +108,14 @@ struct WgmmaOperands {
   const uint8_t* x;  // In ActivationForm::kSwizzled.
   const float* token_factors;
   int m;
-  Epilogue epilogue;  // Split s writes token i as token s * m + i.
+  Epilogue epilogue;
   int row_blocks;
   int token_blocks;
   int splits;
   int weight_stages;
+  // If k is split, each warp's sums for each split, and a counter for each warp's worth of y.
+  float* parts;
+  uint32_t* counters;
 };
 
 // ---- row_kernels.cuh ----
@@ -147,9 +161,8 @@ struct TileKernels {
   void (*find_exponents)(TileRange);
   void (*gather)(Gather, TileRange);
   void (*decode)(TileRange, Panel);
-  StreamKernel stream_bytes;
+  StreamKernel stream_bytes[kByteTokens];  // For one token, and for two.
   StreamKernel stream_halves;
-  StreamKernel stream_bytes_alt;  // TUNE
   void (*wgmma[std::size(kWgmmaTokens)])(WgmmaOperands);
 };
 

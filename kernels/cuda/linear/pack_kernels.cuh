@@ -25,14 +25,14 @@ BALLAST_DEVICE void ForEachBit(int slabs, int slab, int row, Pair pair) {
            bit == 7);
     }
   }
-  const auto field = [&]<int kBits>(FieldPlane<kBits>, int plane_at, int of_slab, auto file_bit) {
+  const auto field = [&]<class Plane>(Plane, int plane_at, int of_slab, auto file_bit) {
 #pragma unroll 1
-    for (int bit = 0; bit != kBits; ++bit) {
-      pair(file_bit(bit), 8 * plane_at + FieldPlane<kBits>::Bit(of_slab, row, bit), false);
+    for (int bit = 0; bit != Plane::kFieldBits; ++bit) {
+      pair(file_bit(bit), 8 * plane_at + Plane::Bit(of_slab, row, bit), false);
     }
   };
   if constexpr (T::kScaleBits > 0) {
-    field(typename T::Scales{}, T::ScalesAt(slabs), slab,
+    field(typename T::Scales{}, T::kScalesAt, slab,
           [&](int bit) { return F::ScaleBit(group, bit); });
   }
   constexpr int kBlockScaleAt = F::kTiling.block_scale_at;
@@ -117,9 +117,7 @@ __global__ void __launch_bounds__(kWarpSize) FindExponents(const TileRange range
   double peaks[2] = {};
 #pragma unroll 2
   for (int i = t; i < range.row_slabs; i += 4) {
-    const int k_tile = i / kTileSlabs;
-    const Slab<F> slab(range.tiles + T::Offset(range.row_slabs, blockIdx.x, k_tile),
-                       T::Slabs(range.row_slabs, k_tile), i % kTileSlabs, g);
+    const Slab<F> slab = SlabOf<F>(range, blockIdx.x, i, g);
 #pragma unroll
     for (int j = 0; j < 2 * T::kRuns; ++j) {
       const double peak = fabs(double{slab.Scale(j / 2, j % 2)}) * kPeakCode +

@@ -2,7 +2,6 @@
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/linear/passes.h"
-#include "kernels/cuda/linear/paths.h"  // TUNE
 #include "kernels/cuda/linear/scaling.cuh"
 
 namespace ballast::kernels::cuda {
@@ -11,8 +10,12 @@ namespace {
 // Prepare works in pieces of 8 values, which are 16 bytes of F16.
 constexpr int kPieceValues = 8;
 constexpr int kChunkPieces = kChunkColumns / kPieceValues;
-constexpr int kHeldPieces = 2;  // What a thread keeps in registers, rather than read twice.
-constexpr int kMaxPrepareThreads = 1024;
+// A block is small enough to wait beside the product before it. A thread keeps some pieces in
+// registers, rather than read them twice: few if that covers the row, and otherwise many.
+constexpr int kPrepareThreads = 256;
+constexpr int kPrepareRegisters = 88;
+constexpr int kFewPieces = 2;
+constexpr int kManyPieces = 7;
 
 BALLAST_HOST_DEVICE int Pieces(const PrepareOperands& op) {
   const bool swizzled = op.form == ActivationForm::kSwizzled;
@@ -68,14 +71,12 @@ BALLAST_DEVICE void StoreRowPiece(const PrepareOperands& op, int64_t token, int 
 }
 
 // A block for each token.
-template <class X, bool kSwizzled>
-__global__ void __launch_bounds__(kMaxPrepareThreads)
-    PrepareTokens(const PrepareOperands op, int early) {
+template <class X, bool kSwizzled, int kHeldPieces>
+__global__ void __maxnreg__(kPrepareRegisters) PrepareTokens(const PrepareOperands op) {
   const int token = static_cast<int>(blockIdx.x);
   const int k = static_cast<int>(op.k);
   const int pieces = Pieces(op);
   const int thread = static_cast<int>(threadIdx.x);
-  const int threads = static_cast<int>(blockDim.x);
   const X* row = static_cast<const X*>(op.x.data) + token * op.k;
   uint4* swizzled = nullptr;
   if (kSwizzled) {
@@ -84,16 +85,17 @@ __global__ void __launch_bounds__(kMaxPrepareThreads)
         static_cast<uint4*>(op.out) + int64_t{token - in_block} * pieces + in_block * kChunkPieces;
   }
   // The product's blocks may as well fill their rings already: they wait for this kernel anyway.
-  if (early) StartSuccessor();
-  AwaitPredecessor();
+  StartSuccessor();
+  AwaitEarlierWrites();
 
   float held[kHeldPieces][kPieceValues];
   uint32_t peak = 0;
 #pragma unroll
   for (int i = 0; i < kHeldPieces; ++i) {
-    LoadPiece<X, kSwizzled>(row, k, thread + i * threads, held[i]);
+    LoadPiece<X, kSwizzled>(row, k, thread + i * kPrepareThreads, held[i]);
   }
-  for (int piece = thread + kHeldPieces * threads; piece < pieces; piece += threads) {
+  for (int piece = thread + kHeldPieces * kPrepareThreads; piece < pieces;
+       piece += kPrepareThreads) {
     float values[kPieceValues];
     LoadPiece<X, kSwizzled>(row, k, piece, values);
     peak = max(peak, PeakBits(values));
@@ -114,9 +116,10 @@ __global__ void __launch_bounds__(kMaxPrepareThreads)
   };
 #pragma unroll
   for (int i = 0; i < kHeldPieces; ++i) {
-    if (thread + i * threads < pieces) store(thread + i * threads, held[i]);
+    if (thread + i * kPrepareThreads < pieces) store(thread + i * kPrepareThreads, held[i]);
   }
-  for (int piece = thread + kHeldPieces * threads; piece < pieces; piece += threads) {
+  for (int piece = thread + kHeldPieces * kPrepareThreads; piece < pieces;
+       piece += kPrepareThreads) {
     LoadPiece<X, kSwizzled>(row, k, piece, held[0]);
     store(piece, held[0]);
   }
@@ -126,8 +129,7 @@ constexpr int kFinishThreads = 256;
 constexpr int kFinishTokens = 4;  // Of a thread, at once, so that their loads overlap.
 
 // A thread for each column.
-__global__ void __launch_bounds__(kFinishThreads) FinishSums(const FinishOperands op, int early) {
-  if (early) StartSuccessor();
+__global__ void __launch_bounds__(kFinishThreads) FinishSums(const FinishOperands op) {
   AwaitPredecessor();
   const int64_t column = int64_t{blockIdx.x} * kFinishThreads + threadIdx.x;
   if (column >= op.epilogue.n) return;
@@ -163,13 +165,12 @@ __global__ void __launch_bounds__(kFinishThreads) FinishSums(const FinishOperand
 
 cudaError_t Prepare(const PrepareOperands& op, const Context& context) {
   const auto kernel = WithFloatType(op.x.dtype, [&]<class X>(X) {
-    return op.form == ActivationForm::kSwizzled ? PrepareTokens<X, true> : PrepareTokens<X, false>;
+    if (op.form != ActivationForm::kSwizzled) return PrepareTokens<X, false, kFewPieces>;
+    return Pieces(op) <= kFewPieces * kPrepareThreads ? PrepareTokens<X, true, kFewPieces>
+                                                      : PrepareTokens<X, true, kManyPieces>;
   });
-  const int threads =
-      std::min(RoundUp(CeilDiv(Pieces(op), kHeldPieces), kWarpSize), kMaxPrepareThreads);
-  const Grid grid = {
-      .blocks = Blocks(op.m), .threads = Blocks(threads), .most_shared = Tune("CARVE", 1) != 0};
-  return LaunchKernel(kernel, grid, context, op, Tune("EARLY", 1) & 1);
+  const Grid grid = {.blocks = Blocks(op.m), .threads = kPrepareThreads, .most_shared = true};
+  return LaunchKernel(kernel, grid, context, op);
 }
 
 cudaError_t Finish(const FinishOperands& op, const Context& context) {
@@ -177,9 +178,8 @@ cudaError_t Finish(const FinishOperands& op, const Context& context) {
   const int64_t enough = CeilDiv(int64_t{16} * context.multiprocessors(), column_blocks);
   const Grid grid = {
       .blocks = Blocks(column_blocks, std::min<int64_t>(CeilDiv(op.m, kFinishTokens), enough)),
-      .threads = kFinishThreads,
-      .most_shared = Tune("CARVE", 1) != 0};
-  return LaunchKernel(FinishSums, grid, context, op, Tune("EARLY", 1) & 2);
+      .threads = kFinishThreads};
+  return LaunchKernel(FinishSums, grid, context, op);
 }
 
 }  // namespace ballast::kernels::cuda

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstdlib>  // TUNE
 #include <optional>
 #include <type_traits>
 #include <utility>
@@ -15,11 +14,6 @@
 #include "kernels/cuda/linear/operands.h"
 
 namespace ballast::kernels::cuda {
-
-inline int Tune(const char* name, int otherwise) {  // TUNE
-  const char* value = std::getenv(name);            // TUNE
-  return value ? std::atoi(value) : otherwise;      // TUNE
-}  // TUNE
 
 // Tiles, read once for each 8 tokens.
 cudaError_t LaunchStream(const Linear& op, Context& context);

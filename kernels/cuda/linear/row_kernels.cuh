@@ -32,10 +32,8 @@ struct TiledRows {
 
   static BALLAST_DEVICE void Decode(const TileRange& range, int64_t row, int64_t group,
                                     float* out) {
-    const int k_tile = static_cast<int>(group) / kTileSlabs;
-    const Slab<F> slab(range.tiles + Tile<F>::Offset(range.row_slabs, row / kTileRows, k_tile),
-                       Tile<F>::Slabs(range.row_slabs, k_tile),
-                       static_cast<int>(group) % kTileSlabs, static_cast<int>(row % 8));
+    const Slab<F> slab =
+        SlabOf<F>(range, row / kTileRows, static_cast<int>(group), static_cast<int>(row % 8));
     if (row % kTileRows < 8) {
       slab.Decode(0, out);
     } else {
@@ -122,8 +120,8 @@ __global__ void __launch_bounds__(kDecodeThreads)
   const RowExponents exponents(range.exponents + int64_t{row_tile} * kTileRows, g);
 #pragma unroll 1
   for (int in_tile = LaneIndex() % 4; in_tile < slabs; in_tile += 4) {
-    const Slab<F> slab(range.tiles + Tile<F>::Offset(range.row_slabs, row_tile, k_tile), slabs,
-                       in_tile, g);
+    const int in_row = k_tile * kTileSlabs + in_tile;
+    const Slab<F> slab = SlabOf<F>(range, row_tile, in_row, g);
     const auto scales = slab.Scaled(exponents);
     uint32_t a[kSlabQuads][4];
 #pragma unroll
@@ -132,7 +130,6 @@ __global__ void __launch_bounds__(kDecodeThreads)
     for (int lower = 0; lower < 2; ++lower) {
       const int64_t row = int64_t{row_tile} * kTileRows + g + 8 * lower - range.skipped;
       if (row < 0 || row >= panel.rows) continue;
-      const int in_row = k_tile * kTileSlabs + in_tile;
       auto* out = reinterpret_cast<uint4*>(panel.values) + 4 * (row * range.row_slabs + in_row);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -144,13 +141,36 @@ __global__ void __launch_bounds__(kDecodeThreads)
   }
 }
 
-// A warp for each row and a lane for each 32 columns, in F32 throughout. The block stages 1024
-// columns of its tokens at a time, padded so that lanes read different banks.
+inline constexpr int kDotColumns = kWarpSize * kSlabColumns;
+inline constexpr int kDotGroupPitch = kDotStagedFloats / kWarpSize;
+
+// Copies kDotColumns values of each token, zeros after the first `columns`, into groups of 32 that
+// are padded so that lanes read different banks.
+template <class X>
+BALLAST_DEVICE void StageColumns(const X* x, int64_t pitch, int tokens, int columns,
+                                 float* staged) {
+  constexpr int kThreads = kDotRows * kWarpSize;
+#pragma unroll 1
+  for (int token = 0; token < tokens; ++token, x += pitch, staged += kDotStagedFloats) {
+    X values[kDotColumns / kThreads] = {};
+#pragma unroll
+    for (int i = 0; i < kDotColumns / kThreads; ++i) {
+      const int column = i * kThreads + static_cast<int>(threadIdx.x);
+      if (column < columns) values[i] = x[column];
+    }
+#pragma unroll
+    for (int i = 0; i < kDotColumns / kThreads; ++i) {
+      const unsigned column = i * kThreads + threadIdx.x;
+      staged[column / kSlabColumns * kDotGroupPitch + column % kSlabColumns] =
+          static_cast<float>(values[i]);
+    }
+  }
+}
+
+// A warp for each row and a lane for each 32 columns, in F32 throughout.
 template <class Rows>
 __global__ void __launch_bounds__(kDotRows* kWarpSize) DotRows(const DotOperands op) {
   extern __shared__ __align__(16) float dot_shared[];
-  constexpr int kStepColumns = kWarpSize * kSlabColumns;
-  constexpr int kGroupPitch = kDotStagedFloats / kWarpSize;
   AwaitPredecessor();
   const int lane = LaneIndex();
   const int64_t k = op.weight.columns;
@@ -159,24 +179,21 @@ __global__ void __launch_bounds__(kDotRows* kWarpSize) DotRows(const DotOperands
   const int tokens = min(op.m - first_token, kDotTokens);
 
   float total = 0;  // Lane i keeps token i's.
-  for (int64_t start = 0; start < k; start += kStepColumns) {
+  for (int64_t start = 0; start < k; start += kDotColumns) {
     float weights[kSlabColumns] = {};
     if (row < op.epilogue.n && start + lane * kSlabColumns < k) {
       Rows::Decode(op.weight, op.first_row + row, start / kSlabColumns + lane, weights);
     }
     __syncthreads();
-#pragma unroll 4
-    for (unsigned i = threadIdx.x; i < tokens * kStepColumns; i += kDotRows * kWarpSize) {
-      const int64_t column = start + i % kStepColumns;
-      const int64_t token = first_token + i / kStepColumns;
-      dot_shared[i / kSlabColumns * kGroupPitch + i % kSlabColumns] =
-          column < k ? LoadFloat(op.x.data, op.x.dtype, token * k + column) : 0;
-    }
+    WithFloatType(op.x.dtype, [&]<class X>(X) {
+      StageColumns(static_cast<const X*>(op.x.data) + first_token * k + start, k, tokens,
+                   static_cast<int>(min(k - start, int64_t{kDotColumns})), dot_shared);
+    });
     __syncthreads();
 #pragma unroll 1
     for (int token = 0; token < tokens; ++token) {
       const auto* x = reinterpret_cast<const float4*>(dot_shared + token * kDotStagedFloats +
-                                                      lane * kGroupPitch);
+                                                      lane * kDotGroupPitch);
       float sum = 0;
 #pragma unroll
       for (int i = 0; i < kSlabColumns / 4; ++i) {

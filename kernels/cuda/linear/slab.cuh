@@ -50,6 +50,25 @@ class RowExponents {
   uint32_t biased_;
 };
 
+// Where in a tile the parts of lane (g, t)'s first slab are, in bytes.
+template <class F>
+struct LanePlace {
+  using T = Tile<F>;
+
+  BALLAST_DEVICE LanePlace(int g, int t)
+      : wide_codes(T::FirstPieceAt(t, g, 16)),
+        narrow_codes(T::FirstPieceAt(t, g, 8)),
+        scales(T::Scales::PairAt(t, g)),
+        scale_nibbles(T::Scales::NibblePairAt(t, g)),
+        block_scales(T::BlockScales::PairAt(0, g)) {}
+
+  int wide_codes;
+  int narrow_codes;
+  int scales;
+  int scale_nibbles;
+  int block_scales;
+};
+
 template <class F>
 class Slab {
   using T = Tile<F>;
@@ -61,24 +80,33 @@ class Slab {
   static constexpr bool kHalfScales =
       T::kScaling == Scaling::kHalf || T::kScaling == Scaling::kSteps;
 
-  // A slab that a short tile lacks reads as its last. The activations there are zero.
-  BALLAST_DEVICE Slab(const uint8_t* tile, int slabs, int slab, int g) {
-    if (T::kMayBeShort) slab = min(slab, slabs - 1);
+  // Slab t + 4 * half. One that a short tile lacks is garbage, which a scale of zero silences.
+  BALLAST_DEVICE Slab(const uint8_t* tile, const LanePlace<F>& place, int half,
+                      bool present = true) {
+    const uint8_t* codes = tile + 4 * half * T::kCodeStride;
 #pragma unroll
     for (int i = 0; i < T::kCodeWords; i += 4) {
-      const uint8_t* piece = tile + T::CodeWordAt(slab, g, i);
-      if (i + 4 <= T::kCodeWords) {
-        reinterpret_cast<uint4&>(codes_[i]) = *reinterpret_cast<const uint4*>(piece);
+      const uint8_t* pieces = codes + i / 4 * T::kPieceStride;
+      if (i < T::kWideWords) {
+        reinterpret_cast<uint4&>(codes_[i]) =
+            *reinterpret_cast<const uint4*>(pieces + place.wide_codes);
       } else {
-        reinterpret_cast<uint2&>(codes_[i]) = *reinterpret_cast<const uint2*>(piece);
+        reinterpret_cast<uint2&>(codes_[i]) =
+            *reinterpret_cast<const uint2*>(pieces + place.narrow_codes);
       }
     }
+    const uint8_t* scales = tile + T::kScalesAt;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (i < T::Scales::kWords)
-        scales_[i] = T::Scales::Load(tile + T::ScalesAt(slabs), slab, g, i);
+      if (i < T::Scales::kWords) {
+        const uint32_t word =
+            T::Scales::Load(scales + place.scales + T::Scales::PairAt(4 * half, 0),
+                            scales + place.scale_nibbles + T::Scales::NibblePairAt(4 * half, 0), i);
+        scales_[i] = present ? word : 0;
+      }
       if (i < T::BlockScales::kWords) {
-        block_scales_[i] = T::BlockScales::Load(tile + T::kBlockScalesAt, 0, g, i);
+        block_scales_[i] =
+            T::BlockScales::Load(tile + T::kBlockScalesAt + place.block_scales, nullptr, i);
       }
     }
   }
@@ -260,13 +288,18 @@ class Slab {
   uint32_t block_scales_[2] = {};
 };
 
-// Both slabs of a lane.
+// Both slabs of a lane: one from each half of the tile's columns.
 template <class F>
 struct LaneSlabs {
-  BALLAST_DEVICE LaneSlabs(const uint8_t* tile, int slabs, int lane)
-      : half{{tile, slabs, lane % 4, lane / 4}, {tile, slabs, lane % 4 + 4, lane / 4}} {}
-
-  Slab<F> half[2];  // Of the tile's columns.
+  Slab<F> half[2];
 };
+
+// Rows g and g + 8 of a row tile's `index`-th slab, from global memory.
+template <class F>
+BALLAST_DEVICE Slab<F> SlabOf(const TileRange& range, int64_t row_tile, int index, int g) {
+  const uint8_t* tile =
+      range.tiles + Tile<F>::Offset(range.row_slabs, row_tile, index / kTileSlabs);
+  return {tile, {g, index % 4}, index / 4 % 2};
+}
 
 }  // namespace ballast::kernels::cuda

@@ -18,43 +18,64 @@
 
 namespace ballast::kernels::cuda {
 
-// The tiles of one warp: down each column of tiles, and then to the right.
+// The tiles of one warp: down each of its columns of tiles, and then to the right.
 struct WarpShare {
   int first_k;
-  int k_step;
+  int columns;
   int first_row;  // Row tiles count from the block's first.
-  int row_step;
-  int rows;  // The block's.
+  int rows;
 };
 
-// Walks a WarpShare ahead of the arithmetic, and pushes its tiles into a ring.
+// Walks a WarpShare, ahead of the arithmetic.
 template <class F>
-class TileFeeder {
- public:
-  BALLAST_DEVICE TileFeeder(const uint8_t* block_tiles, int row_slabs, const WarpShare& share)
-      : tiles_(block_tiles), row_slabs_(row_slabs), k_(share.first_k), row_(share.first_row) {}
+class ShareWalk {
+  using T = Tile<F>;
 
-  BALLAST_DEVICE void PushNext(const WarpShare& share, TileRing<F>& ring) {
-    ring.Push(tiles_ + Tile<F>::Offset(row_slabs_, row_, k_), Tile<F>::Slabs(row_slabs_, k_));
-    row_ += share.row_step;
-    if (row_ >= share.rows) {
-      row_ = share.first_row;
-      k_ += share.k_step;
-    }
+ public:
+  BALLAST_DEVICE ShareWalk(const StreamOperands& op, int64_t first_row_tile, const WarpShare& share)
+      : next_(op.weight.tiles +
+              T::Offset(op.weight.row_slabs, first_row_tile + share.first_row, share.first_k)),
+        down_(op.row_ways * op.weight.row_slabs * T::kSlabBytes),
+        right_(op.k_ways * T::kBytes - (share.rows - 1) * down_),
+        rows_(share.rows),
+        rows_left_(share.rows),
+        slabs_left_(op.weight.row_slabs - share.first_k * kTileSlabs),
+        slabs_step_(op.k_ways * kTileSlabs) {}
+
+  BALLAST_DEVICE TileBytes Next() {
+    const TileBytes tile = {next_, T::Slabs(slabs_left_, 0) * T::kSlabLiveBytes};
+    const bool at_bottom = rows_left_ == 1;
+    next_ += at_bottom ? right_ : down_;
+    rows_left_ = at_bottom ? rows_ : rows_left_ - 1;
+    slabs_left_ -= at_bottom ? slabs_step_ : 0;
+    return tile;
   }
 
  private:
-  const uint8_t* tiles_;
-  int row_slabs_;
-  int k_;
-  int row_;
+  const uint8_t* next_;
+  int down_;
+  int right_;
+  int rows_;
+  int rows_left_;
+  int slabs_left_;
+  int slabs_step_;
 };
 
+// The sum of one row and token over the ways of k, in order.
+BALLAST_DEVICE float AddWays(const float* first, int ways, int way_floats) {
+  float parts[kStreamWarps];
+#pragma unroll
+  for (int way = 0; way < kStreamWarps; ++way) parts[way] = first[min(way, ways - 1) * way_floats];
+  float sum = parts[0];
+#pragma unroll
+  for (int way = 1; way < kStreamWarps; ++way) sum += way < ways ? parts[way] : 0;
+  return sum;
+}
+
 template <class F, class Multiplier>
-__global__ void __launch_bounds__(Multiplier::kWarps* kWarpSize, 2)
+__global__ void __launch_bounds__(kStreamThreads, 2)
     StreamTiles(const __grid_constant__ StreamOperands op) {
   extern __shared__ __align__(128) uint8_t stream_shared[];
-  constexpr int kThreads = Multiplier::kWarps * kWarpSize;
   const int warp = WarpIndex();
   const int thread = static_cast<int>(threadIdx.x);
 
@@ -63,25 +84,25 @@ __global__ void __launch_bounds__(Multiplier::kWarps* kWarpSize, 2)
   const int fewest = op.block_row_tiles - 1;
   const int larger_blocks = op.weight.row_tiles - fewest * static_cast<int>(gridDim.x);
   const int64_t first_row_tile = block * fewest + min(block, larger_blocks);
-  const int k_ways = 1 << op.k_ways_log2;
-  const WarpShare share = {warp & (k_ways - 1), k_ways, warp >> op.k_ways_log2,
-                           Multiplier::kWarps >> op.k_ways_log2,
-                           fewest + (block < larger_blocks ? 1 : 0)};
-  const int k_tiles = op.weight.KTiles();
-  int tiles_left = CeilDiv(k_tiles - share.first_k, share.k_step) *
-                   CeilDiv(share.rows - share.first_row, share.row_step);
+  const int row_tiles = fewest + (block < larger_blocks ? 1 : 0);
+  const int k_shift = __ffs(op.k_ways) - 1;
+  const int row_shift = __ffs(op.row_ways) - 1;
+  const int k_way = warp & (op.k_ways - 1);
+  const int row_way = warp >> k_shift;
+  const WarpShare share = {k_way, (op.weight.KTiles() - k_way + op.k_ways - 1) >> k_shift, row_way,
+                           (row_tiles - row_way + op.row_ways - 1) >> row_shift};
+  int tiles_left = share.columns * share.rows;
 
   // Asked for before the tiles, so as not to queue behind them.
-  const bool holds_exponents = Multiplier::kUsesExponents && thread < share.rows;
+  const bool holds_exponents = Multiplier::kUsesExponents && thread < row_tiles;
   uint4 held = {};
-  if (holds_exponents)
+  if (holds_exponents) {
     held = reinterpret_cast<uint4*>(op.weight.exponents)[first_row_tile + thread];
+  }
 
   TileRing<F> ring(stream_shared, stream_shared + op.barriers_at, warp, op.stages);
-  TileFeeder<F> feeder(op.weight.tiles + Tile<F>::Offset(op.weight.row_slabs, first_row_tile, 0),
-                       op.weight.row_slabs, share);
-#pragma unroll 1
-  for (int i = 0; i < min(op.stages, tiles_left); ++i) feeder.PushNext(share, ring);
+  ShareWalk<F> walk(op, first_row_tile, share);
+  ring.Fill(walk, tiles_left, op.in_flight);
 
   const int first_token = static_cast<int>(blockIdx.y) * kStreamTokens;
   const TokenRows tokens(op.x, first_token, min(op.m - first_token, kStreamTokens),
@@ -91,45 +112,49 @@ __global__ void __launch_bounds__(Multiplier::kWarps* kWarpSize, 2)
   // By way of k, and then by row tile.
   auto* sums = reinterpret_cast<float*>(stream_shared + op.sums_at);
   const int tile_floats = Multiplier::SumFloats(tokens.count);
-  const int way_floats = share.rows * tile_floats;
+  const int way_floats = row_tiles * tile_floats;
 #pragma unroll 1
-  for (int i = thread; i < k_ways * way_floats / 4; i += kThreads) {
+  for (int i = thread; i < op.k_ways * way_floats / 4; i += kStreamThreads) {
     reinterpret_cast<float4*>(sums)[i] = {};
   }
   if (holds_exponents) reinterpret_cast<uint4*>(exponents)[thread] = held;
   __syncthreads();
 
+  Multiplier multiplier(tokens.count);
   AwaitEarlierWrites();
-  Multiplier multiplier;
   if (tiles_left > 0) multiplier.Prefetch(tokens, share.first_k);
   if (tiles_left <= op.lead) StartSuccessor();
 #pragma unroll 1
-  for (int k = share.first_k; tiles_left > 0; k += share.k_step) {
+  for (int k = share.first_k; tiles_left > 0; k += op.k_ways) {
     multiplier.Convert(tokens, k, staging);
-    if (k + share.k_step < k_tiles) multiplier.Prefetch(tokens, k + share.k_step);
+    if (tiles_left > share.rows) multiplier.Prefetch(tokens, k + op.k_ways);
+    const int slabs = Tile<F>::Slabs(op.weight.row_slabs, k);
+    int row = share.first_row;
 #pragma unroll 1
-    for (int row = share.first_row; row < share.rows; row += share.row_step) {
-      const LaneSlabs<F> tile = ring.Pop(Tile<F>::Slabs(op.weight.row_slabs, k));
-      multiplier.Accumulate(tile, exponents + row * kTileRows, tokens.count,
-                            sums + share.first_k * way_floats + row * tile_floats);
-      if (tiles_left > op.stages) feeder.PushNext(share, ring);
-      if (--tiles_left == op.lead) StartSuccessor();
-    }
+    do {
+      const LaneSlabs<F> tile = ring.Front(slabs);
+      const TileBytes next = walk.Next();
+      multiplier.Accumulate(tile, exponents + row * kTileRows,
+                            sums + k_way * way_floats + row * tile_floats);
+      ring.Replace(next, tiles_left-- > op.stages);
+      if (tiles_left == op.lead) StartSuccessor();
+      row += op.row_ways;
+    } while (row < row_tiles);
   }
-  __syncthreads();
 
-  // Half a warp for each row tile and token.
+  // Half a warp for each row tile and token. What can be, is worked out before the warps meet.
   const int row = thread % kTileRows;
+  int token = 0;
+  int row_tile = thread / kTileRows;
+  const auto wrap = [&] {
+    for (; row_tile >= row_tiles && token < tokens.count; ++token) row_tile -= row_tiles;
+  };
+  wrap();
+  __syncthreads();
 #pragma unroll 1
-  for (int i = thread / kTileRows; i < share.rows * tokens.count; i += kThreads / kTileRows) {
-    const int token = Multiplier::kUsesExponents ? i / share.rows : 0;
-    const int row_tile = i - token * share.rows;
-    const float* part = sums + row_tile * tile_floats + Multiplier::SumSlot(token, row);
-    float sum = 0;
-#pragma unroll
-    for (int way = 0; way < Multiplier::kWarps; ++way) {
-      if (way < k_ways) sum += part[way * way_floats];
-    }
+  for (; token < tokens.count; row_tile += kStreamThreads / kTileRows, wrap()) {
+    float sum = AddWays(sums + row_tile * tile_floats + Multiplier::SumSlot(token, row), op.k_ways,
+                        way_floats);
     if (Multiplier::kUsesExponents) {
       sum *= RowExponents(exponents + row_tile * kTileRows, row % 8).Factor(row / 8);
     }
@@ -140,8 +165,7 @@ __global__ void __launch_bounds__(Multiplier::kWarps* kWarpSize, 2)
 
 template <class F, class Multiplier>
 constexpr StreamKernel MakeStreamKernel() {
-  return {StreamTiles<F, Multiplier>, Multiplier::kWarps, Multiplier::StagingBytes,
-          Multiplier::SumFloats};
+  return {StreamTiles<F, Multiplier>, Multiplier::StagingBytes, Multiplier::SumFloats};
 }
 
 }  // namespace ballast::kernels::cuda

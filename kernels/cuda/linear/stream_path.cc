@@ -1,6 +1,5 @@
 // Plans a launch of stream_kernel.cuh: the grid, the warps' shares, and shared memory.
 #include <algorithm>
-#include <limits>
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/linear/paths.h"
@@ -20,25 +19,42 @@ int SharedBudget(const Context& context) {
 }
 
 // The division of the warps that leaves the busiest with the least to do.
-int KWaysLog2(int warps, int k_tiles, int row_tiles) {
-  int best = 0;
-  int least = std::numeric_limits<int>::max();
-  for (int log2 = 0; 1 << log2 <= warps; ++log2) {
-    // Converting a tile's width of activations costs about as much as multiplying a tile.
-    const int cost = CeilDiv(k_tiles, 1 << log2) * (CeilDiv(row_tiles, warps >> log2) + 1);
-    if (cost < least) {
-      least = cost;
-      best = log2;
-    }
+int KWays(int k_tiles, int row_tiles) {
+  // Converting a tile's width of activations costs about as much as multiplying a tile.
+  const auto cost = [&](int ways) {
+    return CeilDiv(k_tiles, ways) * (CeilDiv(row_tiles, kStreamWarps / ways) + 1);
+  };
+  int best = 1;
+  for (int ways = 2; ways <= kStreamWarps; ways *= 2) {
+    if (cost(ways) < cost(best)) best = ways;
   }
   return best;
+}
+
+// How deep the rings are, how fast they fill, and when the next kernel starts to fill its own.
+void PlanRings(int most_stages, int stage_bytes, StreamOperands& op) {
+  constexpr int kBytesInFlight = 40 << 10;  // Of a multiprocessor: enough to keep memory busy.
+  constexpr int kShortRing = 3;
+  constexpr int kLongRing = 5;
+  const int columns = CeilDiv(op.weight.KTiles(), op.k_ways);
+  const int tiles = columns * CeilDiv(op.block_row_tiles, op.row_ways);
+  op.in_flight = std::max(op.m <= kByteTokens ? 1 : 2, kBytesInFlight / stage_bytes);
+  if (tiles <= std::min(most_stages, kLongRing)) {
+    // Latency is all, and the activations would queue behind the last tile.
+    op.stages = std::min(most_stages, kShortRing);
+    op.lead = tiles;
+    return;
+  }
+  op.stages = std::min(most_stages, kLongRing);
+  // As this kernel asks for its last tiles, but before a block with a row tile fewer ends: its
+  // multiprocessor would then get two of the next kernel's blocks.
+  op.lead = std::max(op.stages + 1, columns);
 }
 
 cudaError_t LaunchPanel(const Linear& op, Context& context) {
   const TileKernels& kernels = KernelsOf(op.weight.dtype).tiles;
   const StreamKernel& kernel =
-      op.m == 1 ? (Tune("ALT", 0) ? kernels.stream_bytes_alt : kernels.stream_bytes)
-                : kernels.stream_halves;
+      op.m <= kByteTokens ? kernels.stream_bytes[op.m - 1] : kernels.stream_halves;
   StreamOperands operands = {.weight = TilesOf(op.weight, op.first_row, op.n),
                              .x = op.x,
                              .m = static_cast<int>(op.m),
@@ -48,28 +64,27 @@ cudaError_t LaunchPanel(const Linear& op, Context& context) {
 
   // One block for each multiprocessor, or several in turn if their sums would not fit.
   const int tile_sum_bytes = kernel.sum_floats(tokens) * static_cast<int>(sizeof(float));
-  const int most_row_tiles = kMaxSumBytes / (kernel.warps * tile_sum_bytes);
+  const int most_row_tiles = kMaxSumBytes / (kStreamWarps * tile_sum_bytes);
   const int blocks =
       std::min(row_tiles, RoundUp(CeilDiv(row_tiles, most_row_tiles), context.multiprocessors()));
   operands.block_row_tiles = CeilDiv(row_tiles, blocks);
-  operands.k_ways_log2 =
-      KWaysLog2(kernel.warps, operands.weight.KTiles(), operands.block_row_tiles);
+  operands.k_ways = KWays(operands.weight.KTiles(), operands.block_row_tiles);
+  operands.row_ways = kStreamWarps / operands.k_ways;
 
-  const int staging_bytes = kernel.warps * kernel.staging_bytes(tokens);
-  const int sum_bytes = (operands.block_row_tiles << operands.k_ways_log2) * tile_sum_bytes;
+  const int staging_bytes = kStreamWarps * kernel.staging_bytes(tokens);
+  const int sum_bytes = operands.block_row_tiles * operands.k_ways * tile_sum_bytes;
   const int exponent_bytes = operands.block_row_tiles * kTileRows;
   const int ring_bytes = SharedBudget(context) - staging_bytes - sum_bytes - exponent_bytes;
-  const int stage_bytes = kernel.warps * (kernels.live_bytes + kBarrierBytes);
-  operands.stages = std::clamp(ring_bytes / stage_bytes, 1, Tune("STAGES", kMaxRingStages));
-  operands.lead = std::max(0, operands.stages + Tune("LEAD", 1));
-  operands.barriers_at = operands.stages * kernel.warps * kernels.live_bytes;
+  const int stage_bytes = kStreamWarps * (kernels.live_bytes + kBarrierBytes);
+  PlanRings(std::clamp(ring_bytes / stage_bytes, 1, kMaxRingStages), stage_bytes, operands);
+  operands.barriers_at = operands.stages * kStreamWarps * kernels.live_bytes;
   operands.staging_at = operands.stages * stage_bytes;
   operands.sums_at = operands.staging_at + staging_bytes;
   operands.exponents_at = operands.sums_at + sum_bytes;
 
   const Grid grid = {
       .blocks = Blocks(blocks, CeilDiv(op.m, kStreamTokens)),
-      .threads = Blocks(kernel.warps * kWarpSize),
+      .threads = kStreamThreads,
       .shared_bytes = std::max(operands.exponents_at + exponent_bytes, SharedBudget(context)),
       .most_shared = true};
   return LaunchKernel(kernel.function, grid, context, operands);

@@ -15,7 +15,10 @@
 //   row g + 8 | g, 0 | g, 1 | g, 2 | g, 3 | g, 0 | g, 1 | g, 2 | g, 3 |
 //             +------+------+------+------+------+------+------+------+
 //
-//   In memory: | codes, by slab | scale fields, by slab | block scales | sums, by slab |
+// In memory, with blocks of 256:  | codes, by slab | scale fields, by slab | block scales | sums |
+//            with blocks of 32:   | codes, scale fields | codes, scale fields | ...       | sums |
+//
+// So a short tile is the start of a whole one, but for the sums, which no product reads.
 //
 // A slab is 8 quads (4 columns). The four bytes of a word of codes belong to columns 0, 2, 1, 3 of
 // a quad, so a mask makes four 8-bit operands of it, or two 16-bit ones that are neighbours. With a
@@ -53,25 +56,35 @@ BALLAST_HOST_DEVICE constexpr int QuadOrder(int i) { return i / 2 + i % 2 * 2; }
 BALLAST_HOST_DEVICE constexpr int ExponentSlot(int row) { return row % 8 * 2 + row / 8; }
 
 // Fields of kBits bits, one for each row of each slab. Twelve bits are stored as eight and four.
-template <int kBits>
+// The slabs are kStride bytes apart, or else next to each other.
+template <int kBits, int kStride = 0>
 struct FieldPlane {
+  static constexpr int kFieldBits = kBits;
   static constexpr int kWords = CeilDiv(kBits, 16);
+  static constexpr int kPairBytes = kBits >= 16 ? 4 * kWords : 2;  // Of rows g and g + 8.
   static constexpr int kSlabBytes = kTileRows * (kBits == 12 ? 12 : RoundUp(kBits, 8)) / 8;
+  static constexpr int kNibblesAt = kTileSlabs * 8 * kPairBytes;
+
+  static BALLAST_HOST_DEVICE constexpr int PairAt(int slab, int g) {
+    return slab * (kStride != 0 ? kStride : 8 * kPairBytes) + g * kPairBytes;
+  }
+
+  static BALLAST_HOST_DEVICE constexpr int NibblePairAt(int slab, int g) { return slab * 8 + g; }
 
   static BALLAST_HOST_DEVICE int Bit(int slab, int row, int bit) {
-    const int pair = slab * 8 + row % 8;
-    if (kBits >= 16) return (pair * kWords + bit / 16) * 32 + row / 8 * 16 + bit % 16;
-    if (bit < 8) return pair * 16 + row / 8 * 8 + bit;
-    return kTileSlabs * 8 * 16 + pair * 8 + row / 8 * 4 + bit - 8;
+    const int pair = 8 * PairAt(slab, row % 8);
+    if (kBits >= 16) return pair + bit / 16 * 32 + row / 8 * 16 + bit % 16;
+    if (bit < 8) return pair + row / 8 * 8 + bit;
+    return 8 * (kNibblesAt + NibblePairAt(slab, row % 8)) + row / 8 * 4 + bit - 8;
   }
 
   // Bits [16 * word, 16 * word + 16) of rows g and g + 8.
-  static __device__ __forceinline__ uint32_t Load(const uint8_t* plane, int slab, int g, int word) {
-    const int pair = slab * 8 + g;
-    if (kBits >= 16) return reinterpret_cast<const uint32_t*>(plane)[pair * kWords + word];
-    const uint32_t low = __byte_perm(reinterpret_cast<const uint16_t*>(plane)[pair], 0, 0x4140);
+  static __device__ __forceinline__ uint32_t Load(const uint8_t* pair, const uint8_t* nibbles,
+                                                  int word) {
+    if (kBits >= 16) return reinterpret_cast<const uint32_t*>(pair)[word];
+    const uint32_t low = __byte_perm(*reinterpret_cast<const uint16_t*>(pair), 0, 0x4140);
     if (kBits <= 8) return low;
-    return low | (plane[kTileSlabs * 8 * 2 + pair] * 0x100100 & 0x0f000f00);
+    return low | (nibbles[kNibblesAt] * 0x100100 & 0x0f000f00);
   }
 };
 
@@ -101,15 +114,15 @@ struct Tile {
   static constexpr int kBlockScaleBits = kScaling == Scaling::kSteps        ? 16 * kRunFields
                                          : kScaling == Scaling::kBlockFloat ? 32
                                                                             : 0;
-  using Scales = FieldPlane<kScaleBits>;
   using BlockScales = FieldPlane<kBlockScaleBits>;  // As if of one slab.
   using Sums = FieldPlane<kSumBits>;
   static_assert(!kMayBeShort || (kBlockScaleBits == 0 && kScaleBits != 12));
 
   static constexpr int kSlabCodeBytes = 8 * kCodeWords * 4;
+  static constexpr int kSlabScaleBytes = FieldPlane<kScaleBits>::kSlabBytes;
   // A slab's share of what multiplying reads, and of the whole.
   static constexpr int kSlabLiveBytes =
-      kSlabCodeBytes + Scales::kSlabBytes + BlockScales::kSlabBytes / kTileSlabs;
+      kSlabCodeBytes + kSlabScaleBytes + BlockScales::kSlabBytes / kTileSlabs;
   static constexpr int kSlabBytes = kSlabLiveBytes + Sums::kSlabBytes;
   static constexpr int kLiveBytes = kTileSlabs * kSlabLiveBytes;
   static constexpr int kBytes = kTileSlabs * kSlabBytes;
@@ -124,16 +137,25 @@ struct Tile {
     return row_tile * (row_slabs * kSlabBytes) + k_tile * kBytes;
   }
 
-  // Byte offsets within a tile of `slabs` slabs.
-  static BALLAST_HOST_DEVICE int ScalesAt(int slabs) { return slabs * kSlabCodeBytes; }
-  static constexpr int kBlockScalesAt = kTileSlabs * (kSlabCodeBytes + Scales::kSlabBytes);
+  // Byte offsets within a tile.
+  static constexpr int kCodeStride = kMayBeShort ? kSlabLiveBytes : kSlabCodeBytes;
+  static constexpr int kScalesAt = (kMayBeShort ? 1 : kTileSlabs) * kSlabCodeBytes;
+  using Scales = FieldPlane<kScaleBits, kMayBeShort ? kSlabLiveBytes : 0>;
+  static constexpr int kBlockScalesAt = kTileSlabs * (kSlabCodeBytes + kSlabScaleBytes);
   static BALLAST_HOST_DEVICE int SumsAt(int slabs) { return slabs * kSlabLiveBytes; }
 
   // A lane's words lie in pieces of 16 bytes (the last may be 8), beside those of the other seven
-  // values of g. Rotating g by the slab spreads a warp's loads over all banks.
+  // values of g. Those are rotated so that slabs start 32 bytes apart in the banks.
+  static constexpr int kWideWords = kCodeWords / 4 * 4;
+  static constexpr int kPieceStride = 8 * 16;
+  static BALLAST_HOST_DEVICE int FirstPieceAt(int slab, int g, int piece_bytes) {
+    constexpr unsigned kRotation = (2U - kCodeStride / 16) % 8;
+    return slab * kCodeStride + (g + slab % 4 * kRotation) % 8 * piece_bytes;
+  }
+
   static BALLAST_HOST_DEVICE int CodeWordAt(int slab, int g, int word) {
-    const int piece_bytes = word < kCodeWords / 4 * 4 ? 16 : 8;
-    return slab * kSlabCodeBytes + word / 4 * 128 + (g + 2 * slab) % 8 * piece_bytes + word % 4 * 4;
+    return FirstPieceAt(slab, g, word < kWideWords ? 16 : 8) + word / 4 * kPieceStride +
+           word % 4 * 4;
   }
 
   // Above 4 bits, how many of row g + 8's are in the words that follow the quads' own.

@@ -19,6 +19,10 @@ BALLAST_DEVICE int WarpIndex() {
   return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
 }
 
+// Keeps a value in a register. Left alone, the compiler works a function of the lane's number out
+// again at each use, and few warps cannot hide that latency.
+BALLAST_DEVICE void Keep(int& value) { value = __shfl_sync(kAllLanes, value, LaneIndex()); }
+
 // A position in a ring of stages, each with a barrier whose phase flips at every lap.
 struct RingCursor {
   int stage = 0;
@@ -32,6 +36,12 @@ struct RingCursor {
   }
 };
 
+// What multiplying reads of a tile.
+struct TileBytes {
+  const uint8_t* data;
+  int size;
+};
+
 template <class F>
 class TileRing {
   using T = Tile<F>;
@@ -41,7 +51,15 @@ class TileRing {
   BALLAST_DEVICE TileRing(uint8_t* tiles, uint8_t* barriers, int warp, int stages)
       : tiles_(tiles + warp * stages * T::kLiveBytes),
         barriers_(ptx::SharedAddress(barriers) + warp * stages * kBarrierBytes),
-        stages_(stages) {
+        stages_(stages),
+        t_(LaneIndex() % 4),
+        place_(LaneIndex() / 4, t_) {
+    Keep(place_.wide_codes);
+    if (T::kWideWords < T::kCodeWords) Keep(place_.narrow_codes);
+    if (T::kScaleBits > 0) Keep(place_.scales);
+    if (T::kScaleBits == 12) Keep(place_.scale_nibbles);
+    if (T::kBlockScaleBits > 0) Keep(place_.block_scales);
+    if (T::kMayBeShort) Keep(t_);
     const uint32_t barrier = barriers_ + LaneIndex() * kBarrierBytes;
 #ifdef BALLAST_HAS_BULK_COPY
     if (LaneIndex() < stages) ptx::InitBarrier(barrier, 1);
@@ -52,43 +70,68 @@ class TileRing {
     __syncwarp();
   }
 
-  // There must be fewer than `stages` tiles in the ring, and those that were popped must have been
-  // multiplied: until then their loads may be pending, and nothing orders a bulk copy after them.
-  BALLAST_DEVICE void Push(const uint8_t* tile, int slabs) {
+  // Fills an empty ring with up to `count` tiles from source.Next(). Requests that only queue make
+  // everyone else's loads slow, so no more than `in_flight` are out at once.
+  template <class Source>
+  BALLAST_DEVICE void Fill(Source& source, int count, int in_flight) {
+    RingCursor back = front_;
+    RingCursor landed = front_;
+#pragma unroll 1
+    for (int i = 0; i < min(count, stages_); ++i) {
+      if (i >= in_flight) {
+        ptx::AwaitPhase(Barrier(landed), landed.parity);
+        landed.Advance(stages_);
+      }
+      Fetch(back, source.Next());
+      back.Advance(stages_);
+    }
+  }
+
+  // Waits for the oldest tile and loads it into registers.
+  BALLAST_DEVICE LaneSlabs<F> Front(int slabs) const {
+    ptx::AwaitPhase(Barrier(front_), front_.parity);
+    const uint8_t* tile = Stage(front_);
+    return {{{tile, place_, 0, !T::kMayBeShort || t_ < slabs},
+             {tile, place_, 1, !T::kMayBeShort || t_ + 4 < slabs}}};
+  }
+
+  // Drops the oldest tile, and if `more`, starts `next` on its way. The oldest must have been
+  // multiplied: until then its loads may be pending, and nothing orders a bulk copy after them.
+  BALLAST_DEVICE void Replace(TileBytes next, bool more) {
     __syncwarp();
-    const uint32_t target = ptx::SharedAddress(tiles_) + back_.stage * T::kLiveBytes;
-    const uint32_t barrier = barriers_ + back_.stage * kBarrierBytes;
-    const int bytes = slabs * T::kSlabLiveBytes;
+    if (more) Fetch(front_, next);
+    front_.Advance(stages_);
+  }
+
+ private:
+  BALLAST_DEVICE uint8_t* Stage(RingCursor at) const { return tiles_ + at.stage * T::kLiveBytes; }
+  BALLAST_DEVICE uint32_t Barrier(RingCursor at) const {
+    return barriers_ + at.stage * kBarrierBytes;
+  }
+
+  BALLAST_DEVICE void Fetch(RingCursor at, TileBytes tile) const {
+    const uint32_t target = ptx::SharedAddress(Stage(at));
 #ifdef BALLAST_HAS_BULK_COPY
     if (ptx::ElectOne()) {
-      ptx::ArriveExpecting(barrier, bytes);
-      ptx::CopyBulk(target, tile, bytes, barrier);
+      ptx::ArriveExpecting(Barrier(at), tile.size);
+      ptx::CopyBulk(target, tile.data, tile.size, Barrier(at));
     }
 #else
 #pragma unroll
     for (int start = 0; start < T::kLiveBytes; start += 16 * kWarpSize) {
-      const int at = start + 16 * LaneIndex();
-      if (at < bytes) ptx::CopyAsync(target + at, tile + at);
+      const int offset = start + 16 * LaneIndex();
+      if (offset < tile.size) ptx::CopyAsync(target + offset, tile.data + offset);
     }
-    ptx::ArriveAfterCopies(barrier);
+    ptx::ArriveAfterCopies(Barrier(at));
 #endif
-    back_.Advance(stages_);
   }
 
-  // Waits for the oldest tile and moves it into registers.
-  BALLAST_DEVICE LaneSlabs<F> Pop(int slabs) {
-    ptx::AwaitPhase(barriers_ + front_.stage * kBarrierBytes, front_.parity);
-    const LaneSlabs<F> tile(tiles_ + front_.stage * T::kLiveBytes, slabs, LaneIndex());
-    front_.Advance(stages_);
-    return tile;
-  }
-
- private:
   uint8_t* tiles_;
   uint32_t barriers_;
   int stages_;
+  int t_;
+  LanePlace<F> place_;
   RingCursor front_;
-  RingCursor back_;
 };
 
 }  // namespace ballast::kernels::cuda

@@ -106,6 +106,20 @@ BALLAST_DEVICE void BringActivations(const WgmmaOperands& op, ActivationRing<kTo
   }
 }
 
+// Walks along a row tile.
+template <class F>
+struct RowWalk {
+  BALLAST_DEVICE TileBytes Next() {
+    const TileBytes tile = {next, Tile<F>::Slabs(slabs_left, 0) * Tile<F>::kSlabLiveBytes};
+    next += Tile<F>::kBytes;
+    slabs_left -= kTileSlabs;
+    return tile;
+  }
+
+  const uint8_t* next;
+  int slabs_left;
+};
+
 // One multiplying warp.
 template <class F, int kTokens>
 class WgmmaWarp {
@@ -144,7 +158,8 @@ class WgmmaWarp {
         work = WgmmaWork::At(op_, index);
         exponents = Begin(work);
       }
-      Store(done, done_exponents, token_factors, sums);
+      if (op_.splits == 1 || AddSplits(done, sums))
+        Store(done, done_exponents, token_factors, sums);
       if (!more) return;
     }
   }
@@ -155,18 +170,13 @@ class WgmmaWarp {
     return min(work.row_block * kWgmmaRowTiles + warp_, op_.weight.row_tiles - 1);
   }
 
-  BALLAST_DEVICE void Push(const WgmmaWork& work, int k) {
-    const int row_slabs = op_.weight.row_slabs;
-    weights_.Push(op_.weight.tiles + Tile<F>::Offset(row_slabs, RowTile(work), k),
-                  Tile<F>::Slabs(row_slabs, k));
-  }
-
   // Starts to load a piece's weights.
   BALLAST_DEVICE RowExponents Begin(const WgmmaWork& work) {
     const RowExponents exponents(op_.weight.exponents + RowTile(work) * kTileRows, LaneIndex() / 4);
-    const int end = min(work.end_k, work.first_k + op_.weight_stages);
-#pragma unroll 1
-    for (int k = work.first_k; k < end; ++k) Push(work, k);
+    const int row_slabs = op_.weight.row_slabs;
+    walk_ = {op_.weight.tiles + Tile<F>::Offset(row_slabs, RowTile(work), work.first_k),
+             row_slabs - work.first_k * kTileSlabs};
+    weights_.Fill(walk_, work.end_k - work.first_k, op_.weight_stages);
     return exponents;
   }
 
@@ -176,7 +186,8 @@ class WgmmaWarp {
     ptx::PinRegisters(sums);
 #pragma unroll 1
     for (int k = work.first_k; k < work.end_k; ++k) {
-      const LaneSlabs<F> tile = weights_.Pop(Tile<F>::Slabs(op_.weight.row_slabs, k));
+      const LaneSlabs<F> tile = weights_.Front(Tile<F>::Slabs(op_.weight.row_slabs, k));
+      const TileBytes next = walk_.Next();
       uint64_t stage = 0;
 #pragma unroll
       for (int chunk = 0; chunk < kTileChunks; ++chunk) {
@@ -199,11 +210,50 @@ class WgmmaWarp {
         ptx::AwaitWgmma<1>();
         if (in_stage == 0 && (chunk > 0 || k > work.first_k)) activations_.Release(1);
       }
-      if (k + op_.weight_stages < work.end_k) Push(work, k + op_.weight_stages);
+      weights_.Replace(next, k + op_.weight_stages < work.end_k);
     }
     ptx::AwaitWgmma<0>();
     ptx::PinRegisters(sums);
     activations_.Release(0);
+  }
+
+  // Leaves the warp's sums in scratch. The last of a piece's splits to do so gets true, and the
+  // total, which it adds in the order of the splits so that the bits do not depend on which it is.
+  BALLAST_DEVICE bool AddSplits(const WgmmaWork& work, float (&sums)[kSums]) const {
+    constexpr int kFours = kSums / 4;
+    constexpr int kPartFours = kFours * kWarpSize;
+    const int group =
+        (work.row_block * op_.token_blocks + work.token_block) * kWgmmaRowTiles + warp_;
+    auto* parts = reinterpret_cast<float4*>(op_.parts) + int64_t{group} * op_.splits * kPartFours +
+                  LaneIndex();
+    float4* own = parts + work.split * kPartFours;
+#pragma unroll
+    for (int i = 0; i < kFours; ++i) {
+      __stcg(own + i * kWarpSize, {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]});
+    }
+    __syncwarp();
+    const bool last = LaneIndex() == 0 && ptx::ArriveLast(op_.counters + group, op_.splits);
+    if (!__any_sync(kAllLanes, last)) return false;
+    __syncwarp();
+
+    // As many splits at a time as there are registers for, so that their loads overlap.
+    constexpr int kTogether = kTokens <= 32 ? 4 : kTokens <= 128 ? 2 : 1;
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) sums[i] = 0;
+#pragma unroll 1
+    for (int first = 0; first < op_.splits; first += kTogether, parts += kTogether * kPartFours) {
+#pragma unroll
+      for (int j = 0; j < kTogether * kFours; ++j) {
+        const float4 four =
+            first + j / kFours < op_.splits ? __ldcg(parts + j * kWarpSize) : float4{};
+        float* sum = sums + j % kFours * 4;
+        sum[0] += four.x;
+        sum[1] += four.y;
+        sum[2] += four.z;
+        sum[3] += four.w;
+      }
+    }
+    return true;
   }
 
   // The loop is not unrolled, to keep the code small. Registers cannot be indexed, so each turn
@@ -242,8 +292,7 @@ class WgmmaWarp {
       const int first = work.token_block * kTokens + batch * kBatchTokens + 2 * t;
       const int left[2] = {end_token[0] - first, end_token[1] - first};
       WithFloatType(epilogue.y.dtype, [&]<class Y>(Y) {
-        Y* y = static_cast<Y*>(epilogue.y.data) + (work.split * op_.m + first) * epilogue.pitch +
-               column;
+        Y* y = static_cast<Y*>(epilogue.y.data) + first * epilogue.pitch + column;
 #pragma unroll
         for (int j = 0; j < kBatchSums; ++j) {
           const int row = j / 2 % 2;
@@ -260,13 +309,17 @@ class WgmmaWarp {
   int warp_;
   TileRing<F>& weights_;
   Activations& activations_;
+  RowWalk<F> walk_;
 };
 
 #endif  // BALLAST_HAS_WGMMA
 
+// At launch. A narrow block leaves the rest to the kernel that follows it.
+constexpr int WgmmaRegisters(int tokens) { return IsWide(tokens) ? 168 : tokens > 32 ? 112 : 96; }
+
 // Shared memory holds the activations' stages, the weights' stages, and then their barriers.
 template <class F, int kTokens>
-__global__ void __launch_bounds__(kWgmmaThreads, 1)
+__global__ void __maxnreg__(WgmmaRegisters(kTokens))
     WgmmaTiles(const __grid_constant__ WgmmaOperands op) {
 #ifdef BALLAST_HAS_WGMMA
   using Activations = ActivationRing<kTokens>;
@@ -279,11 +332,11 @@ __global__ void __launch_bounds__(kWgmmaThreads, 1)
 
   const int warp = WarpIndex();
   if (warp >= kWgmmaRowTiles) {
-    ptx::ShrinkRegisters<40>();
+    if constexpr (IsWide(kTokens)) ptx::ShrinkRegisters<40>();
     AwaitPredecessor();
     if (warp == kWgmmaRowTiles && ptx::ElectOne()) BringActivations(op, activations);
   } else {
-    ptx::GrowRegisters<232>();
+    if constexpr (IsWide(kTokens)) ptx::GrowRegisters<232>();
     TileRing<F> weights(tiles, barriers + Activations::kBarriers * kBarrierBytes, warp,
                         op.weight_stages);
     WgmmaWarp<F, kTokens>(op, warp, weights, activations).Run();

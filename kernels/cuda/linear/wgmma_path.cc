@@ -1,7 +1,5 @@
-// Plans launches of wgmma_kernel.cuh, between the one that prepares activations and, if k is split,
-// the one that adds the parts.
+// Plans launches of wgmma_kernel.cuh, each after one that prepares its activations.
 #include <algorithm>
-#include <limits>
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/linear/passes.h"
@@ -39,38 +37,35 @@ Plan MakePlan(const Linear& op, int size, int splits) {
   ScratchLayout layout;
   layout.Add(RoundUp(op.m, plan.Tokens()) * TokenBytes(op));
   plan.factors_at = layout.Add(ByteSize(DType::kF32, op.m));
-  plan.parts_at = layout.Add(splits > 1 ? ByteSize(DType::kF32, splits * op.m * op.n) : 0);
+  const int64_t piece_sums = kWgmmaRowTiles * kTileRows * plan.Tokens();
+  plan.parts_at = layout.Add(splits > 1 ? ByteSize(DType::kF32, plan.Pieces() * piece_sums) : 0);
   plan.scratch_bytes = layout.bytes();
   return plan;
 }
 
 // In clock cycles, fitted to an H200. It only has to rank plans.
 int64_t Cost(const Linear& op, const Plan& plan, const Context& context) {
-  constexpr int64_t kDecodeTile = 900;
-  constexpr int64_t kMultiplyTileByToken = 16;
-  constexpr int64_t kStartPiece = 1500;
-  constexpr int64_t kStoreToken = 16;
-  constexpr int64_t kLaunch = 3500;
-  constexpr int64_t kPartsPerCycle = 500;
-  const int64_t tile =
-      std::max(kDecodeTile, kMultiplyTileByToken * plan.Tokens() + kDecodeTile / 4);
+  const int64_t tokens = plan.Tokens();
+  // A narrow block is bound by decoding, and a wide one by the tensor cores.
+  const int64_t tile = std::max(1200 + 10 * tokens, 19 * tokens);
   const int64_t k_tiles = CeilDiv(CeilDiv(op.weight.columns, kTileColumns), plan.splits);
-  const int64_t piece = kStartPiece + k_tiles * tile + kStoreToken * plan.Tokens();
-  const int64_t adding = plan.splits > 1 ? kLaunch + plan.splits * op.m * op.n / kPartsPerCycle : 0;
-  return CeilDiv(plan.Pieces(), context.multiprocessors()) * piece + adding;
+  const int64_t adding = plan.splits > 1 ? 2000 + plan.splits * (300 + 20 * tokens) : 0;
+  const int64_t starting_and_storing = 1500 + 16 * tokens;
+  const int64_t piece = k_tiles * tile + adding + starting_and_storing;
+  return CeilDiv(plan.Pieces(), context.multiprocessors()) * piece;
 }
 
 // For an op of at most PanelTokens(), which leaves room for the first plan tried.
 Plan BestPlan(const Linear& op, const Context& context) {
   Plan best = MakePlan(op, 0, 1);
   int64_t least = Cost(op, best, context);
-  if (Tune("SIZE", -1) >= 0) return MakePlan(op, Tune("SIZE", 0), Tune("SPLITS", 1));  // TUNE
   const int64_t most_splits =
       std::min<int64_t>(kMaxSplits, CeilDiv(op.weight.columns, kTileColumns));
   for (int size = 0; size < std::ssize(kWgmmaTokens); ++size) {
     for (int splits = 1; splits <= most_splits; ++splits) {
       const Plan plan = MakePlan(op, size, splits);
       if (plan.scratch_bytes > context.scratch_allowance()) break;
+      if (splits > 1 && plan.Pieces() / splits * kWgmmaRowTiles > Context::kCounters) break;
       if (const int64_t cost = Cost(op, plan, context); cost < least) {
         least = cost;
         best = plan;
@@ -95,7 +90,6 @@ cudaError_t LaunchPanel(const Linear& op, Context& context, Scratch scratch) {
   const Plan plan = BestPlan(op, context);
   const int m = static_cast<int>(op.m);
   auto* factors = At<float>(scratch, plan.factors_at);
-  auto* parts = At<float>(scratch, plan.parts_at);
   BALLAST_CUDA_TRY(Prepare({.x = op.x,
                             .m = m,
                             .k = op.weight.columns,
@@ -110,28 +104,27 @@ cudaError_t LaunchPanel(const Linear& op, Context& context, Scratch scratch) {
       kWgmmaStages *
       (StageChunks(plan.Tokens()) * plan.Tokens() * kChunkRowBytes + 2 * kBarrierBytes);
   const int stage_bytes = kWgmmaRowTiles * (kernels.live_bytes + kBarrierBytes);
+  // Deeper rings are slower: the activations queue behind them.
   const int stages = std::min((context.max_shared_bytes() - activation_bytes) / stage_bytes,
-                              Tune("WSTAGES", 3));
-  const Epilogue to_parts = {{}, {parts, DType::kF32}, op.n, op.n};
+                              plan.splits > 1 ? 2 : 3);
   const WgmmaOperands operands = {.weight = TilesOf(op.weight, op.first_row, op.n),
                                   .x = At<uint8_t>(scratch, 0),
                                   .token_factors = factors,
                                   .m = m,
-                                  .epilogue = plan.splits > 1 ? to_parts : EpilogueOf(op),
+                                  .epilogue = EpilogueOf(op),
                                   .row_blocks = plan.row_blocks,
                                   .token_blocks = plan.token_blocks,
                                   .splits = plan.splits,
-                                  .weight_stages = stages};
+                                  .weight_stages = stages,
+                                  .parts = At<float>(scratch, plan.parts_at),
+                                  .counters = context.counters()};
+  // Never two blocks on one multiprocessor, while another has none.
+  const int over_half = context.max_shared_bytes() / 2 + kAlignment;
   const Grid grid = {.blocks = Blocks(std::min<int64_t>(plan.Pieces(), context.multiprocessors())),
-                     .threads = kWgmmaThreads,
-                     .shared_bytes = activation_bytes + stages * stage_bytes,
+                     .threads = Blocks(WgmmaThreads(plan.Tokens())),
+                     .shared_bytes = std::max(activation_bytes + stages * stage_bytes, over_half),
                      .most_shared = true};
-  BALLAST_CUDA_TRY(LaunchKernel(kernels.wgmma[plan.size], grid, context, operands));
-
-  if (plan.splits == 1) return cudaSuccess;
-  return Finish(
-      {.sums = parts, .pitch = op.n, .parts = plan.splits, .m = m, .epilogue = EpilogueOf(op)},
-      context);
+  return LaunchKernel(kernels.wgmma[plan.size], grid, context, operands);
 }
 
 }  // namespace
