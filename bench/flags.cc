@@ -1,14 +1,15 @@
 #include "bench/flags.h"
 
 #include <charconv>
+#include <memory>
 #include <stdexcept>
 
 namespace ballast::bench {
 
 int64_t ParsePositive(std::string_view text) {
   int64_t value = 0;
-  const char* end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, value).ptr != end || value <= 0) {
+  const char* end = std::to_address(text.end());
+  if (std::from_chars(std::to_address(text.begin()), end, value).ptr != end || value <= 0) {
     throw std::runtime_error("'" + std::string(text) + "' is not a positive number");
   }
   return value;

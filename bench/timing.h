@@ -53,7 +53,7 @@ class Device {
   Buffer Upload(const std::vector<T>& values) const {
     const auto bytes = static_cast<int64_t>(values.size() * sizeof(T));
     Buffer buffer = Allocate(bytes);
-    Copy(buffer.get(), values.data(), bytes);
+    Copy(buffer.get(), static_cast<const void*>(values.data()), bytes);
     return buffer;
   }
 

@@ -98,7 +98,7 @@ absl::StatusOr<Reply> Engine::Run(const Request& request) {
 }
 
 absl::StatusOr<std::vector<NamedValueType>> Engine::StoreProgram(
-    std::shared_ptr<const Program> program, std::string_view device) {
+    const std::shared_ptr<const Program>& program, std::string_view device) {
   BALLAST_ASSIGN_OR_RETURN(const Device* chosen, state_->Choose(device, program.get()));
   BALLAST_ASSIGN_OR_RETURN(const std::vector<TensorType> types, chosen->WeightTypes(*program));
   BALLAST_ASSIGN_OR_RETURN(const CheckedProgram checked, Check(*program, types));

@@ -56,8 +56,8 @@ class Engine {
 
   // Checks `program` against the weights of `device` (empty: one that has them), stores it, and
   // returns its outputs.
-  absl::StatusOr<std::vector<NamedValueType>> StoreProgram(std::shared_ptr<const Program> program,
-                                                           std::string_view device);
+  absl::StatusOr<std::vector<NamedValueType>> StoreProgram(
+      const std::shared_ptr<const Program>& program, std::string_view device);
   absl::StatusOr<std::shared_ptr<const Program>> FindProgram(std::string_view id);
 
   // Without a device, on one that has `program`'s weights; `program` may be null.

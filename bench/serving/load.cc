@@ -200,6 +200,7 @@ absl::StatusOr<Samples> Run(const std::vector<std::string>& words) {
 }  // namespace ballast::bench
 
 int main(int argc, char** argv) {
-  using namespace ballast::bench;
+  using ballast::bench::Require;
+  using ballast::bench::Run;
   for (const double seconds : Require(Run({argv + 1, argv + argc}))) std::printf("%.9f\n", seconds);
 }

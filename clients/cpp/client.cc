@@ -26,7 +26,7 @@ absl::Status ReadAll(Stream& stream, const std::function<bool(ZeroCopyInputStrea
 template <class Response>
 absl::StatusOr<Response> ReadResponse(Stream& stream) {
   Response response;
-  const absl::Status status = ReadAll(stream, [&](ZeroCopyInputStream& message) {
+  absl::Status status = ReadAll(stream, [&](ZeroCopyInputStream& message) {
     google::protobuf::io::CodedInputStream input(&message);
     return response.MergeFromCodedStream(&input);
   });
@@ -207,7 +207,7 @@ absl::StatusOr<Tensor> Client::Read(const std::string& name, bool decode) {
     }
     return !frame->header || type.ParseFromString(*frame->header);
   };
-  const absl::Status status =
+  absl::Status status =
       ReadAll(*Send(*connection_, "/ballast.v1.WeightService/ReadWeight", request), take);
   if (!status.ok()) return status;
   Tensor tensor = WithoutData(type);

@@ -49,7 +49,7 @@ absl::StatusOr<std::vector<DeviceName>> ParseList(const std::string& list) {
 }
 
 absl::StatusOr<std::vector<DeviceName>> ChooseDevices(const std::string& devices) {
-  const std::vector<DeviceName> cpu = {{}};
+  std::vector<DeviceName> cpu = {{}};
   if (devices == "cpu") return cpu;
   if (devices != "auto" && devices != "cuda") return ParseList(devices);
 

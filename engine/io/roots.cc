@@ -44,7 +44,7 @@ absl::StatusOr<File> OpenWithoutLinks(const fs::path& resolved, mode_t type,
     folder = File(next, path);
   }
   const fs::path name = resolved.has_filename() ? resolved.filename() : resolved;
-  const absl::Status wrong_type =
+  absl::Status wrong_type =
       InvalidArgument(Quote(path), " is not a ", type == S_IFDIR ? "folder" : "regular file");
 
   // Before, because opening a device can have effects; and after, in case it was swapped.

@@ -54,7 +54,7 @@ std::optional<std::string> ToUtf8(std::string bytes) {
 // Takes the number off the front of `text`, and the unit after it, in lower case.
 std::optional<std::pair<double, std::string>> TakeQuantity(std::string_view& text) {
   const auto take = [&](auto belongs) {
-    const std::string run(text.begin(), std::ranges::find_if_not(text, belongs));
+    std::string run(text.begin(), std::ranges::find_if_not(text, belongs));
     text = Trim(text.substr(run.size()));
     return run;
   };

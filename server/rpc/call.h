@@ -114,7 +114,7 @@ struct Service {
 // The handler of a unary method, from a function (const Request&, Call&) -> StatusOr<Response>.
 template <class Request, class Function>
 Method::Handler Unary(Function function) {
-  return [function](Call& call) -> absl::Status {
+  return [function = std::move(function)](Call& call) -> absl::Status {
     Request request;
     BALLAST_RETURN_IF_ERROR(call.ReadRequest(request));
     BALLAST_ASSIGN_OR_RETURN(const auto response, function(request, call));

@@ -18,7 +18,7 @@ absl::Status CheckStateless(const Program& program) {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<const Model>> ModelRegistry::Publish(
-    const std::string& name, std::shared_ptr<const Program> program) {
+    const std::string& name, const std::shared_ptr<const Program>& program) {
   BALLAST_RETURN_IF_ERROR(CheckStateless(*program));
   BALLAST_ASSIGN_OR_RETURN(auto outputs, engine_.StoreProgram(program, ""));
   auto model =

@@ -25,8 +25,8 @@ class ModelRegistry {
 
   Engine& engine() const { return engine_; }
 
-  absl::StatusOr<std::shared_ptr<const Model>> Publish(const std::string& name,
-                                                       std::shared_ptr<const Program> program);
+  absl::StatusOr<std::shared_ptr<const Model>> Publish(
+      const std::string& name, const std::shared_ptr<const Program>& program);
   absl::Status Unpublish(const std::string& name);
 
   // The first published model whose name comes after `name`, or null.

@@ -59,7 +59,7 @@ class KernelTest : public ::testing::TestWithParam<std::string> {
   T* Upload(const std::vector<T>& values) {
     const auto bytes = static_cast<int64_t>(values.size() * sizeof(T));
     void* data = Allocate(bytes);
-    Write(data, values.data(), bytes);
+    Write(data, static_cast<const void*>(values.data()), bytes);
     return static_cast<T*>(data);
   }
 

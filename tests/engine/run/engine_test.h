@@ -41,9 +41,9 @@ template <class T = float>
 std::vector<T> Values(const absl::StatusOr<Reply>& reply, size_t output = 0) {
   EXPECT_OK(reply);
   if (!reply.ok()) return {};
-  const HostBuffer& data = reply->outputs.at(output).tensor.data;
-  const auto* first = reinterpret_cast<const T*>(data.data());
-  return {first, first + data.size() / sizeof(T)};
+  const HostTensor& tensor = reply->outputs.at(output).tensor;
+  const auto* first = reinterpret_cast<const T*>(tensor.data.data());
+  return {first, first + tensor.type.elements()};
 }
 
 // Equal but for rounding. A NaN fails, and so does an empty result.

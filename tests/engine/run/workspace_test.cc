@@ -163,6 +163,7 @@ TEST_P(WorkspaceTest, DeletingOneInUseWaitsForNothingAndBreaksNothing) {
   auto reply = Enqueue(step);
   EXPECT_OK(engine_->DeleteWorkspace(step.workspace));
   hold.unlock();
+  EXPECT_OK(occupant.get());
   EXPECT_TRUE(Close(Values(reply.get()), want));
   EXPECT_EQ(Stats().memory.workspace_bytes, 0);
 }

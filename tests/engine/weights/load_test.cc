@@ -44,7 +44,7 @@ TEST_F(LoadTest, BigEndianTensorsBecomeLittleEndianAgainAfterEviction) {
   ASSERT_OK(Load({folder_.Write("root/m", file.Bytes())}));
   for (int round = 0; round < 2; ++round) {
     EXPECT_TRUE(Holds("f", "4321dcba"));
-    EXPECT_TRUE(Holds("q", "BA" + codes + "DC" + codes));
+    EXPECT_TRUE(Holds("q", Cat("BA", codes, "DC", codes)));
     ASSERT_OK(weights_->Evict({.prefix = ""}));
   }
 }

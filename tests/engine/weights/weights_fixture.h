@@ -59,7 +59,7 @@ class WeightsFixture : public ::testing::Test {
   void Stop();
 
   static TensorType Type(DType dtype, Shape shape) {
-    return TensorType::Make(dtype, shape).value();
+    return TensorType::Make(dtype, std::move(shape)).value();
   }
   static TensorType Bytes(int64_t count) { return Type(DType::kI8, {count}); }
 
