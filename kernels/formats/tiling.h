@@ -35,9 +35,7 @@ struct Tiling {
 };
 
 template <class F>
-concept Tiled = requires {
-  F::kTiling;
-};
+concept Tiled = requires { F::kTiling; };
 
 constexpr int BitAt(size_t byte, int bit) { return static_cast<int>(8 * byte) + bit; }
 

@@ -73,7 +73,7 @@ class Ring {
 
   // Called by the whole producer.
   BALLAST_DEVICE void Fill(const Work& work, unsigned step, const KeyRun (&runs)[kPages],
-                           const uint8_t* KeyRun::*part, int size) const {
+                           const uint8_t* KeyRun::* part, int size) const {
     constexpr int kPageBytes = TileBytes(kPageTokens, kSize);
     const uint32_t filled = Barrier(filled_, step);
     ptx::AwaitPhase(Barrier(drained_, step), Parity(step) ^ 1);

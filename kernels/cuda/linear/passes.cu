@@ -106,7 +106,7 @@ __global__ void __maxnreg__(kPrepareRegisters) PrepareTokens(const PrepareOperan
   const PowerOfTwo scale = kSwizzled ? PowerOfTwo::For(peak) : PowerOfTwo::IfNeeded(peak, 1);
   if (thread == 0 && op.factors != nullptr) op.factors[token] = scale.out;
 
-  const auto store = [&](unsigned piece, const float(&values)[kPieceValues]) {
+  const auto store = [&](unsigned piece, const float (&values)[kPieceValues]) {
     if constexpr (kSwizzled) {
       swizzled[piece / kChunkPieces * op.block_tokens * kChunkPieces + (piece ^ token) % 8] =
           ScaledHalves(values, scale.in);
