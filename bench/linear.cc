@@ -2,7 +2,6 @@
 #include <cinttypes>
 #include <cstdio>
 #include <random>
-#include <span>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -27,7 +26,6 @@ constexpr char kFormats[] =
     "q4_0,q4_1,q5_0,q5_1,q8_0,q8_1,q2_k,q3_k,q4_k,q5_k,q6_k,q8_k,iq4_nl,iq4_xs,mxfp4";
 constexpr char kShapes[] = "4096x4096,14336x4096,4096x14336";
 constexpr char kTokens[] = "1,2,4,8,16,32,64,128,512,2048";
-constexpr int64_t kLargeBatch = 256;
 constexpr float kWeightPeak = 0.1F;
 
 struct Shape {
@@ -157,20 +155,6 @@ void CheckAndTime(Device& device, const ResidentCopies& copies, Shape shape, int
   std::fflush(stdout);
 }
 
-void BenchFormat(Device& device, DType format, const std::vector<Shape>& shapes,
-                 std::span<const int64_t> tokens, const Activations& x) {
-  int64_t most_values = 0;
-  for (const Shape& shape : shapes) most_values = std::max(most_values, shape.n * shape.k);
-  const std::vector<uint8_t> file = Repeated(format, most_values, [&](int64_t values) {
-    std::mt19937_64 random(2);
-    return kernels::formats::RandomWeights(format, values, random, kWeightPeak);
-  });
-  for (const Shape& shape : shapes) {
-    const ResidentCopies copies(device, format, shape, file.data());
-    for (const int64_t m : tokens) CheckAndTime(device, copies, shape, m, file.data(), x);
-  }
-}
-
 DType ParseFormat(const std::string& name, const std::vector<Shape>& shapes) {
   const DType dtype = ParseDType(name);
   if (!IsWeightFormat(dtype)) throw std::runtime_error(name + " is not a weight format");
@@ -204,17 +188,24 @@ void BenchLinear(Flags& flags) {
   const DType activations = ParseFloatType(flags.Take("activations", "f32"));
   flags.RejectUnknown();
 
-  const int64_t most_columns = std::ranges::max(shapes, {}, &Shape::k).k;
+  int64_t most_columns = 0;
+  int64_t most_values = 0;
+  for (const Shape& shape : shapes) {
+    most_columns = std::max(most_columns, shape.k);
+    most_values = std::max(most_values, shape.n * shape.k);
+  }
   const Activations x(device, activations, std::ranges::max(tokens) * most_columns);
 
   std::printf("format\tn\tk\tm\tmicroseconds\tshare_of_h200_floor\tnmse\n");
-  // A large product lowers the GPU's clock for a while, so the small ones all go first.
-  const auto large =
-      std::ranges::stable_partition(tokens, [](int64_t m) { return m < kLargeBatch; });
-  for (const std::span<const int64_t> batch :
-       {std::span(tokens.begin(), large.begin()), std::span(large)}) {
-    if (batch.empty()) continue;
-    for (const DType format : formats) BenchFormat(device, format, shapes, batch, x);
+  for (const DType format : formats) {
+    const std::vector<uint8_t> file = Repeated(format, most_values, [&](int64_t values) {
+      std::mt19937_64 random(2);
+      return kernels::formats::RandomWeights(format, values, random, kWeightPeak);
+    });
+    for (const Shape& shape : shapes) {
+      const ResidentCopies copies(device, format, shape, file.data());
+      for (const int64_t m : tokens) CheckAndTime(device, copies, shape, m, file.data(), x);
+    }
   }
 }
 

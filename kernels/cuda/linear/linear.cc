@@ -14,14 +14,13 @@ struct Choice {
 };
 
 // Whether streaming beats wgmma. It saves a launch, but every block converts all the activations,
-// and past those that it can prefetch it waits for them.
+// and their sums take room from its rings.
 bool HasFewTokens(const Linear& op) {
-  constexpr int64_t kMostActivations = 1 << 16;
-  constexpr int64_t kSmallMatrix = 1 << 22;
-  const int64_t k = op.weight.columns;
+  constexpr int64_t kMostActivations = 32768;
+  constexpr int64_t kMostOutputs = 131072;
   if (op.m <= kByteTokens) return true;
-  if (op.m <= kStagedTokens) return op.m * k <= kMostActivations;
-  return op.m <= kStreamTokens && op.m * k <= kMostActivations / 2 && op.n * k <= kSmallMatrix;
+  return op.m <= kStreamTokens && op.m * op.weight.columns <= kMostActivations &&
+         (op.m <= kStagedTokens || op.m * op.n <= kMostOutputs);
 }
 
 // Past this many tokens, cuBLAS beats the path that needs no scratch.

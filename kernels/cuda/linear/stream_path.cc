@@ -35,20 +35,19 @@ int KWays(int k_tiles, int row_tiles) {
 void PlanRings(int most_stages, int stage_bytes, StreamOperands& op) {
   constexpr int kBytesInFlight = 40 << 10;  // Of a multiprocessor: enough to keep memory busy.
   constexpr int kShortRing = 3;
-  constexpr int kLongRing = 5;
   const int columns = CeilDiv(op.weight.KTiles(), op.k_ways);
   const int tiles = columns * CeilDiv(op.block_row_tiles, op.row_ways);
-  op.in_flight = std::max(op.m <= kByteTokens ? 1 : 2, kBytesInFlight / stage_bytes);
-  if (tiles <= std::min(most_stages, kLongRing)) {
+  if (tiles <= most_stages) {
     // Latency is all, and the activations would queue behind the last tile.
-    op.stages = std::min(most_stages, kShortRing);
+    op.stages = op.in_flight = std::min(most_stages, kShortRing);
     op.lead = tiles;
     return;
   }
-  op.stages = std::min(most_stages, kLongRing);
+  op.stages = most_stages;
+  op.in_flight = std::max(1, kBytesInFlight / stage_bytes);
   // As this kernel asks for its last tiles, but before a block with a row tile fewer ends: its
   // multiprocessor would then get two of the next kernel's blocks.
-  op.lead = std::max(op.stages + 1, columns);
+  op.lead = std::max(op.stages + 1, columns + 2);
 }
 
 cudaError_t LaunchPanel(const Linear& op, Context& context) {
