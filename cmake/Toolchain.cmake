@@ -50,6 +50,9 @@ if(BALLAST_HAS_CUDA)
   # Static, and never linked with the driver, so that a build starts on a host without one.
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
+  if(CMAKE_VERSION VERSION_LESS 3.26)
+    add_library(CUDA::nvToolsExt INTERFACE IMPORTED)  # It insists on this, which CUDA 13 dropped.
+  endif()
   find_package(CUDAToolkit 13 REQUIRED)
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_EXTENSIONS OFF)
