@@ -11,7 +11,13 @@ import pytest
 from tiny_models import VOCABULARY, Bert, Decoder
 
 PROJECT = Path(__file__).resolve().parents[2]
-PAGES = ["clients/python/README.md", "docs/python.md", "docs/programs.md", "docs/models.md"]
+PAGES = [
+    "README.md",
+    "clients/python/README.md",
+    "docs/python.md",
+    "docs/programs.md",
+    "docs/models.md",
+]
 
 
 @pytest.fixture
