@@ -49,6 +49,8 @@ if(BALLAST_HAS_CUDA)
   include(${CMAKE_CURRENT_LIST_DIR}/CudaArchitectures.cmake)
   # Static, and never linked with the driver, so that a build starts on a host without one.
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  # An installed program finds cuBLAS where the build did, even if the loader was never told.
+  set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
   enable_language(CUDA)
   if(CMAKE_VERSION VERSION_LESS 3.26)
     add_library(CUDA::nvToolsExt INTERFACE IMPORTED)  # It insists on this, which CUDA 13 dropped.
