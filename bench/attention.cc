@@ -12,7 +12,9 @@
 #include <vector>
 
 #include "bench/commands.h"
+#include "bench/comparison.h"
 #include "bench/inputs.h"
+#include "bench/peer.h"
 #include "bench/timing.h"
 
 namespace ballast::bench {
@@ -81,6 +83,22 @@ class Operands {
   }
 
   const std::vector<Attention>& ops() const { return ops_; }
+
+  // A paged case, whose arrays on the host are in the peer's order.
+  Peer::Attention ForPeer() const {
+    return {.dtype = shape_.dtype,
+            .batch = shape_.batch,
+            .queries = shape_.queries,
+            .keys = shape_.keys,
+            .heads = kHeads,
+            .kv_heads = kKvHeads,
+            .size = shape_.size,
+            .scale = ops_[0].scale,
+            .q = q_.host.data(),
+            .k = kv_.host.data(),
+            .v = Values(kv_.host.data()).data,
+            .copies = std::ssize(ops_)};
+  }
 
   // One row of the output, in float64.
   std::vector<double> Reference(int64_t sequence, int head, int64_t query) const {
@@ -168,24 +186,32 @@ class Operands {
   std::vector<Attention> ops_;
 };
 
-// Compares a sample of rows with float64, and returns the worst one's NMSE.
-double CheckSample(Device& device, const Case& shape, const Operands& operands,
-                   const std::string& name) {
-  const Attention& op = operands.ops().back();
-  const double bound = (shape.dtype == DType::kF32 ? 1e-9 : 2e-5) + RoundingAllowance(op.out.dtype);
-  device.Run(op);
+double ContractBound(const Case& shape) {
+  return (shape.dtype == DType::kF32 ? 1e-9 : 2e-5) + RoundingAllowance(shape.QueryType());
+}
+
+// Compares a sample of the rows of `out` with float64, and returns the worst one's NMSE.
+double CheckSample(const Device& device, const Case& shape, const Operands& operands,
+                   const kernels::Out& out, double bound, const std::string& name) {
   double worst = 0;
   for (const int64_t row : Spread(shape.batch * shape.queries * kHeads, 8)) {
     const int64_t sequence = row / kHeads / shape.queries;
     const int64_t query = row / kHeads % shape.queries;
     const int head = static_cast<int>(row % kHeads);
     const double nmse =
-        RowError(device, op.out, shape.Offset(sequence, head, kHeads, query, shape.queries),
+        RowError(device, out, shape.Offset(sequence, head, kHeads, query, shape.queries),
                  operands.Reference(sequence, head, query));
     RequireWithin(bound, nmse, name);
     worst = std::max(worst, nmse);
   }
   return worst;
+}
+
+std::optional<Peer::Timing> TimePeer(Peer& peer, const Device& device, const Case& shape,
+                                     const Operands& operands, const std::string& name) {
+  return peer.Time(operands.ForPeer(), [&](float* out) {
+    return CheckSample(device, shape, operands, {out, DType::kF32}, kPeerBound, "ggml's " + name);
+  });
 }
 
 double FloorMicroseconds(const Case& shape) {
@@ -217,20 +243,33 @@ void BenchAttention(Flags& flags) {
     cases.push_back(
         {extents[0], extents[1], extents[2], static_cast<int>(size), dtype, layout == "paged"});
   }
+  const std::unique_ptr<Peer> peer = TakePeer(flags, device);
+  if (peer && layout != "paged") throw std::runtime_error("--peer needs the paged layout");
   flags.RejectUnknown();
 
-  std::printf("batch\tqueries\tkeys\tmicroseconds\tshare_of_h200_floor\tnmse\n");
+  std::printf("batch\tqueries\tkeys\tmicroseconds\tshare_of_h200_floor\tnmse%s\n",
+              peer ? Comparison::kColumns : "");
+  Comparison comparison;
   for (const Case& shape : cases) {
     const std::string name = std::to_string(shape.batch) + "\t" + std::to_string(shape.queries) +
                              "\t" + std::to_string(shape.keys);
     const Operands operands(device, shape);
-    const double nmse = CheckSample(device, shape, operands, name);
+    const Attention& op = operands.ops().back();
+    device.Run(op);
+    const double nmse = CheckSample(device, shape, operands, op.out, ContractBound(shape), name);
     const double microseconds = device.Time(operands.ops());
+    const auto theirs = peer ? TimePeer(*peer, device, shape, operands, name) : std::nullopt;
     std::printf("%s\t%.2f\t", name.c_str(), microseconds);
     if (device.on_gpu()) std::printf("%.2f", FloorMicroseconds(shape) / microseconds);
-    std::printf("\t%.1e\n", nmse);
+    std::printf("\t%.1e", nmse);
+    if (peer) {
+      comparison.PrintColumns(shape.queries == 1 ? "decode" : "prefill", name, microseconds,
+                              theirs);
+    }
+    std::printf("\n");
     std::fflush(stdout);
   }
+  comparison.PrintSummary();
 }
 
 }  // namespace ballast::bench

@@ -25,6 +25,8 @@ class Flags {
  public:
   explicit Flags(std::span<char* const> arguments);
 
+  bool Has(const std::string& name) const { return values_.contains(name); }
+
   // A flag's value, or `otherwise` if it was not given.
   std::string Take(const std::string& name, std::string_view otherwise);
   std::vector<std::string> TakeList(const std::string& name, std::string_view otherwise);

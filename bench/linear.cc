@@ -1,4 +1,5 @@
 // ballast_bench linear: y = x W^T, by format, shape and number of tokens.
+#include <algorithm>
 #include <cinttypes>
 #include <cstdio>
 #include <random>
@@ -7,7 +8,9 @@
 #include <vector>
 
 #include "bench/commands.h"
+#include "bench/comparison.h"
 #include "bench/inputs.h"
+#include "bench/peer.h"
 #include "bench/timing.h"
 #include "kernels/float16.h"
 #include "kernels/formats/random_weights.h"
@@ -27,6 +30,10 @@ constexpr char kFormats[] =
 constexpr char kShapes[] = "4096x4096,14336x4096,4096x14336";
 constexpr char kTokens[] = "1,2,4,8,16,32,64,128,512,2048";
 constexpr float kWeightPeak = 0.1F;
+// The formats behind the headline speed-up.
+constexpr DType kCoreFormats[] = {DType::kQ4_0, DType::kQ4_1, DType::kQ5_0, DType::kQ5_1,
+                                  DType::kQ8_0, DType::kQ2_K, DType::kQ3_K, DType::kQ4_K,
+                                  DType::kQ5_K, DType::kQ6_K};
 
 struct Shape {
   int64_t n;
@@ -130,8 +137,36 @@ double ContractBound(const Linear& op) {
   return (op.weight.dtype == DType::kF32 ? 1e-9 : 1e-5) + RoundingAllowance(op.y.dtype);
 }
 
+std::optional<Peer::Timing> TimePeer(Peer& peer, const Device& device, Linear op,
+                                     const uint8_t* file, const Activations& x,
+                                     const std::string& name) {
+  const int64_t k = op.weight.columns;
+  const Peer::Linear same = {.format = op.weight.dtype,
+                             .n = op.n,
+                             .k = k,
+                             .m = op.m,
+                             .weight = file,
+                             .x = x.host.data(),
+                             .copies = device.ColdCopies(ByteSize(op.weight.dtype, op.n * k))};
+  return peer.Time(same, [&](float* y) {
+    op.y.data = y;
+    const double nmse = SampledError(device, op, file, x);
+    RequireWithin(kPeerBound, nmse, "ggml's " + name);
+    return nmse;
+  });
+}
+
+std::string SummaryGroup(DType format, int64_t m) {
+  const std::string formats = std::ranges::count(kCoreFormats, format) > 0 ? "core" : "other";
+  return formats + " formats, " +
+         (m == 1     ? "M=1"
+          : m <= 16  ? "M=2-16"
+          : m <= 128 ? "M=17-128"
+                     : "M>128");
+}
+
 void CheckAndTime(Device& device, const ResidentCopies& copies, Shape shape, int64_t m,
-                  const uint8_t* file, const Activations& x) {
+                  const uint8_t* file, const Activations& x, Peer* peer, Comparison& comparison) {
   const Buffer y = device.Allocate(ByteSize(x.dtype, m * shape.n));
   const std::vector<Linear> ops = copies.Rotate(
       {.x = {x.buffer.get(), x.dtype}, .m = m, .n = shape.n, .y = {y.get(), x.dtype}});
@@ -144,6 +179,7 @@ void CheckAndTime(Device& device, const ResidentCopies& copies, Shape shape, int
   RequireWithin(ContractBound(op), nmse, name);
 
   const double microseconds = device.Time(ops);
+  const auto theirs = peer ? TimePeer(*peer, device, op, file, x, name) : std::nullopt;
   std::printf("%s\t%.2f\t", name.c_str(), microseconds);
   if (device.on_gpu()) {
     const double floor =
@@ -151,7 +187,9 @@ void CheckAndTime(Device& device, const ResidentCopies& copies, Shape shape, int
                                   2 * static_cast<double>(m * shape.n * shape.k));
     std::printf("%.2f", floor / microseconds);
   }
-  std::printf("\t%.1e\n", nmse);
+  std::printf("\t%.1e", nmse);
+  if (peer) comparison.PrintColumns(SummaryGroup(op.weight.dtype, m), name, microseconds, theirs);
+  std::printf("\n");
   std::fflush(stdout);
 }
 
@@ -186,6 +224,8 @@ void BenchLinear(Flags& flags) {
     formats.push_back(ParseFormat(name, shapes));
   }
   const DType activations = ParseFloatType(flags.Take("activations", "f32"));
+  const std::unique_ptr<Peer> peer = TakePeer(flags, device);
+  if (peer && activations != DType::kF32) throw std::runtime_error("--peer needs f32 activations");
   flags.RejectUnknown();
 
   int64_t most_columns = 0;
@@ -196,7 +236,9 @@ void BenchLinear(Flags& flags) {
   }
   const Activations x(device, activations, std::ranges::max(tokens) * most_columns);
 
-  std::printf("format\tn\tk\tm\tmicroseconds\tshare_of_h200_floor\tnmse\n");
+  std::printf("format\tn\tk\tm\tmicroseconds\tshare_of_h200_floor\tnmse%s\n",
+              peer ? Comparison::kColumns : "");
+  Comparison comparison;
   for (const DType format : formats) {
     const std::vector<uint8_t> file = Repeated(format, most_values, [&](int64_t values) {
       std::mt19937_64 random(2);
@@ -204,9 +246,12 @@ void BenchLinear(Flags& flags) {
     });
     for (const Shape& shape : shapes) {
       const ResidentCopies copies(device, format, shape, file.data());
-      for (const int64_t m : tokens) CheckAndTime(device, copies, shape, m, file.data(), x);
+      for (const int64_t m : tokens) {
+        CheckAndTime(device, copies, shape, m, file.data(), x, peer.get(), comparison);
+      }
     }
   }
+  comparison.PrintSummary();
 }
 
 }  // namespace ballast::bench

@@ -18,9 +18,10 @@ struct Command {
 
 constexpr Command kCommands[] = {
     {"linear", BenchLinear,
-     "[--formats=q4_k,f16] [--shapes=NxK,...] [--m=1,512] [--activations=f32]"},
+     "[--formats=q4_k,f16] [--shapes=NxK,...] [--m=1,512] [--activations=f32] [--peer=CUDA0]"},
     {"attention", BenchAttention,
-     "[--cases=BATCHxQUERIESxKEYS,...] [--dtype=f16] [--head_size=128] [--layout=paged|dense]"},
+     "[--cases=BATCHxQUERIESxKEYS,...] [--dtype=f16] [--head_size=128] [--layout=paged|dense] "
+     "[--peer=CUDA0]"},
     {"elementwise", BenchElementwise, "[--dtypes=f32,f16] [--shape=ROWSxCOLUMNS]"},
 };
 
