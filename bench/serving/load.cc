@@ -2,9 +2,12 @@
 //
 //   ballast_load ADDRESS decode PROGRAM_FILE CLIENTS KEYS STEPS   each step; then all of them
 //   ballast_load ADDRESS prefill PROGRAM_FILE TOKENS REPEATS      each prefill
-//   ballast_load ADDRESS gap PROGRAM_FILE KEYS TOKENS             each step during another's
-//   prefill ballast_load ADDRESS linear WEIGHT M K REPEATS                each round trip
+//   ballast_load ADDRESS gap PROGRAM_FILE KEYS TOKENS             each step beside a prefill
+//   ballast_load ADDRESS linear WEIGHT M K REPEATS                each round trip
 //   ballast_load ADDRESS upload                                   a copy of each weight
+//
+// `hold` is `decode`, but first prints "holding" when the steps are done, and keeps its streams and
+// workspaces until its standard input ends, so that their memory can be read.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -101,11 +104,19 @@ std::string CreateProgram(const std::string& address, const std::string& path) {
   return Require(Client(address).CreateProgram(program));
 }
 
+void HoldUntilEndOfInput() {
+  std::puts("holding");
+  std::fflush(stdout);
+  while (std::getchar() != EOF) {
+  }
+}
+
 Samples Decode(const std::string& address, const std::string& program, int clients, int keys,
-               int steps) {
+               int steps, bool hold) {
   std::latch prefilled(clients);
   std::latch warm(clients + 1);
   std::latch done(clients + 1);
+  std::latch released(1);
   std::vector<std::future<Samples>> runs;
   runs.reserve(clients);
   for (int i = 0; i < clients; ++i) {
@@ -118,6 +129,7 @@ Samples Decode(const std::string& address, const std::string& program, int clien
       warm.arrive_and_wait();
       Samples samples = Repeat(steps, [&] { decoder.Step(); });
       done.arrive_and_wait();
+      released.wait();
       return samples;
     }));
   }
@@ -125,6 +137,8 @@ Samples Decode(const std::string& address, const std::string& program, int clien
   const Clock::time_point start = Clock::now();
   done.arrive_and_wait();
   const double total = SecondsSince(start);
+  if (hold) HoldUntilEndOfInput();
+  released.count_down();
 
   Samples samples;
   for (auto& run : runs) std::ranges::copy(run.get(), std::back_inserter(samples));
@@ -188,7 +202,9 @@ absl::StatusOr<Samples> Run(const std::vector<std::string>& words) {
   };
   const auto number = [&](size_t index) { return std::stoi(words[index]); };
   const auto program = [&] { return CreateProgram(words[0], words[2]); };
-  if (is("decode", 6)) return Decode(words[0], program(), number(3), number(4), number(5));
+  if (is("decode", 6) || is("hold", 6)) {
+    return Decode(words[0], program(), number(3), number(4), number(5), is("hold", 6));
+  }
   if (is("prefill", 5)) return Prefill(words[0], program(), number(3), number(4));
   if (is("gap", 5)) return Gap(words[0], program(), number(3), number(4));
   if (is("linear", 6)) return Linear(words[0], words[2], number(3), number(4), number(5));

@@ -1,0 +1,83 @@
+"""A new server with the model loaded, and the C++ clients that drive it."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import ballast
+from ballast._launch import Server
+
+_PREFIX = "m/"
+
+
+class Memory(NamedTuple):
+    """The server's, in MiB."""
+
+    device: float
+    host: float
+
+
+class Served:
+    def __init__(self, server: Server, client: ballast.Client, file: Path) -> None:
+        self._server = server
+        self._file = file
+        self.client = client
+        self.first_load_seconds = self._load()
+        self.model = ballast.models.CausalLM(client, file.name, prefix=_PREFIX)
+        self.program = file.with_name("program")
+        self.program.write_bytes(self.model.program.serialize())
+        self.square_weight = client.weight(f"{_PREFIX}blk.0.attn_q.weight")
+
+    def reload(self) -> float:
+        """Seconds to load the model again, after deleting it."""
+        self.client.delete(prefix=_PREFIX)
+        return self._load()
+
+    def times(self, *scenario: object) -> NDArray[np.float64]:
+        """The samples of one of ballast_load's scenarios."""
+        return np.array(subprocess.check_output(self._command(*scenario)).split(), np.float64)
+
+    def hold(self, clients: int, keys: int, steps: int) -> tuple[NDArray[np.float64], Memory]:
+        """The samples of decoding, and the memory in use before its clients leave."""
+        command = self._command("hold", self.program, clients, keys, steps)
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+            assert process.stdout is not None
+            process.stdout.readline()
+            memory = self.memory()
+            printed, _ = process.communicate()
+        if process.returncode != 0:
+            raise subprocess.CalledProcessError(process.returncode, command)
+        return np.array(printed.split(), np.float64), memory
+
+    def memory(self) -> Memory:
+        status = Path(f"/proc/{self._server.process.pid}/status").read_text()
+        (resident_kib,) = re.findall(r"VmRSS:\s*(\d+)", status)
+        allocated = self._server.metrics().total("ballast_pool_used_bytes")
+        return Memory(device=allocated / 2**20, host=int(resident_kib) / 2**10)
+
+    def _load(self) -> float:
+        start = time.perf_counter()
+        self.client.load(self._file.name, prefix=_PREFIX)
+        return time.perf_counter() - start
+
+    def _command(self, *scenario: object) -> list[str]:
+        program = Path(self._server.binary).with_name("ballast_load")
+        return [str(word) for word in (program, self._server.address, *scenario)]
+
+
+@contextmanager
+def serve(binary: Path, devices: str, file: Path) -> Iterator[Served]:
+    with (
+        Server(binary, devices=devices, weights_root=file.parent) as server,
+        ballast.Client(server.address) as client,
+    ):
+        yield Served(server, client, file)

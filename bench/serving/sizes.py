@@ -1,0 +1,51 @@
+"""How large each measurement is, for Ballast and for its peer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from random_llama import Shape
+
+
+@dataclass(frozen=True)
+class Sizes:
+    shape: Shape
+    keys: int
+    steps: int
+    prefill: int
+    long_prefill: int
+    repeats: int
+    linear_repeats: dict[int, int]  # By M.
+    streams: int
+    weights: int
+
+
+FULL = Sizes(
+    Shape(),
+    keys=1024,
+    steps=256,
+    prefill=512,
+    long_prefill=8192,
+    repeats=20,
+    linear_repeats={1: 5000, 512: 50},
+    streams=64,
+    weights=1000,
+)
+
+# Wide enough for two KV heads, so that comparing logits with the peer checks their grouping.
+SMALL = Sizes(
+    Shape(layers=2, width=1024, hidden=256, vocabulary=512),
+    keys=64,
+    steps=8,
+    prefill=32,
+    long_prefill=1024,
+    repeats=3,
+    linear_repeats={1: 100, 512: 3},
+    streams=4,
+    weights=20,
+)
+
+
+def tokens(count: int) -> list[int]:
+    """The prompt that ballast_load and ballast_peer feed too."""
+    return [position % 256 for position in range(count)]

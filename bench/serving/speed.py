@@ -1,0 +1,43 @@
+"""Ballast's rates and round trips."""
+
+from __future__ import annotations
+
+import time
+
+import numpy as np
+from figures import Figures
+from served import Served
+from sizes import Sizes, tokens
+
+_PYTHON_WARM_UPS = 32
+_RELOADS = 4
+
+
+def model(served: Served, sizes: Sizes, figures: Figures) -> None:
+    def decode(name: str, clients: int, steps: int) -> None:
+        *times, total = served.times("decode", served.program, clients, sizes.keys, steps)
+        figures.add(name, len(times) / total, times)
+
+    decode("decode_tok_s", 1, sizes.steps)
+    text = served.model.generate(tokens(sizes.keys), _PYTHON_WARM_UPS + sizes.steps, stop=())
+    times = np.diff([time.perf_counter() for _ in text])[_PYTHON_WARM_UPS:]
+    figures.add("decode_python_tok_s", len(times) / times.sum(), times)
+    decode("decode_64_tok_s", 64, sizes.steps // 2)
+
+    times = served.times("prefill", served.program, sizes.prefill, sizes.repeats)
+    figures.add("prefill_tok_s", sizes.prefill / float(np.median(times)), times)
+    gaps = served.times("gap", served.program, sizes.keys, sizes.long_prefill)
+    figures.add("longest_gap_ms", gaps.max() * 1e3, gaps)
+
+
+def transport(served: Served, sizes: Sizes, figures: Figures) -> None:
+    weight = served.square_weight
+    for m, repeats in sizes.linear_repeats.items():
+        times = served.times("linear", weight.name, m, weight.shape[1], repeats)
+        figures.add(f"linear_{m}_us", float(np.median(times)) * 1e6, times)
+
+    uploads = served.times("upload")
+    served.client.delete(prefix="copy/")
+    loads = [served.first_load_seconds, *(served.reload() for _ in range(_RELOADS))]
+    figures.add("load_s", loads[0], loads)
+    figures.add("upload_s", uploads.sum(), uploads)
