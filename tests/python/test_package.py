@@ -54,7 +54,8 @@ def test_an_installed_client_runs_the_demo_on_an_installed_server(dist, prefix, 
     python, server = tmp_path / "bin/python", prefix / "bin/ballastd"
     package = from_git if source == "git" else next(dist.glob("*.whl"))
     run(python, "-m", "pip", "install", "--no-compile", "--only-binary=:all:", package)
-    assert "NMSE" in run(python, "-m", "ballast.demo", "--server", server, cwd=tmp_path)
+    printed = run(python, "-m", "ballast.demo", "--server", server, cwd=tmp_path)
+    assert any("Linear" in row and row.split()[-1] == "ok" for row in printed.splitlines()), printed
 
     version = (PROJECT / "VERSION").read_text().strip()
     assert version in run(tmp_path / "bin/ballast", "--version").split()

@@ -61,11 +61,11 @@ def test_offloaded_module_computes_the_same(client, torch, offload, quantize):
     assert_within(remote(x).numpy(), want, LINEAR if quantize else EXACT)
 
 
-def test_second_offload_uploads_nothing(client, torch, offload, monkeypatch):
+def test_second_offload_sends_no_data(client, torch, offload, monkeypatch):
     module = mlp(torch)
     twin = copy.deepcopy(module)
     offload(module, client)
-    monkeypatch.delattr(ballast._weights.Weights, "upload")
+    monkeypatch.delattr(ballast._weights, "_upload_messages")
     x = torch.randn(20)
     assert torch.equal(offload(twin, client)(x), module(x))
 
