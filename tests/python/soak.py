@@ -56,10 +56,11 @@ class Versions:
         oldest = self.acknowledged[index]
 
         def holds_for_one(check):
-            for version in range(oldest, self.attempted[index]):
+            newest = self.attempted[index]  # Once: it may move on while the checks run.
+            for version in range(oldest, newest):
                 with contextlib.suppress(AssertionError):
                     return check(version)
-            return check(self.attempted[index])
+            return check(newest)
 
         yield holds_for_one
 
