@@ -20,8 +20,8 @@ absl::StatusOr<v1::PublishModelResponse> PublishModel(ModelRegistry& models,
                                                       const v1::PublishModelRequest& request,
                                                       Call& call) {
   BALLAST_RETURN_IF_ERROR(wire::CheckName("the model's name", request.name()));
-  BALLAST_ASSIGN_OR_RETURN(auto program, wire::ToProgram(request.program(), call.limits()));
-  BALLAST_ASSIGN_OR_RETURN(const auto model, models.Publish(request.name(), std::move(program)));
+  BALLAST_ASSIGN_OR_RETURN(const auto program, wire::ToProgram(request.program(), call.limits()));
+  BALLAST_ASSIGN_OR_RETURN(const auto model, models.Publish(request.name(), program));
   v1::PublishModelResponse response;
   *response.mutable_model() = ToProto(*model);
   return response;
