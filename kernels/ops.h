@@ -12,7 +12,6 @@
 
 #include <array>
 #include <cstdint>
-#include <variant>
 
 #include "kernels/dtype.h"
 
@@ -203,7 +202,8 @@ struct PagedCache {
   DType dtype = DType::kF16;
 };
 
-// Rounds k[tokens, kv_heads, head_size] and v[tokens, kv_heads, value_size] into the cache.
+// Rounds k[tokens, kv_heads, head_size] and v[tokens, kv_heads, value_size] into the cache. The
+// tables are read early: the op just before must not write them.
 struct AppendToCache {
   In k, v;
   int64_t tokens = 0;
@@ -251,8 +251,5 @@ struct Attention {
   std::array<int64_t, 4> mask_strides{};  // In elements, by sequence, head, query and key.
   Out out;
 };
-
-using Op = std::variant<Linear, Gather, Elementwise, Copy, Normalize, BatchNormalize, Softmax, Rope,
-                        Pool, TopK, AppendToCache, Attention>;
 
 }  // namespace ballast::kernels

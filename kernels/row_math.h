@@ -28,6 +28,14 @@ BALLAST_HOST_DEVICE Real NormFactor(const Normalize& op, Real squares) {
   return 1 / (length < op.epsilon ? op.epsilon : length);
 }
 
+inline constexpr float kSmallSquares = 1e-25F;  // A smaller sum may have lost terms to underflow.
+
+// Whether a norm's sum of squares has lost nothing that matters to overflow or underflow.
+BALLAST_HOST_DEVICE bool IsTrustworthy(float squares, float epsilon) {
+  constexpr float kDominantEpsilon = 1e-12F;
+  return squares < kInfinity && (squares > kSmallSquares || epsilon >= kDominantEpsilon);
+}
+
 // A channel's batch norm, as (x - mean) * factor + bias. No float's square overflows a double.
 struct ChannelNorm {
   double mean;

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "kernels/cpu/thread_pool.h"
+#include "kernels/fused_ops.h"
 #include "kernels/ops.h"
 
 namespace ballast::kernels::cpu {
@@ -21,6 +22,8 @@ void Run(const Pool& op, ThreadPool& pool);
 void Run(const TopK& op, ThreadPool& pool);
 void Run(const AppendToCache& op, ThreadPool& pool);
 void Run(const Attention& op, ThreadPool& pool);
+void Run(const FusedLinears& op, ThreadPool& pool);
+void Run(const RotateAndAppend& op, ThreadPool& pool);
 
 // Decodes `values` values (whole blocks) of any IsWeightFormat() from the file's layout.
 void Decode(DType dtype, const void* blocks, int64_t values, float* out);

@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/context.h"
+#include "kernels/fused_ops.h"
 #include "kernels/ops.h"
 
 namespace ballast::kernels::cuda {
@@ -20,12 +21,13 @@ struct Scratch {
   int64_t bytes = 0;
 };
 
-// The scratch that Launch() needs; it does not depend on the op's pointers. An op that can trade
+// The scratch that Launch() needs; it does not depend on the op's addresses. An op that can trade
 // speed for memory stays within context.scratch_allowance(), or else takes the least that it can.
 int64_t ScratchBytes(const Linear& op, const Context& context);
 int64_t ScratchBytes(const BatchNormalize& op, const Context& context);
 int64_t ScratchBytes(const TopK& op, const Context& context);
 int64_t ScratchBytes(const Attention& op, const Context& context);
+int64_t ScratchBytes(const FusedLinears& op, const Context& context);
 template <class OtherOp>
 int64_t ScratchBytes(const OtherOp& /*op*/, const Context& /*context*/) {
   return 0;
@@ -43,5 +45,7 @@ cudaError_t Launch(const Pool& op, Context& context, Scratch scratch);
 cudaError_t Launch(const TopK& op, Context& context, Scratch scratch);
 cudaError_t Launch(const AppendToCache& op, Context& context, Scratch scratch);
 cudaError_t Launch(const Attention& op, Context& context, Scratch scratch);
+cudaError_t Launch(const FusedLinears& op, Context& context, Scratch scratch);
+cudaError_t Launch(const RotateAndAppend& op, Context& context, Scratch scratch);
 
 }  // namespace ballast::kernels::cuda

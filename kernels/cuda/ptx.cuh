@@ -77,6 +77,15 @@ BALLAST_DEVICE uint32_t RoundPair(float low, float high) {
   return result;
 }
 
+// ---- Caches ----
+
+inline constexpr int kLineBytes = 128;
+
+// Into L2. That is coherent, so it is safe even while an earlier kernel still writes the line.
+BALLAST_DEVICE void PrefetchLine(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // ---- Meeting other blocks ----
 
 // True for the last of `arrivals` callers, which leaves the counter at zero again. What each had

@@ -1,16 +1,47 @@
-// AppendToCache. A thread moves one chunk of one head; tile.cuh says where to.
+// AppendToCache, alone or with RoPE. A thread moves one chunk of one head; tile.cuh says where to.
 #include "kernels/cuda/attention/tile.cuh"
 #include "kernels/cuda/cuda.h"
+#include "kernels/cuda/ops/rope.cuh"
 
 namespace ballast::kernels::cuda {
 namespace attention {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kThreads = Rotator::kThreads;
 
 BALLAST_HOST_DEVICE int64_t Chunks(const AppendToCache& op, int size) {
   return op.tokens * op.kv_heads * CeilDiv(size, kChunkValues);
 }
+
+// Where one token's keys, or its values, go.
+class TokenPlace {
+ public:
+  BALLAST_DEVICE TokenPlace(const AppendToCache& op, int64_t token, bool keys)
+      : size_(keys ? op.head_size : op.value_size),
+        tiled_(PagesAreTiles(op.cache.dtype, op.head_size, op.value_size)) {
+    const PagedCache& cache = op.cache;
+    const int sequence = op.token_sequences[token];
+    const int position = op.positions[token];
+    if (sequence < 0) return;
+    void* page = cache.pages[sequence * cache.pages_per_sequence + position / kPageTokens];
+    layer_ = static_cast<uint8_t*>(page) + (keys ? cache.key_offset : cache.value_offset);
+    slot_ = position % kPageTokens;
+  }
+
+  BALLAST_DEVICE uint8_t* layer() const { return layer_; }  // Null for padding.
+
+  // In values, from the layer's start.
+  BALLAST_DEVICE int64_t Chunk(int kv_head, int chunk) const {
+    return tiled_ ? PageRow(kv_head, 0) * size_ + TileOffset(size_, slot_, chunk) / 2
+                  : PageRow(kv_head, slot_) * size_ + chunk * kChunkValues;
+  }
+
+ private:
+  int size_;
+  bool tiled_;
+  uint8_t* layer_ = nullptr;
+  int slot_ = 0;
+};
 
 BALLAST_DEVICE uint4 LoadRounded(const In& from, int64_t index, DType dtype) {
   return WithFloatType(from.dtype, [&]<class Source>(Source) {
@@ -19,42 +50,50 @@ BALLAST_DEVICE uint4 LoadRounded(const In& from, int64_t index, DType dtype) {
   });
 }
 
-// The grid's second dimension tells keys from values.
-__global__ void __launch_bounds__(kThreads) Append(const __grid_constant__ AppendToCache op) {
-  const bool keys = blockIdx.y == 0;
+BALLAST_DEVICE void AppendChunk(const AppendToCache& op, int64_t block, bool keys) {
   const In from = keys ? op.k : op.v;
   const int size = keys ? op.head_size : op.value_size;
-  const PagedCache& cache = op.cache;
-  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const DType dtype = op.cache.dtype;
+  const int64_t index = block * kThreads + threadIdx.x;
   const int row_chunks = max(1, CeilDiv(size, kChunkValues));
   const int64_t row = index / row_chunks;
   const int chunk = static_cast<int>(index % row_chunks);
-  const int64_t token = row / op.kv_heads;
-  const int kv_head = static_cast<int>(row % op.kv_heads);
+  const TokenPlace place(op, min(row / op.kv_heads, op.tokens - 1), keys);
   AwaitPredecessor();
-  if (index >= Chunks(op, size)) return;
+  if (index >= Chunks(op, size) || place.layer() == nullptr) return;
 
-  const int sequence = op.token_sequences[token];
-  const int position = op.positions[token];
   const int64_t source = row * size + chunk * kChunkValues;
-  const bool whole_chunks = cache.dtype != DType::kF32 && size % kChunkValues == 0;
-  const uint4 rounded = whole_chunks ? LoadRounded(from, source, cache.dtype) : uint4{};
-  if (sequence < 0) return;
-
-  void* page = cache.pages[sequence * cache.pages_per_sequence + position / kPageTokens];
-  uint8_t* layer = static_cast<uint8_t*>(page) + (keys ? cache.key_offset : cache.value_offset);
-  const int slot = position % kPageTokens;
-  int64_t target = PageRow(kv_head, slot) * size + chunk * kChunkValues;
-  if (PagesAreTiles(cache.dtype, op.head_size, op.value_size)) {
-    target = PageRow(kv_head, 0) * size + TileOffset(size, slot, chunk) / 2;
-  }
-  if (whole_chunks) {
-    reinterpret_cast<uint4*>(layer)[target / kChunkValues] = rounded;
+  const int64_t target = place.Chunk(static_cast<int>(row % op.kv_heads), chunk);
+  if (dtype != DType::kF32 && size % kChunkValues == 0) {
+    reinterpret_cast<uint4*>(place.layer())[target / kChunkValues] =
+        LoadRounded(from, source, dtype);
     return;
   }
   for (int i = 0; i < kChunkValues && chunk * kChunkValues + i < size; ++i) {
-    StoreFloat(layer, cache.dtype, target + i, LoadFloat(from.data, from.dtype, source + i));
+    StoreFloat(place.layer(), dtype, target + i, LoadFloat(from.data, from.dtype, source + i));
   }
+}
+
+// The grid's second dimension tells keys from values.
+__global__ void __launch_bounds__(kThreads) Append(const __grid_constant__ AppendToCache op) {
+  AppendChunk(op, blockIdx.x, blockIdx.y == 0);
+}
+
+// The first blocks take the queries, the next the keys, and the rest the values.
+__global__ void __launch_bounds__(kThreads)
+    RotateThenAppend(const __grid_constant__ Rotator queries, const __grid_constant__ Rotator keys,
+                     const __grid_constant__ AppendToCache op) {
+  int64_t block = blockIdx.x;
+  if (block < queries.blocks()) return queries.Run(block);
+  block -= queries.blocks();
+  if (block >= keys.blocks()) return AppendChunk(op, block - keys.blocks(), /*keys=*/false);
+  keys.Run(block, [&](int64_t token) {
+    return [&, place = TokenPlace(op, token, /*keys=*/true)](int head, int column, float value) {
+      if (place.layer() == nullptr) return;
+      const int64_t target = place.Chunk(head, column / kChunkValues) + column % kChunkValues;
+      StoreFloat(place.layer(), op.cache.dtype, target, value);
+    };
+  });
 }
 
 }  // namespace
@@ -64,6 +103,17 @@ cudaError_t Launch(const AppendToCache& op, Context& context, Scratch /*scratch*
   using namespace attention;
   const int64_t blocks = CeilDiv(Chunks(op, std::max(op.head_size, op.value_size)), kThreads);
   return LaunchKernel(Append, {dim3(blocks, 2), dim3(kThreads)}, context, op);
+}
+
+cudaError_t Launch(const RotateAndAppend& op, Context& context, Scratch /*scratch*/) {
+  using namespace attention;
+  const Rotator queries(op.queries.value_or(Rope{}));
+  const Rotator keys(op.keys);
+  const int64_t value_blocks = CeilDiv(Chunks(op.append, op.append.value_size), kThreads);
+  const Grid grid = {.blocks = Blocks(queries.blocks() + keys.blocks() + value_blocks),
+                     .threads = kThreads,
+                     .most_shared = true};
+  return LaunchKernel(RotateThenAppend, grid, context, queries, keys, op.append);
 }
 
 }  // namespace ballast::kernels::cuda

@@ -162,7 +162,8 @@ std::optional<int64_t> BlasScratch(const Linear& op, const Context& context) {
 cudaError_t LaunchBlas(const Linear& op, Context& context, Scratch scratch) {
   const std::optional<Plan> plan = MakePlan(op, context);
   if (!plan) return cudaErrorInvalidValue;
-  return ForEachTokenPanel(op, plan->tokens, [&](const Linear& part) {
+  return ForEachTokenPanel(op.m, plan->tokens, [&](int64_t first_token, int64_t count) {
+    const Linear part = TokensOf(op, first_token, count);
     if (plan->steps.prepares) {
       BALLAST_CUDA_TRY(Prepare({.x = part.x,
                                 .m = static_cast<int>(part.m),

@@ -25,7 +25,8 @@ struct FloatRows {
 cudaError_t LaunchDot(const Linear& op, Context& context) {
   const auto kernel =
       IsFloat(op.weight.dtype) ? DotRows<FloatRows> : KernelsOf(op.weight.dtype).file.dot;
-  return ForEachTokenPanel(op, kMaxGridRows * kDotTokens, [&](const Linear& part) {
+  return ForEachTokenPanel(op.m, kMaxGridRows * kDotTokens, [&](int64_t first, int64_t count) {
+    const Linear part = TokensOf(op, first, count);
     const int m = static_cast<int>(part.m);
     const Grid grid = {
         Blocks(CeilDiv(part.n, kDotRows), CeilDiv(m, kDotTokens)), kDotRows * kWarpSize,

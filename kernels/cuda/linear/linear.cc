@@ -1,5 +1,6 @@
 // Chooses how to compute a Linear.
 #include "kernels/cuda/cuda.h"
+#include "kernels/cuda/linear/passes.h"
 #include "kernels/cuda/linear/paths.h"
 #include "kernels/cuda/linear/stored.h"
 
@@ -13,14 +14,17 @@ struct Choice {
   int64_t scratch_bytes = 0;
 };
 
-// Whether streaming beats wgmma. It saves a launch, but every block converts all the activations,
-// and their sums take room from its rings.
-bool HasFewTokens(const Linear& op) {
-  constexpr int64_t kMostActivations = 32768;
-  constexpr int64_t kMostOutputs = 131072;
-  if (op.m <= kByteTokens) return true;
-  return op.m <= kStreamTokens && op.m * op.weight.columns <= kMostActivations &&
-         (op.m <= kStagedTokens || op.m * op.n <= kMostOutputs);
+// Whether streaming beats wgmma. It saves a launch, unless a norm then needs one. But every block
+// converts all the activations, and past those that it can prefetch it waits for them.
+bool HasFewTokens(const Products& op) {
+  constexpr int64_t kMostActivations = 1 << 16;
+  constexpr int64_t kSmallMatrix = 1 << 22;
+  if (op.m() <= kByteTokens) return true;
+  if (op.m() <= kStagedTokens) return op.m() * op.k() <= kMostActivations;
+  int64_t weights = 0;
+  for (const Linear& linear : op.linears) weights += linear.n * op.k();
+  return op.m() <= kStreamTokens && op.m() * op.k() <= kMostActivations / 2 &&
+         weights <= kSmallMatrix && op.norm.weight == nullptr;
 }
 
 // Past this many tokens, cuBLAS beats the path that needs no scratch.
@@ -29,25 +33,37 @@ int MostTokensWithoutBlas(const Matrix& weight) {
   return IsTiled(weight) ? 6 * kStreamTokens : 6;
 }
 
-Choice Choose(const Linear& op, const Context& context) {
-  if (op.m == 0 || op.n == 0) return {Path::kNothing};
-  const bool tiled = IsTiled(op.weight);
+Choice Choose(const Products& op, const Context& context) {
+  const Linear& first = op.linears.front();
+  if (first.m == 0 || first.n == 0) return {Path::kNothing};
+  const bool tiled = IsTiled(first.weight);
   if (tiled && context.architecture() == 90) {
     const auto scratch = HasFewTokens(op) ? std::nullopt : WgmmaScratch(op, context);
     if (scratch) return {Path::kWgmma, *scratch};
-  } else if (op.m > MostTokensWithoutBlas(op.weight)) {
-    if (const auto scratch = BlasScratch(op, context)) return {Path::kBlas, *scratch};
+  } else if (first.m > MostTokensWithoutBlas(first.weight)) {
+    if (const auto scratch = BlasScratch(first, context)) return {Path::kBlas, *scratch};
   }
   return {tiled ? Path::kStream : Path::kDot};
 }
 
 }  // namespace
 
-int64_t ScratchBytes(const Linear& op, const Context& context) {
+bool MultipliesTiles(const Linear& op, const Context& context) {
+  const Path path = Choose({.linears = {op}}, context).path;
+  return path == Path::kStream || path == Path::kWgmma;
+}
+
+bool CanNormalize(const Products& op, const Context& context) {
+  const Path path = Choose(op, context).path;
+  if (path == Path::kWgmma) return op.k() <= kPrepareNormColumns;
+  return path == Path::kStream && op.m() <= kByteTokens && op.m() * op.k() <= kStreamNormValues;
+}
+
+int64_t ScratchBytes(const Products& op, const Context& context) {
   return Choose(op, context).scratch_bytes;
 }
 
-cudaError_t Launch(const Linear& op, Context& context, Scratch scratch) {
+cudaError_t Launch(const Products& op, Context& context, Scratch scratch) {
   const Choice choice = Choose(op, context);
   if (scratch.bytes < choice.scratch_bytes) return cudaErrorInvalidValue;
   switch (choice.path) {
@@ -56,13 +72,21 @@ cudaError_t Launch(const Linear& op, Context& context, Scratch scratch) {
     case Path::kWgmma:
       return LaunchWgmma(op, context, scratch);
     case Path::kBlas:
-      return LaunchBlas(op, context, scratch);
+      return LaunchBlas(op.linears.front(), context, scratch);
     case Path::kDot:
-      return LaunchDot(op, context);
+      return LaunchDot(op.linears.front(), context);
     case Path::kNothing:
       break;
   }
   return cudaSuccess;
+}
+
+int64_t ScratchBytes(const Linear& op, const Context& context) {
+  return ScratchBytes(Products{.linears = {op}}, context);
+}
+
+cudaError_t Launch(const Linear& op, Context& context, Scratch scratch) {
+  return Launch(Products{.linears = {op}}, context, scratch);
 }
 
 }  // namespace ballast::kernels::cuda

@@ -156,6 +156,7 @@ class ByteMultiplier {
 
  public:
   static constexpr bool kUsesExponents = false;
+  static constexpr bool kCanNormalize = true;
 
   static constexpr int StagingBytes(int /*tokens*/) { return kTokens * Token::kStagingBytes; }
   static constexpr int SumFloats(int /*tokens*/) { return kTokens * kTileRows; }
@@ -252,6 +253,7 @@ template <class F>
 class HalfMultiplier {
  public:
   static constexpr bool kUsesExponents = true;
+  static constexpr bool kCanNormalize = false;
 
   static constexpr int StagingBytes(int tokens) {
     return (tokens < kStagedTokens ? RoundUp(tokens, 2) : kStagedTokens) * kStagedPieces * 16;

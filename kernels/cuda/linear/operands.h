@@ -4,9 +4,11 @@
 
 #include <cstdint>
 #include <iterator>
+#include <limits>
 
 #include "kernels/common.h"
 #include "kernels/float16.h"
+#include "kernels/functions.h"
 #include "kernels/ops.h"
 
 namespace ballast::kernels::cuda {
@@ -28,12 +30,14 @@ struct TileRange {
   BALLAST_HOST_DEVICE int KTiles() const { return CeilDiv(row_slabs, kTileSlabs); }
 };
 
-// Where sums go. Every path ends in Store(), or in its two steps.
+// Where sums go. Every path ends in Store(), or in its steps.
 struct Epilogue {
   In bias;
   Out y;
   int64_t n;
-  int64_t pitch;  // Of y, in values.
+  int64_t pitch;                 // Of y and of `other`, in values.
+  const float* other = nullptr;  // Optional: a residual to add, or a gate.
+  bool gates = false;
 
   BALLAST_HOST_DEVICE bool Covers(int64_t column) const { return column >= 0 && column < n; }
 
@@ -41,9 +45,43 @@ struct Epilogue {
     return bias.data != nullptr ? LoadFloat(bias.data, bias.dtype, column) : 0;
   }
 
-  BALLAST_HOST_DEVICE void Store(int64_t token, int64_t column, float sum) const {
-    StoreFloat(y.data, y.dtype, token * pitch + column, sum + Bias(column));
+  BALLAST_HOST_DEVICE float Join(float of_other, float value) const {
+    return gates ? Apply<Function::kSwiGlu>(of_other, value) : of_other + value;
   }
+
+  // `of_other` is that array's value at the same place, if there is such an array.
+  BALLAST_HOST_DEVICE void Store(int64_t token, int64_t column, float sum,
+                                 float of_other = 0) const {
+    const float value = sum + Bias(column);
+    StoreFloat(y.data, y.dtype, token * pitch + column,
+               other != nullptr ? Join(of_other, value) : value);
+  }
+};
+
+// x / sqrt(mean(x^2) + epsilon) * weight, of F32 activations. Absent when `weight` is null.
+struct RmsNorm {
+  const float* weight = nullptr;
+  float epsilon = 0;
+};
+
+inline constexpr int kMaxProducts = 3;
+
+// The weights that one launch multiplies x by. Each has a run of the launch's blocks of rows,
+// except that a pair has them all, and each block takes the same rows of both.
+struct TiledProducts {
+  struct Product {
+    TileRange weight;
+    Epilogue epilogue;
+    int first_block = std::numeric_limits<int>::max();
+  };
+  Product at[kMaxProducts];
+  int paired;  // 0 or 1, so that it also serves as a shift and a mask.
+
+  BALLAST_HOST_DEVICE int Owner(int block) const {
+    return (block >= at[1].first_block ? 1 : 0) + (block >= at[2].first_block ? 1 : 0);
+  }
+  BALLAST_HOST_DEVICE int RowSlabs() const { return at[0].weight.row_slabs; }
+  BALLAST_HOST_DEVICE int KTiles() const { return at[0].weight.KTiles(); }
 };
 
 inline constexpr int kBarrierBytes = 8;
@@ -56,16 +94,22 @@ inline constexpr int kStreamThreads = 32 * kStreamWarps;
 inline constexpr int kStreamTokens = 8;  // The most that a block takes.
 inline constexpr int kByteTokens = 2;
 inline constexpr int kStagedTokens = 4;
+inline constexpr int kStreamNormValues = 6144;  // The most that a block normalizes for itself.
 
 struct StreamOperands {
-  TileRange weight;
+  // How a product's row tiles are dealt out: each block gets `fewest`, and the first few one more.
+  struct Deal {
+    int fewest;
+    int larger_blocks;
+  };
+  TiledProducts products;
+  Deal deals[kMaxProducts];
   In x;
   int m;
-  Epilogue epilogue;
-  int k_ways;  // A block's warps divide k so many ways, and the rows so many. Both are powers of
-               // two.
+  RmsNorm norm;
+  // A block's warps divide k so many ways, and the rows so many. Both are powers of two.
+  int k_ways;
   int row_ways;
-  int block_row_tiles;  // No block has more.
   int stages;
   int in_flight;  // Of a warp's tiles, while it fills its ring.
   int lead;       // The next kernel starts when a warp has so many tiles left.
@@ -74,6 +118,7 @@ struct StreamOperands {
   int staging_at;
   int sums_at;
   int exponents_at;
+  int normalized_at;
 };
 
 struct StreamKernel {
@@ -104,14 +149,13 @@ BALLAST_HOST_DEVICE constexpr int StageChunks(int block_tokens) {
 }
 
 struct WgmmaOperands {
-  TileRange weight;
+  TiledProducts products;
   const uint8_t* x;  // In ActivationForm::kSwizzled.
   const float* token_factors;
   int m;
-  Epilogue epilogue;
   int row_blocks;
   int token_blocks;
-  int splits;
+  int splits;  // 1 for a pair.
   int weight_stages;
   // If k is split, each warp's sums for each split, and a counter for each warp's worth of y.
   float* parts;

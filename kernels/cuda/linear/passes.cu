@@ -2,6 +2,7 @@
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/linear/passes.h"
+#include "kernels/cuda/linear/rms.cuh"
 #include "kernels/cuda/linear/scaling.cuh"
 
 namespace ballast::kernels::cuda {
@@ -16,6 +17,7 @@ constexpr int kPrepareThreads = 256;
 constexpr int kPrepareRegisters = 88;
 constexpr int kFewPieces = 2;
 constexpr int kManyPieces = 7;
+constexpr int kNormPieces = kPrepareNormColumns / kPieceValues / kPrepareThreads;
 
 BALLAST_HOST_DEVICE int Pieces(const PrepareOperands& op) {
   const bool swizzled = op.form == ActivationForm::kSwizzled;
@@ -70,8 +72,29 @@ BALLAST_DEVICE void StoreRowPiece(const PrepareOperands& op, int64_t token, int 
   }
 }
 
+// Of a swizzled row that the block holds whole.
+BALLAST_DEVICE void NormalizeHeld(const RmsNorm& norm, const float* row, int k,
+                                  float (&held)[kNormPieces][kPieceValues]) {
+  static_assert(kPrepareThreads == kRmsThreads);
+  __shared__ RmsScratch scratch;
+  float weights[kNormPieces][kPieceValues];
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < kNormPieces; ++i) {
+    LoadPiece<float, true>(norm.weight, k, threadIdx.x + i * kPrepareThreads, weights[i]);
+#pragma unroll
+    for (const float x : held[i]) squares += x * x;
+  }
+  const RmsFactor factor = FactorOf(norm, row, k, squares, scratch);
+#pragma unroll
+  for (int i = 0; i < kNormPieces; ++i) {
+#pragma unroll
+    for (int j = 0; j < kPieceValues; ++j) held[i][j] = factor.Apply(held[i][j], weights[i][j]);
+  }
+}
+
 // A block for each token.
-template <class X, bool kSwizzled, int kHeldPieces>
+template <class X, bool kSwizzled, int kHeldPieces, bool kNormalizes = false>
 __global__ void __maxnreg__(kPrepareRegisters) PrepareTokens(const PrepareOperands op) {
   const int token = static_cast<int>(blockIdx.x);
   const int k = static_cast<int>(op.k);
@@ -84,6 +107,7 @@ __global__ void __maxnreg__(kPrepareRegisters) PrepareTokens(const PrepareOperan
     swizzled =
         static_cast<uint4*>(op.out) + int64_t{token - in_block} * pieces + in_block * kChunkPieces;
   }
+  if (kNormalizes) Prefetch(op.norm, k);
   // The product's blocks may as well fill their rings already: they wait for this kernel anyway.
   StartSuccessor();
   AwaitEarlierWrites();
@@ -94,6 +118,7 @@ __global__ void __maxnreg__(kPrepareRegisters) PrepareTokens(const PrepareOperan
   for (int i = 0; i < kHeldPieces; ++i) {
     LoadPiece<X, kSwizzled>(row, k, thread + i * kPrepareThreads, held[i]);
   }
+  if constexpr (kNormalizes) NormalizeHeld(op.norm, row, k, held);
   for (int piece = thread + kHeldPieces * kPrepareThreads; piece < pieces;
        piece += kPrepareThreads) {
     float values[kPieceValues];
@@ -165,6 +190,7 @@ __global__ void __launch_bounds__(kFinishThreads) FinishSums(const FinishOperand
 
 cudaError_t Prepare(const PrepareOperands& op, const Context& context) {
   const auto kernel = WithFloatType(op.x.dtype, [&]<class X>(X) {
+    if (op.norm.weight != nullptr) return PrepareTokens<float, true, kNormPieces, true>;
     if (op.form != ActivationForm::kSwizzled) return PrepareTokens<X, false, kFewPieces>;
     return Pieces(op) <= kFewPieces * kPrepareThreads ? PrepareTokens<X, true, kFewPieces>
                                                       : PrepareTokens<X, true, kManyPieces>;

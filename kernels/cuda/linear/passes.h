@@ -10,8 +10,7 @@ namespace ballast::kernels::cuda {
 
 enum class ActivationForm {
   // F16 with a factor for each token, as wgmma reads it from shared memory: by block of tokens,
-  // then
-  // by chunk, then by token, in the order of a tile's columns and with the 128-byte swizzle.
+  // then by chunk, then by token, in the order of a tile's columns and with the 128-byte swizzle.
   kSwizzled,
   // The rest are rows of RowPitch(k) values.
   kHalf,      // With a factor for each token.
@@ -21,6 +20,8 @@ enum class ActivationForm {
 
 BALLAST_HOST_DEVICE int64_t RowPitch(int64_t k) { return RoundUp(k, 8); }
 
+inline constexpr int kPrepareNormColumns = 8192;  // The longest row that it normalizes.
+
 struct PrepareOperands {
   In x;
   int m;
@@ -29,6 +30,7 @@ struct PrepareOperands {
   int block_tokens;  // If swizzled.
   void* out;
   float* factors;  // Optional. What each token was divided by.
+  RmsNorm norm;    // Optional, if swizzled.
 };
 
 cudaError_t Prepare(const PrepareOperands& op, const Context& context);

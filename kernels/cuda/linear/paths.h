@@ -12,15 +12,16 @@
 
 #include "kernels/cuda/cuda.h"
 #include "kernels/cuda/linear/operands.h"
+#include "kernels/cuda/linear/products.h"
 
 namespace ballast::kernels::cuda {
 
 // Tiles, read once for each 8 tokens.
-cudaError_t LaunchStream(const Linear& op, Context& context);
+cudaError_t LaunchStream(const Products& op, Context& context);
 
 // Tiles, on Hopper.
-std::optional<int64_t> WgmmaScratch(const Linear& op, const Context& context);
-cudaError_t LaunchWgmma(const Linear& op, Context& context, Scratch scratch);
+std::optional<int64_t> WgmmaScratch(const Products& op, const Context& context);
+cudaError_t LaunchWgmma(const Products& op, Context& context, Scratch scratch);
 
 // Any matrix, by cuBLASLt. A quantized one is decoded a panel at a time.
 std::optional<int64_t> BlasScratch(const Linear& op, const Context& context);
@@ -43,15 +44,18 @@ Array Advanced(Array array, int64_t values) {
 
 inline Epilogue EpilogueOf(const Linear& op) { return {op.bias, op.y, op.n, op.n}; }
 
-// Calls launch(part) for parts of `op` that have `tokens` tokens, or for the last one fewer.
-template <class LaunchPart>
-cudaError_t ForEachTokenPanel(const Linear& op, int64_t tokens, LaunchPart launch) {
-  for (int64_t first = 0; first < op.m; first += tokens) {
-    Linear part = op;
-    part.m = std::min(tokens, op.m - first);
-    part.x = Advanced(op.x, first * op.weight.columns);
-    part.y = Advanced(op.y, first * op.n);
-    BALLAST_CUDA_TRY(launch(part));
+inline Linear TokensOf(Linear op, int64_t first, int64_t count) {
+  op.m = count;
+  op.x = Advanced(op.x, first * op.weight.columns);
+  op.y = Advanced(op.y, first * op.n);
+  return op;
+}
+
+// Calls launch(first, count) for panels of `tokens` of the m tokens, or for the last one fewer.
+template <class LaunchPanel>
+cudaError_t ForEachTokenPanel(int64_t m, int64_t tokens, LaunchPanel launch) {
+  for (int64_t first = 0; first < m; first += tokens) {
+    BALLAST_CUDA_TRY(launch(first, std::min(tokens, m - first)));
   }
   return cudaSuccess;
 }

@@ -3,7 +3,8 @@
 //
 // A block takes some row tiles whole. Its warps divide k, and work apart until the end: each holds
 // the activations of one tile's width in registers and walks down the row tiles. The block then
-// adds the warps' sums in a fixed order.
+// adds the warps' sums in a fixed order. For a pair of weights, its even row tiles are the first
+// one's and its odd ones the second's, so that it has both sums that an output needs.
 //
 // A block takes half of a multiprocessor, so the next kernel's block fits beside it and fills its
 // rings while this one drains its own.
@@ -14,6 +15,7 @@
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/linear/multipliers.cuh"
 #include "kernels/cuda/linear/operands.h"
+#include "kernels/cuda/linear/rms.cuh"
 #include "kernels/cuda/linear/tile_ring.cuh"
 
 namespace ballast::kernels::cuda {
@@ -32,14 +34,15 @@ class ShareWalk {
   using T = Tile<F>;
 
  public:
-  BALLAST_DEVICE ShareWalk(const StreamOperands& op, int64_t first_row_tile, const WarpShare& share)
-      : next_(op.weight.tiles +
-              T::Offset(op.weight.row_slabs, first_row_tile + share.first_row, share.first_k)),
-        down_(op.row_ways * op.weight.row_slabs * T::kSlabBytes),
+  // `row_tile` is the share's first, counted within `tiles`.
+  BALLAST_DEVICE ShareWalk(const StreamOperands& op, const uint8_t* tiles, int64_t row_tile,
+                           const WarpShare& share)
+      : next_(tiles + T::Offset(op.products.RowSlabs(), row_tile, share.first_k)),
+        down_((op.row_ways >> op.products.paired) * op.products.RowSlabs() * T::kSlabBytes),
         right_(op.k_ways * T::kBytes - (share.rows - 1) * down_),
         rows_(share.rows),
         rows_left_(share.rows),
-        slabs_left_(op.weight.row_slabs - share.first_k * kTileSlabs),
+        slabs_left_(op.products.RowSlabs() - share.first_k * kTileSlabs),
         slabs_step_(op.k_ways * kTileSlabs) {}
 
   BALLAST_DEVICE TileBytes Next() {
@@ -72,6 +75,22 @@ BALLAST_DEVICE float AddWays(const float* first, int ways, int way_floats) {
   return sum;
 }
 
+// The block's own copy of the normalized tokens, in shared memory. Only the kernels for one token
+// and for two have room for that.
+BALLAST_DEVICE In NormalizeTokens(const StreamOperands& op, uint8_t* shared) {
+  static_assert(kStreamThreads == kRmsThreads);
+  const int k = op.products.RowSlabs() * kSlabColumns;
+  auto* normalized = reinterpret_cast<float*>(shared + op.normalized_at);
+  auto* scratch = reinterpret_cast<RmsScratch*>(shared + op.staging_at);  // Not in use yet.
+#pragma unroll 1
+  for (int token = 0; token < op.m; ++token) {
+    NormalizeInto(normalized + token * k, op.norm, static_cast<const float*>(op.x.data) + token * k,
+                  k, scratch[token]);
+  }
+  __syncthreads();
+  return {normalized, DType::kF32};
+}
+
 template <class F, class Multiplier>
 __global__ void __launch_bounds__(kStreamThreads, 2)
     StreamTiles(const __grid_constant__ StreamOperands op) {
@@ -79,34 +98,40 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
   const int warp = WarpIndex();
   const int thread = static_cast<int>(threadIdx.x);
 
-  // The first blocks take one row tile more than the others.
-  const int block = static_cast<int>(blockIdx.x);
-  const int fewest = op.block_row_tiles - 1;
-  const int larger_blocks = op.weight.row_tiles - fewest * static_cast<int>(gridDim.x);
-  const int64_t first_row_tile = block * fewest + min(block, larger_blocks);
-  const int row_tiles = fewest + (block < larger_blocks ? 1 : 0);
+  const int paired = op.products.paired;
+  const int owner = op.products.Owner(static_cast<int>(blockIdx.x));
+  const TiledProducts::Product* products = op.products.at + owner;  // And for a pair, the next.
+  const StreamOperands::Deal deal = op.deals[owner];
+  const int block = static_cast<int>(blockIdx.x) - products->first_block;
+  const int64_t first_row_tile = block * deal.fewest + min(block, deal.larger_blocks);
+  const int output_tiles = deal.fewest + (block < deal.larger_blocks ? 1 : 0);
+  const int row_tiles = output_tiles << paired;
   const int k_shift = __ffs(op.k_ways) - 1;
   const int row_shift = __ffs(op.row_ways) - 1;
   const int k_way = warp & (op.k_ways - 1);
   const int row_way = warp >> k_shift;
-  const WarpShare share = {k_way, (op.weight.KTiles() - k_way + op.k_ways - 1) >> k_shift, row_way,
-                           (row_tiles - row_way + op.row_ways - 1) >> row_shift};
+  const WarpShare share = {k_way, (op.products.KTiles() - k_way + op.k_ways - 1) >> k_shift,
+                           row_way, (row_tiles - row_way + op.row_ways - 1) >> row_shift};
   int tiles_left = share.columns * share.rows;
 
   // Asked for before the tiles, so as not to queue behind them.
   const bool holds_exponents = Multiplier::kUsesExponents && thread < row_tiles;
   uint4 held = {};
   if (holds_exponents) {
-    held = reinterpret_cast<uint4*>(op.weight.exponents)[first_row_tile + thread];
+    held = reinterpret_cast<uint4*>(
+        products[thread & paired].weight.exponents)[first_row_tile + (thread >> paired)];
   }
+  const int columns = op.products.RowSlabs() * kSlabColumns;
+  const bool normalizes = Multiplier::kCanNormalize && op.norm.weight != nullptr;
+  if (normalizes) Prefetch(op.norm, columns);
 
   TileRing<F> ring(stream_shared, stream_shared + op.barriers_at, warp, op.stages);
-  ShareWalk<F> walk(op, first_row_tile, share);
+  ShareWalk<F> walk(op, products[row_way & paired].weight.tiles,
+                    first_row_tile + (row_way >> paired), share);
   ring.Fill(walk, tiles_left, op.in_flight);
 
   const int first_token = static_cast<int>(blockIdx.y) * kStreamTokens;
-  const TokenRows tokens(op.x, first_token, min(op.m - first_token, kStreamTokens),
-                         op.weight.row_slabs * kSlabColumns);
+  TokenRows tokens(op.x, first_token, min(op.m - first_token, kStreamTokens), columns);
   uint8_t* staging = stream_shared + op.staging_at + warp * Multiplier::StagingBytes(tokens.count);
   uint8_t* exponents = stream_shared + op.exponents_at;
   // By way of k, and then by row tile.
@@ -122,13 +147,14 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
 
   Multiplier multiplier(tokens.count);
   AwaitEarlierWrites();
+  if (normalizes) tokens = TokenRows(NormalizeTokens(op, stream_shared), 0, tokens.count, columns);
   if (tiles_left > 0) multiplier.Prefetch(tokens, share.first_k);
   if (tiles_left <= op.lead) StartSuccessor();
 #pragma unroll 1
   for (int k = share.first_k; tiles_left > 0; k += op.k_ways) {
     multiplier.Convert(tokens, k, staging);
     if (tiles_left > share.rows) multiplier.Prefetch(tokens, k + op.k_ways);
-    const int slabs = Tile<F>::Slabs(op.weight.row_slabs, k);
+    const int slabs = Tile<F>::Slabs(op.products.RowSlabs(), k);
     int row = share.first_row;
 #pragma unroll 1
     do {
@@ -142,24 +168,34 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
     } while (row < row_tiles);
   }
 
-  // Half a warp for each row tile and token. What can be, is worked out before the warps meet.
+  // Half a warp for each tile of outputs and token. What can be, is done before the warps meet.
+  const Epilogue& epilogue = products[paired].epilogue;
   const int row = thread % kTileRows;
   int token = 0;
-  int row_tile = thread / kTileRows;
-  const auto wrap = [&] {
-    for (; row_tile >= row_tiles && token < tokens.count; ++token) row_tile -= row_tiles;
+  int tile = thread / kTileRows;
+  int64_t column = 0;
+  float other = 0;
+  const auto locate = [&] {
+    for (; tile >= output_tiles && token < tokens.count; ++token) tile -= output_tiles;
+    column = (first_row_tile + tile) * kTileRows + row - products->weight.skipped;
+    if (epilogue.other != nullptr && !paired && token < tokens.count && epilogue.Covers(column)) {
+      other = epilogue.other[(first_token + token) * epilogue.pitch + column];
+    }
   };
-  wrap();
+  const auto total = [&](int row_tile) {
+    const float sum = AddWays(sums + row_tile * tile_floats + Multiplier::SumSlot(token, row),
+                              op.k_ways, way_floats);
+    return Multiplier::kUsesExponents
+               ? sum * RowExponents(exponents + row_tile * kTileRows, row % 8).Factor(row / 8)
+               : sum;
+  };
+  locate();
   __syncthreads();
 #pragma unroll 1
-  for (; token < tokens.count; row_tile += kStreamThreads / kTileRows, wrap()) {
-    float sum = AddWays(sums + row_tile * tile_floats + Multiplier::SumSlot(token, row), op.k_ways,
-                        way_floats);
-    if (Multiplier::kUsesExponents) {
-      sum *= RowExponents(exponents + row_tile * kTileRows, row % 8).Factor(row / 8);
-    }
-    const int64_t column = (first_row_tile + row_tile) * kTileRows + row - op.weight.skipped;
-    if (op.epilogue.Covers(column)) op.epilogue.Store(first_token + token, column, sum);
+  for (; token < tokens.count; tile += kStreamThreads / kTileRows, locate()) {
+    if (!epilogue.Covers(column)) continue;
+    if (paired) other = total(2 * tile) + products->epilogue.Bias(column);
+    epilogue.Store(first_token + token, column, total((tile << paired) + paired), other);
   }
 }
 

@@ -1,5 +1,7 @@
 // Plans a launch of stream_kernel.cuh: the grid, the warps' shares, and shared memory.
 #include <algorithm>
+#include <span>
+#include <utility>
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/linear/paths.h"
@@ -18,82 +20,112 @@ int SharedBudget(const Context& context) {
   return std::min(std::max(half, kEnough), context.max_shared_bytes());
 }
 
-// The division of the warps that leaves the busiest with the least to do.
-int KWays(int k_tiles, int row_tiles) {
+// Shares the row tiles out: a block for each multiprocessor, or several in turn if a block may have
+// only `most_row_tiles` of each product. Returns the number of blocks.
+int DealRows(int shares, int most_row_tiles, const Context& context, StreamOperands& op) {
+  const std::span products(op.products.at, shares);
+  const auto blocks_of = [&](int row_tiles) {
+    int blocks = 0;
+    for (const auto& product : products) blocks += CeilDiv(product.weight.row_tiles, row_tiles);
+    return blocks;
+  };
+  const int wanted = RoundUp(blocks_of(most_row_tiles), context.multiprocessors());
+  int row_tiles = CeilDiv(blocks_of(1), wanted);
+  while (blocks_of(row_tiles) > wanted) ++row_tiles;
+
+  int spare = wanted - blocks_of(row_tiles);
+  int total = 0;
+  for (int i = 0; i < shares; ++i) {
+    const int own = products[i].weight.row_tiles;
+    const int needed = CeilDiv(own, row_tiles);
+    const int blocks = std::min(own, needed + spare);
+    spare -= blocks - needed;
+    const int fewest = CeilDiv(own, blocks) - 1;
+    op.deals[i] = {fewest, own - fewest * blocks};
+    products[i].first_block = std::exchange(total, total + blocks);
+  }
+  return total;
+}
+
+// The division of the warps that leaves the busiest with the least to do. A pair needs its rows
+// divided, since a warp reads one weight.
+int KWays(const TiledProducts& products, int row_tiles) {
   // Converting a tile's width of activations costs about as much as multiplying a tile.
   const auto cost = [&](int ways) {
-    return CeilDiv(k_tiles, ways) * (CeilDiv(row_tiles, kStreamWarps / ways) + 1);
+    return CeilDiv(products.KTiles(), ways) * (CeilDiv(row_tiles, kStreamWarps / ways) + 1);
   };
   int best = 1;
-  for (int ways = 2; ways <= kStreamWarps; ways *= 2) {
+  for (int ways = 2; ways <= kStreamWarps >> products.paired; ways *= 2) {
     if (cost(ways) < cost(best)) best = ways;
   }
   return best;
 }
 
 // How deep the rings are, how fast they fill, and when the next kernel starts to fill its own.
-void PlanRings(int most_stages, int stage_bytes, StreamOperands& op) {
+void PlanRings(int row_tiles, int most_stages, int stage_bytes, StreamOperands& op) {
   constexpr int kBytesInFlight = 40 << 10;  // Of a multiprocessor: enough to keep memory busy.
   constexpr int kShortRing = 3;
-  const int columns = CeilDiv(op.weight.KTiles(), op.k_ways);
-  const int tiles = columns * CeilDiv(op.block_row_tiles, op.row_ways);
-  if (tiles <= most_stages) {
+  constexpr int kLongRing = 5;
+  const int columns = CeilDiv(op.products.KTiles(), op.k_ways);
+  const int tiles = columns * CeilDiv(row_tiles, op.row_ways);
+  op.in_flight = std::max(op.m <= kByteTokens ? 1 : 2, kBytesInFlight / stage_bytes);
+  if (tiles <= std::min(most_stages, kLongRing)) {
     // Latency is all, and the activations would queue behind the last tile.
-    op.stages = op.in_flight = std::min(most_stages, kShortRing);
+    op.stages = std::min(most_stages, kShortRing);
     op.lead = tiles;
     return;
   }
-  op.stages = most_stages;
-  op.in_flight = std::max(1, kBytesInFlight / stage_bytes);
+  op.stages = std::min(most_stages, kLongRing);
   // As this kernel asks for its last tiles, but before a block with a row tile fewer ends: its
   // multiprocessor would then get two of the next kernel's blocks.
-  op.lead = std::max(op.stages + 1, columns + 2);
+  op.lead = std::max(op.stages + 1, columns);
 }
 
-cudaError_t LaunchPanel(const Linear& op, Context& context) {
-  const TileKernels& kernels = KernelsOf(op.weight.dtype).tiles;
+cudaError_t LaunchPanel(const Products& op, Context& context) {
+  const TileKernels& kernels = KernelsOf(op.linears.front().weight.dtype).tiles;
+  const int m = static_cast<int>(op.m());
   const StreamKernel& kernel =
-      op.m <= kByteTokens ? kernels.stream_bytes[op.m - 1] : kernels.stream_halves;
-  StreamOperands operands = {.weight = TilesOf(op.weight, op.first_row, op.n),
-                             .x = op.x,
-                             .m = static_cast<int>(op.m),
-                             .epilogue = EpilogueOf(op)};
-  const int row_tiles = operands.weight.row_tiles;
-  const int tokens = std::min(operands.m, kStreamTokens);
+      m <= kByteTokens ? kernels.stream_bytes[m - 1] : kernels.stream_halves;
+  StreamOperands operands = {.products = op.Tiled(), .x = op.x(), .m = m, .norm = op.norm};
+  const int tokens = std::min(m, kStreamTokens);
 
-  // One block for each multiprocessor, or several in turn if their sums would not fit.
   const int tile_sum_bytes = kernel.sum_floats(tokens) * static_cast<int>(sizeof(float));
-  const int most_row_tiles = kMaxSumBytes / (kStreamWarps * tile_sum_bytes);
   const int blocks =
-      std::min(row_tiles, RoundUp(CeilDiv(row_tiles, most_row_tiles), context.multiprocessors()));
-  operands.block_row_tiles = CeilDiv(row_tiles, blocks);
-  operands.k_ways = KWays(operands.weight.KTiles(), operands.block_row_tiles);
+      DealRows(op.shares(), kMaxSumBytes / (kStreamWarps * tile_sum_bytes), context, operands);
+  const int fewest = std::ranges::max(operands.deals, {}, &StreamOperands::Deal::fewest).fewest;
+  const int row_tiles = (fewest + 1) << operands.products.paired;  // No block has more.
+  operands.k_ways = KWays(operands.products, row_tiles);
   operands.row_ways = kStreamWarps / operands.k_ways;
 
   const int staging_bytes = kStreamWarps * kernel.staging_bytes(tokens);
-  const int sum_bytes = operands.block_row_tiles * operands.k_ways * tile_sum_bytes;
-  const int exponent_bytes = operands.block_row_tiles * kTileRows;
-  const int ring_bytes = SharedBudget(context) - staging_bytes - sum_bytes - exponent_bytes;
+  const int sum_bytes = row_tiles * operands.k_ways * tile_sum_bytes;
+  const int exponent_bytes = row_tiles * kTileRows;
+  const auto normalized_bytes =
+      static_cast<int>(op.norm.weight != nullptr ? ByteSize(DType::kF32, m * op.k()) : 0);
+  const int other_bytes = staging_bytes + sum_bytes + exponent_bytes + normalized_bytes;
   const int stage_bytes = kStreamWarps * (kernels.live_bytes + kBarrierBytes);
-  PlanRings(std::clamp(ring_bytes / stage_bytes, 1, kMaxRingStages), stage_bytes, operands);
+  const int stages = (SharedBudget(context) - other_bytes) / stage_bytes;
+  PlanRings(row_tiles, std::clamp(stages, 1, kMaxRingStages), stage_bytes, operands);
   operands.barriers_at = operands.stages * kStreamWarps * kernels.live_bytes;
   operands.staging_at = operands.stages * stage_bytes;
   operands.sums_at = operands.staging_at + staging_bytes;
   operands.exponents_at = operands.sums_at + sum_bytes;
+  operands.normalized_at = operands.exponents_at + exponent_bytes;
 
   const Grid grid = {
-      .blocks = Blocks(blocks, CeilDiv(op.m, kStreamTokens)),
+      .blocks = Blocks(blocks, CeilDiv(m, kStreamTokens)),
       .threads = kStreamThreads,
-      .shared_bytes = std::max(operands.exponents_at + exponent_bytes, SharedBudget(context)),
+      .shared_bytes = std::max(operands.staging_at + other_bytes, SharedBudget(context)),
       .most_shared = true};
   return LaunchKernel(kernel.function, grid, context, operands);
 }
 
 }  // namespace
 
-cudaError_t LaunchStream(const Linear& op, Context& context) {
-  return ForEachTokenPanel(op, kMaxGridRows * kStreamTokens,
-                           [&](const Linear& part) { return LaunchPanel(part, context); });
+cudaError_t LaunchStream(const Products& op, Context& context) {
+  return ForEachTokenPanel(op.m(), kMaxGridRows * kStreamTokens, [&](int64_t first, int64_t count) {
+    return LaunchPanel(op.Tokens(first, count), context);
+  });
 }
 
 }  // namespace ballast::kernels::cuda

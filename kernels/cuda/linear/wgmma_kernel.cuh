@@ -4,6 +4,8 @@
 // A piece of work is 128 rows x kTokens tokens x a range of k, and a block takes one after another.
 // Each of its first eight warps multiplies one row tile, fed by a ring of its own, and decodes 64
 // columns (a chunk) while the tensor cores work on the 64 before. A ninth warp brings activations.
+// For a pair of weights, a block takes each piece twice, and a thread reads its own first results
+// back when it stores the second.
 #pragma once
 
 #include <cstdint>
@@ -17,24 +19,38 @@ namespace ballast::kernels::cuda {
 
 #ifdef BALLAST_HAS_WGMMA
 
+// What a block does in one of its turns.
 struct WgmmaWork {
   int token_block;
-  int row_block;
+  int row_block;  // Among those of all the products.
+  int product;
+  int first_row_tile;  // Within the product.
   int split;
   int first_k;  // In tiles.
   int end_k;
 
-  static BALLAST_DEVICE int Count(const WgmmaOperands& op) {
-    return op.token_blocks * op.row_blocks * op.splits;
+  static BALLAST_DEVICE unsigned Piece(const WgmmaOperands& op, int turn) {
+    return blockIdx.x + (turn >> op.products.paired) * gridDim.x;
+  }
+
+  static BALLAST_DEVICE bool Exists(const WgmmaOperands& op, int turn) {
+    return Piece(op, turn) < op.token_blocks * op.row_blocks * op.splits;
   }
 
   // Blocks that run together take the same weights, so that L2 serves all but one.
-  static BALLAST_DEVICE WgmmaWork At(const WgmmaOperands& op, unsigned index) {
-    const unsigned rest = index / op.token_blocks;
+  static BALLAST_DEVICE WgmmaWork At(const WgmmaOperands& op, int turn) {
+    const unsigned piece = Piece(op, turn);
+    const unsigned rest = piece / op.token_blocks;
     const unsigned split = rest / op.row_blocks;
-    const unsigned k_tiles = op.weight.KTiles();
-    return {static_cast<int>(index % op.token_blocks), static_cast<int>(rest % op.row_blocks),
-            static_cast<int>(split), static_cast<int>(split * k_tiles / op.splits),
+    const unsigned k_tiles = op.products.KTiles();
+    const int row_block = static_cast<int>(rest % op.row_blocks);
+    const int owner = op.products.Owner(row_block);
+    return {static_cast<int>(piece % op.token_blocks),
+            row_block,
+            owner + (turn & op.products.paired),
+            (row_block - op.products.at[owner].first_block) * kWgmmaRowTiles,
+            static_cast<int>(split),
+            static_cast<int>(split * k_tiles / op.splits),
             static_cast<int>((split + 1) * k_tiles / op.splits)};
   }
 };
@@ -94,9 +110,9 @@ template <int kTokens>
 BALLAST_DEVICE void BringActivations(const WgmmaOperands& op, ActivationRing<kTokens>& ring) {
   using Ring = ActivationRing<kTokens>;
   constexpr int kTileBytes = kTileChunks * Ring::kChunkBytes;
-  for (int index = blockIdx.x; index < WgmmaWork::Count(op); index += gridDim.x) {
-    const WgmmaWork work = WgmmaWork::At(op, index);
-    const uint8_t* block = op.x + int64_t{work.token_block} * op.weight.KTiles() * kTileBytes;
+  for (int turn = 0; WgmmaWork::Exists(op, turn); ++turn) {
+    const WgmmaWork work = WgmmaWork::At(op, turn);
+    const uint8_t* block = op.x + int64_t{work.token_block} * op.products.KTiles() * kTileBytes;
     const uint8_t* end = block + int64_t{work.end_k} * kTileBytes;
 #pragma unroll 1
     for (const uint8_t* stage = block + int64_t{work.first_k} * kTileBytes; stage < end;
@@ -136,10 +152,10 @@ class WgmmaWarp {
       : op_(op), warp_(warp), weights_(weights), activations_(activations) {}
 
   BALLAST_DEVICE void Run() {
-    WgmmaWork work = WgmmaWork::At(op_, blockIdx.x);
+    WgmmaWork work = WgmmaWork::At(op_, 0);
     RowExponents exponents = Begin(work);
     AwaitPredecessor();
-    for (int index = blockIdx.x;;) {
+    for (int turn = 1;; ++turn) {
       // Lane l keeps the factors of tokens l, l + 32, and so on.
       float token_factors[kBatches];
 #pragma unroll
@@ -150,12 +166,11 @@ class WgmmaWarp {
       float sums[kSums] = {};
       Multiply(work, exponents, sums);
 
-      index += gridDim.x;
-      const bool more = index < WgmmaWork::Count(op_);
+      const bool more = WgmmaWork::Exists(op_, turn);
       const WgmmaWork done = work;
       const RowExponents done_exponents = exponents;
       if (more) {
-        work = WgmmaWork::At(op_, index);
+        work = WgmmaWork::At(op_, turn);
         exponents = Begin(work);
       }
       if (op_.splits == 1 || AddSplits(done, sums))
@@ -165,17 +180,14 @@ class WgmmaWarp {
   }
 
  private:
-  // A warp past the last row tile repeats it, and stores nothing.
-  BALLAST_DEVICE int64_t RowTile(const WgmmaWork& work) const {
-    return min(work.row_block * kWgmmaRowTiles + warp_, op_.weight.row_tiles - 1);
-  }
-
   // Starts to load a piece's weights.
   BALLAST_DEVICE RowExponents Begin(const WgmmaWork& work) {
-    const RowExponents exponents(op_.weight.exponents + RowTile(work) * kTileRows, LaneIndex() / 4);
-    const int row_slabs = op_.weight.row_slabs;
-    walk_ = {op_.weight.tiles + Tile<F>::Offset(row_slabs, RowTile(work), work.first_k),
-             row_slabs - work.first_k * kTileSlabs};
+    const TileRange& weight = op_.products.at[work.product].weight;
+    // A warp past the last row tile repeats it, and stores nothing.
+    const int64_t row_tile = min(work.first_row_tile + warp_, weight.row_tiles - 1);
+    const RowExponents exponents(weight.exponents + row_tile * kTileRows, LaneIndex() / 4);
+    walk_ = {weight.tiles + Tile<F>::Offset(weight.row_slabs, row_tile, work.first_k),
+             weight.row_slabs - work.first_k * kTileSlabs};
     weights_.Fill(walk_, work.end_k - work.first_k, op_.weight_stages);
     return exponents;
   }
@@ -186,7 +198,7 @@ class WgmmaWarp {
     ptx::PinRegisters(sums);
 #pragma unroll 1
     for (int k = work.first_k; k < work.end_k; ++k) {
-      const LaneSlabs<F> tile = weights_.Front(Tile<F>::Slabs(op_.weight.row_slabs, k));
+      const LaneSlabs<F> tile = weights_.Front(Tile<F>::Slabs(op_.products.RowSlabs(), k));
       const TileBytes next = walk_.Next();
       uint64_t stage = 0;
 #pragma unroll
@@ -261,10 +273,11 @@ class WgmmaWarp {
   BALLAST_DEVICE void Store(const WgmmaWork& work, RowExponents exponents,
                             const float (&token_factors)[kBatches],
                             const float (&sums)[kSums]) const {
-    const Epilogue& epilogue = op_.epilogue;
+    const TiledProducts::Product& product = op_.products.at[work.product];
+    const Epilogue& epilogue = product.epilogue;
     const int t = LaneIndex() % 4;
-    const int64_t column = (int64_t{work.row_block} * kWgmmaRowTiles + warp_) * kTileRows +
-                           LaneIndex() / 4 - op_.weight.skipped;
+    const int64_t column =
+        int64_t{work.first_row_tile + warp_} * kTileRows + LaneIndex() / 4 - product.weight.skipped;
     const float row_factors[2] = {exponents.Factor(0), exponents.Factor(1)};
     int end_token[2];
     float bias[2];
@@ -291,6 +304,17 @@ class WgmmaWarp {
       }
       const int first = work.token_block * kTokens + batch * kBatchTokens + 2 * t;
       const int left[2] = {end_token[0] - first, end_token[1] - first};
+      if (epilogue.other != nullptr) {
+        const float* other = epilogue.other + first * epilogue.pitch + column;
+        float others[kBatchSums];
+#pragma unroll
+        for (int j = 0; j < kBatchSums; ++j) {
+          const int row = j / 2 % 2;
+          others[j] = TokenOf(j) < left[row] ? other[TokenOf(j) * epilogue.pitch + 8 * row] : 0;
+        }
+#pragma unroll
+        for (int j = 0; j < kBatchSums; ++j) values[j] = epilogue.Join(others[j], values[j]);
+      }
       WithFloatType(epilogue.y.dtype, [&]<class Y>(Y) {
         Y* y = static_cast<Y*>(epilogue.y.data) + first * epilogue.pitch + column;
 #pragma unroll

@@ -25,18 +25,21 @@ struct Plan {
   int64_t Pieces() const { return int64_t{token_blocks} * row_blocks * splits; }
 };
 
-int64_t TokenBytes(const Linear& op) {
-  return ByteSize(DType::kF16, RoundUp(op.weight.columns, kTileColumns));
+int64_t TokenBytes(const Products& op) {
+  return ByteSize(DType::kF16, RoundUp(op.k(), kTileColumns));
 }
 
-Plan MakePlan(const Linear& op, int size, int splits) {
+int RowBlocks(const Linear& op) {
+  return static_cast<int>(CeilDiv(op.first_row % kTileRows + op.n, kWgmmaRowTiles * kTileRows));
+}
+
+Plan MakePlan(const Products& op, int size, int splits) {
   Plan plan = {size, splits};
-  const int64_t rows = op.first_row % kTileRows + op.n;
-  plan.token_blocks = static_cast<int>(CeilDiv(op.m, plan.Tokens()));
-  plan.row_blocks = static_cast<int>(CeilDiv(rows, kWgmmaRowTiles * kTileRows));
+  plan.token_blocks = static_cast<int>(CeilDiv(op.m(), plan.Tokens()));
+  for (int i = 0; i < op.shares(); ++i) plan.row_blocks += RowBlocks(op.linears[i]);
   ScratchLayout layout;
-  layout.Add(RoundUp(op.m, plan.Tokens()) * TokenBytes(op));
-  plan.factors_at = layout.Add(ByteSize(DType::kF32, op.m));
+  layout.Add(RoundUp(op.m(), plan.Tokens()) * TokenBytes(op));
+  plan.factors_at = layout.Add(ByteSize(DType::kF32, op.m()));
   const int64_t piece_sums = kWgmmaRowTiles * kTileRows * plan.Tokens();
   plan.parts_at = layout.Add(splits > 1 ? ByteSize(DType::kF32, plan.Pieces() * piece_sums) : 0);
   plan.scratch_bytes = layout.bytes();
@@ -44,11 +47,11 @@ Plan MakePlan(const Linear& op, int size, int splits) {
 }
 
 // In clock cycles, fitted to an H200. It only has to rank plans.
-int64_t Cost(const Linear& op, const Plan& plan, const Context& context) {
+int64_t Cost(const Products& op, const Plan& plan, const Context& context) {
   const int64_t tokens = plan.Tokens();
   // A narrow block is bound by decoding, and a wide one by the tensor cores.
   const int64_t tile = std::max(1200 + 10 * tokens, 19 * tokens);
-  const int64_t k_tiles = CeilDiv(CeilDiv(op.weight.columns, kTileColumns), plan.splits);
+  const int64_t k_tiles = CeilDiv(CeilDiv(op.k(), kTileColumns), plan.splits);
   const int64_t adding = plan.splits > 1 ? 2000 + plan.splits * (300 + 20 * tokens) : 0;
   const int64_t starting_and_storing = 1500 + 16 * tokens;
   const int64_t piece = k_tiles * tile + adding + starting_and_storing;
@@ -56,11 +59,11 @@ int64_t Cost(const Linear& op, const Plan& plan, const Context& context) {
 }
 
 // For an op of at most PanelTokens(), which leaves room for the first plan tried.
-Plan BestPlan(const Linear& op, const Context& context) {
+Plan BestPlan(const Products& op, const Context& context) {
   Plan best = MakePlan(op, 0, 1);
   int64_t least = Cost(op, best, context);
   const int64_t most_splits =
-      std::min<int64_t>(kMaxSplits, CeilDiv(op.weight.columns, kTileColumns));
+      std::min<int64_t>(op.paired() ? 1 : kMaxSplits, CeilDiv(op.k(), kTileColumns));
   for (int size = 0; size < std::ssize(kWgmmaTokens); ++size) {
     for (int splits = 1; splits <= most_splits; ++splits) {
       const Plan plan = MakePlan(op, size, splits);
@@ -76,7 +79,7 @@ Plan BestPlan(const Linear& op, const Context& context) {
 }
 
 // How many tokens' activations fit in scratch at once, in whole blocks. Perhaps none.
-int64_t PanelTokens(const Linear& op, const Context& context) {
+int64_t PanelTokens(const Products& op, const Context& context) {
   const int64_t fitting =
       (context.scratch_allowance() - kAlignment) / (TokenBytes(op) + ByteSize(DType::kF32, 1));
   int64_t tokens = 0;
@@ -86,20 +89,21 @@ int64_t PanelTokens(const Linear& op, const Context& context) {
   return std::min(tokens, kMaxPanelTokens);
 }
 
-cudaError_t LaunchPanel(const Linear& op, Context& context, Scratch scratch) {
+cudaError_t LaunchPanel(const Products& op, Context& context, Scratch scratch) {
   const Plan plan = BestPlan(op, context);
-  const int m = static_cast<int>(op.m);
+  const int m = static_cast<int>(op.m());
   auto* factors = At<float>(scratch, plan.factors_at);
-  BALLAST_CUDA_TRY(Prepare({.x = op.x,
+  BALLAST_CUDA_TRY(Prepare({.x = op.x(),
                             .m = m,
-                            .k = op.weight.columns,
+                            .k = op.k(),
                             .form = ActivationForm::kSwizzled,
                             .block_tokens = plan.Tokens(),
                             .out = scratch.data,
-                            .factors = factors},
+                            .factors = factors,
+                            .norm = op.norm},
                            context));
 
-  const TileKernels& kernels = KernelsOf(op.weight.dtype).tiles;
+  const TileKernels& kernels = KernelsOf(op.linears.front().weight.dtype).tiles;
   const int activation_bytes =
       kWgmmaStages *
       (StageChunks(plan.Tokens()) * plan.Tokens() * kChunkRowBytes + 2 * kBarrierBytes);
@@ -107,11 +111,14 @@ cudaError_t LaunchPanel(const Linear& op, Context& context, Scratch scratch) {
   // Deeper rings are slower: the activations queue behind them.
   const int stages = std::min((context.max_shared_bytes() - activation_bytes) / stage_bytes,
                               plan.splits > 1 ? 2 : 3);
-  const WgmmaOperands operands = {.weight = TilesOf(op.weight, op.first_row, op.n),
+  TiledProducts products = op.Tiled();
+  for (int i = 0, block = 0; i < op.shares(); block += RowBlocks(op.linears[i++])) {
+    products.at[i].first_block = block;
+  }
+  const WgmmaOperands operands = {.products = products,
                                   .x = At<uint8_t>(scratch, 0),
                                   .token_factors = factors,
                                   .m = m,
-                                  .epilogue = EpilogueOf(op),
                                   .row_blocks = plan.row_blocks,
                                   .token_blocks = plan.token_blocks,
                                   .splits = plan.splits,
@@ -129,21 +136,20 @@ cudaError_t LaunchPanel(const Linear& op, Context& context, Scratch scratch) {
 
 }  // namespace
 
-std::optional<int64_t> WgmmaScratch(const Linear& op, const Context& context) {
+std::optional<int64_t> WgmmaScratch(const Products& op, const Context& context) {
   const int64_t tokens = PanelTokens(op, context);
   if (tokens == 0) return std::nullopt;
   int64_t bytes = 0;
-  for (const int64_t m : {std::min(op.m, tokens), op.m % tokens}) {
-    Linear part = op;
-    part.m = m;
-    bytes = std::max(bytes, BestPlan(part, context).scratch_bytes);
+  for (const int64_t m : {std::min(op.m(), tokens), op.m() % tokens}) {
+    bytes = std::max(bytes, BestPlan(op.Tokens(0, m), context).scratch_bytes);
   }
   return bytes;
 }
 
-cudaError_t LaunchWgmma(const Linear& op, Context& context, Scratch scratch) {
-  return ForEachTokenPanel(op, PanelTokens(op, context),
-                           [&](const Linear& part) { return LaunchPanel(part, context, scratch); });
+cudaError_t LaunchWgmma(const Products& op, Context& context, Scratch scratch) {
+  return ForEachTokenPanel(op.m(), PanelTokens(op, context), [&](int64_t first, int64_t count) {
+    return LaunchPanel(op.Tokens(first, count), context, scratch);
+  });
 }
 
 }  // namespace ballast::kernels::cuda

@@ -4,13 +4,13 @@
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ops/packet.cuh"
 #include "kernels/cuda/ops/team.cuh"
+#include "kernels/cuda/ptx.cuh"
 #include "kernels/row_math.h"
 
 namespace ballast::kernels::cuda {
 namespace {
 
-constexpr int kPackets = 4;              // That a thread holds at a time.
-constexpr float kSmallSquares = 1e-25F;  // A smaller sum may have lost terms to underflow.
+constexpr int kPackets = 4;  // That a thread holds at a time.
 
 // A thread's share of a row of type kDType. A row too long for the team's registers is read again
 // in each pass.
@@ -123,20 +123,11 @@ __device__ __noinline__ void NormalizeInDoubles(const Normalize& op, int64_t sta
   });
 }
 
-// Whether a sum of squares has lost nothing that matters to overflow or underflow.
-__device__ __forceinline__ bool IsTrustworthy(const Normalize& op, float squares) {
-  constexpr float kDominantEpsilon = 1e-12F;
-  return squares < kInfinity && (squares > kSmallSquares || op.epsilon >= kDominantEpsilon);
-}
-
-// When decoding, the weight was last used a whole model ago. L2 is coherent, so asking for it early
-// is safe even if the previous kernel is still writing it.
+// When decoding, the weight was last used a whole model ago.
 __device__ __forceinline__ void PrefetchToL2(const In& array, int64_t count) {
-  constexpr int kLineBytes = 128;
-  const int64_t offset = int64_t{threadIdx.x} * kLineBytes;
+  const int64_t offset = int64_t{threadIdx.x} * ptx::kLineBytes;
   if (array.data != nullptr && offset < count * (array.dtype == DType::kF32 ? 4 : 2)) {
-    asm volatile(
-        "prefetch.global.L2 [%0];" ::"l"(static_cast<const uint8_t*>(array.data) + offset));
+    ptx::PrefetchLine(static_cast<const uint8_t*>(array.data) + offset);
   }
 }
 
@@ -152,7 +143,7 @@ __device__ __forceinline__ void ComputeRow(const Normalize& op, RowType& row, in
 
   const Moments moments =
       op.norm == Norm::kLayer ? CentralMoments(row, op.columns) : RawMoments(row);
-  if (!IsTrustworthy(op, moments.squares)) return NormalizeInDoubles(op, start);
+  if (!IsTrustworthy(moments.squares, op.epsilon)) return NormalizeInDoubles(op, start);
 
   const float factor = NormFactor(op, moments.squares);
   row.ForEachPacket([&](const auto& x, int64_t column) {

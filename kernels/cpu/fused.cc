@@ -1,0 +1,14 @@
+// A call costs the host nothing that fusing would save, so the members run one by one.
+#include "kernels/cpu/cpu.h"
+
+namespace ballast::kernels::cpu {
+
+void Run(const FusedLinears& op, ThreadPool& pool) {
+  op.ForEachMember([&](const auto& member) { Run(member, pool); });
+}
+
+void Run(const RotateAndAppend& op, ThreadPool& pool) {
+  op.ForEachMember([&](const auto& member) { Run(member, pool); });
+}
+
+}  // namespace ballast::kernels::cpu

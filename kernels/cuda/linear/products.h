@@ -1,0 +1,50 @@
+// What one launch computes: a Linear, or on the two paths that multiply tiles, a few that share x.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "kernels/cuda/cuda.h"
+#include "kernels/cuda/linear/operands.h"
+
+namespace ballast::kernels::cuda {
+
+struct Products {
+  // Where the last linear's sums go instead of its y: out = function(other, sums + bias).
+  struct Join {
+    Function function;  // kAdd or kSwiGlu.
+    const float* other;
+    Out out;
+  };
+
+  std::vector<Linear> linears;  // Of one x and one format, and at most kMaxProducts.
+  RmsNorm norm;                 // Optional. It applies to x.
+  std::optional<Join> join;
+
+  In x() const { return linears.front().x; }
+  int64_t m() const { return linears.front().m; }
+  int64_t k() const { return linears.front().weight.columns; }
+
+  // Two linears that start alike within a tile, where the first one's y is the join's `other`. The
+  // thread that has an output of the first gets the same output of the second.
+  bool paired() const { return join && linears.size() == 2; }
+  // How many of the linears are dealt out among blocks: a pair goes together.
+  int shares() const { return paired() ? 1 : static_cast<int>(linears.size()); }
+
+  Products Tokens(int64_t first, int64_t count) const;
+
+  // For a kernel. The path then says which blocks take each.
+  TiledProducts Tiled() const;
+};
+
+// Whether it takes a path that can do more than one plain Linear.
+bool MultipliesTiles(const Linear& op, const Context& context);
+
+// Whether the path that it would take can apply its norm.
+bool CanNormalize(const Products& op, const Context& context);
+
+int64_t ScratchBytes(const Products& op, const Context& context);
+cudaError_t Launch(const Products& op, Context& context, Scratch scratch);
+
+}  // namespace ballast::kernels::cuda

@@ -1,0 +1,49 @@
+// Runs of the ops in ops.h that a device may compute in fewer kernels.
+//
+// A fused op gives what its members would give in order, but for rounding. It may leave its *inner*
+// arrays unwritten: they are F32, and only the members that are said to below read them. What one
+// member writes overlaps nothing else that any member names.
+#pragma once
+
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "kernels/ops.h"
+
+namespace ballast::kernels {
+
+// Linears of one x, with the norm that makes x and the function that takes their results.
+struct FusedLinears {
+  std::optional<Normalize> norm;  // Its out is inner, and is the linears' x.
+  std::vector<Linear> linears;    // At least one, and with a join at most two.
+  // kAdd or kSwiGlu of two dense F32 arrays. The linears' ys are inner: b is the last one's, and if
+  // there are two, a is the first one's.
+  std::optional<Elementwise> join;
+
+  template <class Visit>
+  void ForEachMember(Visit visit) const {
+    if (norm) visit(*norm);
+    for (const Linear& linear : linears) visit(linear);
+    if (join) visit(*join);
+  }
+};
+
+// RoPE on the way into a KV cache.
+struct RotateAndAppend {
+  std::optional<Rope> queries;
+  Rope keys;  // Its out is inner, and is the append's k, with the same tokens and heads.
+  AppendToCache append;
+
+  template <class Visit>
+  void ForEachMember(Visit visit) const {
+    if (queries) visit(*queries);
+    visit(keys);
+    visit(append);
+  }
+};
+
+using Op = std::variant<Linear, Gather, Elementwise, Copy, Normalize, BatchNormalize, Softmax, Rope,
+                        Pool, TopK, AppendToCache, Attention, FusedLinears, RotateAndAppend>;
+
+}  // namespace ballast::kernels

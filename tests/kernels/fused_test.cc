@@ -1,0 +1,296 @@
+// Fused ops: linears against float64, and the append against its members run one by one.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <optional>
+#include <vector>
+
+#include "tests/kernels/op_test.h"
+#include "tests/kernels/weight_fixture.h"
+
+namespace ballast::kernels {
+namespace {
+
+using enum DType;
+
+// A number of tokens for each kernel that a GPU chooses between.
+constexpr int64_t kEveryPath[] = {1, 2, 3, 8, 20, 70};
+
+struct Chain {
+  struct Member {
+    const Weights* weights;
+    int64_t first_row = 0;
+    int64_t n = -1;  // By default, all rows.
+  };
+  std::vector<Member> members;
+  std::optional<Norm> norm;
+  std::optional<Function> join;
+  bool biases = false;
+  double scale = 1;  // Of x.
+  float epsilon = 1e-5F;
+  DType output = kF32;
+};
+
+Doubles Normalized(const Chain& chain, Doubles x, const Doubles& weight) {
+  const auto k = static_cast<double>(weight.size());
+  for (size_t start = 0; start < x.size(); start += weight.size()) {
+    const std::span row(x.data() + start, weight.size());
+    double mean = 0;
+    for (const double value : row) mean += chain.norm == Norm::kLayer ? value / k : 0;
+    double variance = 0;
+    for (const double value : row) variance += (value - mean) * (value - mean) / k;
+    for (size_t i = 0; i < row.size(); ++i) {
+      row[i] = (row[i] - mean) / std::sqrt(variance + chain.epsilon) * weight[i];
+    }
+  }
+  return x;
+}
+
+Doubles Multiplied(const Linear& op, const Weights& weights, const Doubles& x,
+                   const Doubles& bias) {
+  const int64_t k = op.weight.columns;
+  Doubles y(op.m * op.n);
+  for (int64_t i = 0; i < std::ssize(y); ++i) {
+    const float* row = weights.values.data() + (op.first_row + i % op.n) * k;
+    const double* token = x.data() + i / op.n * k;
+    double sum = bias.empty() ? 0 : bias[i % op.n];
+    for (int64_t j = 0; j < k; ++j) sum += row[j] * token[j];
+    y[i] = sum;
+  }
+  return y;
+}
+
+Doubles Joined(Function function, const Doubles& a, Doubles b) {
+  for (size_t i = 0; i < b.size(); ++i) {
+    b[i] = function == Function::kAdd ? a[i] + b[i] : a[i] / (1 + std::exp(-a[i])) * b[i];
+  }
+  return b;
+}
+
+In AsInput(const Out& out) { return {out.data, out.dtype}; }
+
+class FusedLinearsTest : public WeightTest {
+ protected:
+  struct Problem {
+    FusedLinears op;
+    std::vector<Out> results;
+    std::vector<Doubles> want;
+  };
+
+  Problem Pose(const Chain& chain, int64_t m, Doubles x) {
+    const int64_t k = chain.members.front().weights->matrix.columns;
+    Problem problem;
+    FusedLinears& op = problem.op;
+    In input = Input(x);
+    if (chain.norm) {
+      const Doubles weight = Random(k);
+      op.norm = {*chain.norm, input, m, k, chain.epsilon, Input(weight), {}, Output(m * k)};
+      input = AsInput(op.norm->out);
+      x = Normalized(chain, std::move(x), weight);
+    }
+    for (const auto& [weights, first_row, rows] : chain.members) {
+      const int64_t n = rows < 0 ? weights->matrix.rows : rows;
+      const Doubles bias = Random(chain.biases ? n : 0);
+      op.linears.push_back({input, weights->matrix, m, first_row, n,
+                            chain.biases ? Input(bias) : In{},
+                            Output(m * n, chain.join ? kF32 : chain.output)});
+      problem.results.push_back(op.linears.back().y);
+      problem.want.push_back(Multiplied(op.linears.back(), *weights, x, bias));
+    }
+    if (!chain.join) return problem;
+
+    const bool paired = op.linears.size() == 2;
+    const int64_t count = std::ssize(problem.want.back());
+    const Doubles a = paired ? problem.want.front() : Random(count);
+    op.join = {.function = *chain.join,
+               .shape = {count},
+               .a = {.array = paired ? AsInput(op.linears.front().y) : Input(a), .strides = {1}},
+               .b = {.array = AsInput(op.linears.back().y), .strides = {1}},
+               .out = Output(count, chain.output)};
+    problem.results = {op.join->out};
+    problem.want = {Joined(*chain.join, a, problem.want.back())};
+    return problem;
+  }
+
+  Problem Pose(const Chain& chain, int64_t m) {
+    return Pose(chain, m, Random(m * chain.members[0].weights->matrix.columns, kF32, chain.scale));
+  }
+
+  void ExpectContract(const Chain& chain, std::span<const int64_t> counts = kEveryPath) {
+    for (const int64_t m : counts) {
+      const Problem problem = Pose(chain, m);
+      Execute(problem.op);
+      for (size_t i = 0; i < problem.want.size(); ++i) {
+        const Doubles& want = problem.want[i];
+        EXPECT_TRUE(WithinContract(Values(problem.results[i], std::ssize(want)), want,
+                                   problem.op.linears[i].n, 1e-5, chain.output))
+            << "result " << i << " of " << chain.members[i].weights->Name() << ", " << m
+            << " tokens";
+      }
+    }
+  }
+
+  // Small enough that a gate stays where its function bends.
+  Weights Small(DType dtype, int64_t rows, int64_t columns) {
+    return RandomWeights(dtype, rows, columns, 0.125F);
+  }
+};
+BALLAST_ON_EVERY_BACKEND(FusedLinearsTest);
+
+TEST_P(FusedLinearsTest, ATransformersThreeChainsMeetTheContractInEveryFormat) {
+  for (const DType format : WeightFormats()) {
+    const Weights q = Small(format, 139, 420);
+    const Weights k = Small(format, 70, 420);
+    const Weights v = Small(format, 70, 420);
+    ExpectContract({{{&q}, {&k}, {&v}}, Norm::kRms});
+    ExpectContract({{{&k}, {&v}}, Norm::kRms, Function::kSwiGlu});
+    ExpectContract({{{&q}}, {}, Function::kAdd});
+  }
+}
+
+TEST_P(FusedLinearsTest, TakesMixedFormatsBiasesExpertsAndEveryJoin) {
+  const Weights a = Small(kQ4_K, 3 * 75, 768);
+  const Weights b = Small(kQ6_K, 75, 768);
+  const Weights c = Small(kF16, 75, 768);
+  const Chain::Member first = {&a, 0, 75};
+  const Chain::Member second = {&a, 75, 75};
+  const Chain::Member aligned_with_second = {&a, 75 + 64, 75};
+  ExpectContract({{first, second, {&b}}, Norm::kRms, {}, true});
+  ExpectContract({{first, second, first, second, {&c}}, Norm::kRms, {}, true});
+  ExpectContract({{second, first}, Norm::kLayer, {}, true});
+  for (const Function join : {Function::kAdd, Function::kSwiGlu}) {
+    ExpectContract({{second}, Norm::kRms, join, true});
+    ExpectContract({{second, aligned_with_second}, Norm::kRms, join, true});
+    ExpectContract({{first, second}, {}, join, true});
+    ExpectContract({{{&c}, {&b}}, {}, join, true});
+    ExpectContract({{{&b}, {&c}}, Norm::kRms, join, true});
+    ExpectContract({.members = {{&b}, {&b}}, .join = join, .output = kBF16});
+  }
+}
+
+TEST_P(FusedLinearsTest, TheNormTakesAnyMagnitudeAndAnyWidth) {
+  const Weights narrow = Small(kQ4_0, 80, 96);
+  for (const double scale : {1e-30, 1e-20, 1e20, 1e36}) {
+    ExpectContract({.members = {{&narrow}}, .norm = Norm::kRms, .scale = scale, .epsilon = 0});
+  }
+  for (const int64_t k : {3072, 3104, 6144, 6176, 8192, 8224}) {
+    const Weights wide = Small(kQ8_0, 64, k);
+    ExpectContract({{{&wide}, {&wide}}, Norm::kRms, Function::kSwiGlu}, {{1, 2, 9}});
+  }
+}
+
+TEST_P(FusedLinearsTest, TakesMoreRowsThanTheDeviceHasRoomForAtOnce) {
+  const Weights tall = Small(kQ4_0, 20'000, 64);
+  const Weights other = Small(kQ4_0, 20'000, 64);
+  const Weights few = Small(kQ4_0, 64, 64);
+  ExpectContract({{{&few}, {&tall}, {&other}}, Norm::kRms}, {{1, 4, 8, 33}});
+  ExpectContract({{{&tall}, {&other}}, Norm::kRms, Function::kSwiGlu}, {{1, 4, 8, 33}});
+}
+
+TEST_P(FusedLinearsTest, MeetsTheContractAtAModelsWidth) {
+  if (!OnGpu()) GTEST_SKIP() << "the members' own tests cover the CPU";
+  const Weights q = Small(kQ4_K, 4096, 4096);
+  const Weights k = Small(kQ4_K, 1024, 4096);
+  const Weights up = Small(kQ4_K, 4096, 4096);
+  ExpectContract({{{&q}, {&k}, {&k}}, Norm::kRms}, {{1, 4, 16}});
+  ExpectContract({{{&q}, {&up}}, Norm::kRms, Function::kSwiGlu}, {{1, 4, 16}});
+  ExpectContract({{{&k}}, {}, Function::kAdd}, {{1, 4, 16}});
+}
+
+TEST_P(FusedLinearsTest, WorksInPanelsWithinAnyScratchAllowance) {
+  const Weights gate = Small(kQ5_K, 130, 256);
+  const Weights up = Small(kQ5_K, 130, 256);
+  for (const int64_t allowance : {0, 20'000, 100'000, 1 << 24}) {
+    SetScratchAllowance(allowance);
+    ExpectContract({{{&gate}, {&up}}, Norm::kRms, Function::kSwiGlu}, {{0, 301}});
+    ExpectContract({{{&up}}, Norm::kRms, Function::kAdd}, {{301}});
+  }
+}
+
+TEST_P(FusedLinearsTest, ANanStaysWithItsToken) {
+  const Weights gate = Small(kQ4_K, 64, 256);
+  const Weights up = Small(kQ4_K, 64, 256);
+  for (const int64_t m : kEveryPath) {
+    Doubles x = Random(m * 256);
+    x[5] = kNan;
+    const Problem problem = Pose({{{&gate}, {&up}}, Norm::kRms, Function::kSwiGlu}, m, x);
+    Execute(problem.op);
+    const Doubles got = Values(problem.results[0], m * 64);
+    EXPECT_TRUE(std::all_of(got.begin(), got.begin() + 64, [](double y) { return std::isnan(y); }));
+    EXPECT_TRUE(WithinContract(std::span(got).subspan(64), std::span(problem.want[0]).subspan(64),
+                               64, 1e-5));
+  }
+}
+
+// If a GPU ran the members one by one, every other test would still pass.
+TEST_P(FusedLinearsTest, AGpuSkipsTheInnerArrays) {
+  if (!OnGpu()) GTEST_SKIP() << "the CPU runs the members";
+  const Weights weights = Small(kQ4_K, 64, 256);
+  const Problem problem = Pose({{{&weights}, {&weights}}, Norm::kRms, Function::kSwiGlu}, 1);
+  Execute(problem.op);
+  EXPECT_TRUE(std::isnan(Values(problem.op.norm.value_or(Normalize{}).out, 1)[0]));
+  EXPECT_TRUE(std::isnan(Values(problem.op.linears[1].y, 1)[0]));
+}
+
+using RotateAndAppendTest = OpTest;
+BALLAST_ON_EVERY_BACKEND(RotateAndAppendTest);
+
+TEST_P(RotateAndAppendTest, WritesWhatItsMembersWrite) {
+  constexpr int64_t kPages = 4;  // Two for each of two sequences.
+  for (int trial = 0; trial < 30; ++trial) {
+    SCOPED_TRACE(trial);
+    const int size = OneOf({6, 64, 72, 128, 256});
+    AppendToCache append = {.tokens = OneOf({0, 1, 5, 40}),
+                            .kv_heads = OneOf({1, 5, 8}),
+                            .head_size = size,
+                            .value_size = OneOf({size, size, 24})};
+    std::vector<int32_t> sequences(append.tokens);
+    std::vector<int32_t> positions(append.tokens);
+    for (int i = 0; i < append.tokens; ++i) {
+      sequences[i] = OneOf({0, 1, 1, -1});
+      positions[i] = 50 + i;
+    }
+    append.token_sequences = Upload(sequences);
+    append.positions = Upload(positions);
+    append.v = Input(Random(append.tokens * append.kv_heads * append.value_size), AnyFloat());
+
+    Rope keys = {.tokens = append.tokens,
+                 .heads = append.kv_heads,
+                 .head_size = size,
+                 .rotary_size = size / OneOf({2, 4}) * 2,
+                 .split_halves = Maybe(),
+                 .positions = {append.positions, kI32}};
+    keys.x = Input(Random(keys.tokens * keys.heads * size), AnyFloat());
+    Rope queries = keys;
+    queries.heads *= 2;
+    const int64_t query_values = queries.tokens * queries.heads * size;
+    queries.x = Input(Random(query_values));
+
+    const DType dtype = AnyFloat();
+    const int64_t layer_values = int64_t{append.kv_heads} * kPageTokens * 256;
+    const bool has_queries = Maybe();
+    const auto run = [&](auto execute) {
+      const Out memory = Output(kPages * 2 * layer_values, dtype);
+      std::vector<void*> pages(kPages);
+      for (int i = 0; i < kPages; ++i) {
+        pages[i] = static_cast<uint8_t*>(memory.data) + ByteSize(dtype, layer_values * 2 * i);
+      }
+      append.cache = {Upload(pages), 2, 0, ByteSize(dtype, layer_values), dtype};
+      keys.out = Output(keys.tokens * keys.heads * size);
+      append.k = AsInput(keys.out);
+      queries.out = Output(query_values);
+      execute(RotateAndAppend{has_queries ? std::optional(queries) : std::nullopt, keys, append});
+      return std::pair(Values(memory, kPages * 2 * layer_values),
+                       Values(queries.out, query_values));
+    };
+    const auto fused = run([&](const RotateAndAppend& op) { Execute(op); });
+    const auto plain = run([&](const RotateAndAppend& op) {
+      op.ForEachMember([&](const auto& member) { Execute(member); });
+    });
+    EXPECT_TRUE(Near(fused.first, plain.first));
+    EXPECT_TRUE(Near(fused.second, plain.second));
+  }
+}
+
+}  // namespace
+}  // namespace ballast::kernels
