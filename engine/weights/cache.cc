@@ -97,6 +97,7 @@ void WeightCache::Apply(std::span<StagedChange> changes) {
   using Kind = WeightChange::Kind;
   std::vector<WeightTable::Resident> retired;  // Freed after the lock is released.
   const std::scoped_lock lock(mutex_);
+  latest_ = nullptr;
   for (auto& [change, staged] : changes) {
     if (change.device != device() || change.kind == Kind::kKeep) continue;
     WeightTable::Entry* entry = table_.Find(change.spec.name);
@@ -121,6 +122,7 @@ void WeightCache::Publish(WeightTable::Entry& entry, StagedWeight& staged) {
 absl::Status WeightCache::Evict(std::span<const std::string> names, bool check_only) {
   std::vector<WeightTable::Resident> evicted;  // Freed after the lock is released.
   const std::scoped_lock lock(mutex_);
+  latest_ = nullptr;
   for (const std::string& name : names) {
     const WeightTable::Entry* entry = table_.Find(name);
     if (const char* why = entry ? WhyNotEvictable(*entry) : nullptr) {
@@ -146,6 +148,7 @@ bool WeightCache::Reclaim(int64_t bytes) {
   }
   std::vector<WeightTable::Resident> evicted;  // Freed after the lock is released.
   const std::scoped_lock lock(mutex_);
+  latest_ = nullptr;
   std::vector<WeightTable::Entry*> victims;
   for (WeightTable::Entry* entry : table_.by_use()) {
     if (bytes <= 0) break;

@@ -71,6 +71,12 @@ class WeightCache {
   absl::StatusOr<std::vector<WeightLease>> Lease(std::span<const std::string> names,
                                                  const Caller& caller);
 
+  // The same, but calls in a row with one `key` share their leases, which costs next to nothing
+  // however many names there are. A key always stands for the same names.
+  using SharedLeases = std::shared_ptr<const std::vector<WeightLease>>;
+  absl::StatusOr<SharedLeases> LeaseShared(std::string_view key, std::span<const std::string> names,
+                                           const Caller& caller);
+
   // Never restores. Reason::kWeightNotFound.
   absl::StatusOr<TensorType> TypeOf(std::string_view name) const;
 
@@ -120,6 +126,11 @@ class WeightCache {
   int64_t RoomLocked() const;
   bool LeasesHoldRoom(int64_t own_bytes) const;
 
+  // Needs the lock, and may release it for a while.
+  absl::StatusOr<std::vector<WeightLease>> LeaseLocked(Lock& lock,
+                                                       std::span<const std::string> names,
+                                                       const Caller& caller);
+
   // These need the lock and the turn, and release the lock for a while. `own_bytes` is the room
   // that the caller's own leases hold.
   absl::Status Restore(Lock& lock, std::span<const std::string> names, const Caller& caller,
@@ -140,6 +151,10 @@ class WeightCache {
 
   mutable std::mutex mutex_;
   WeightTable table_;
+  // The latest leases, if LeaseShared() made them. Dropped before anything else is leased, so that
+  // they stay the most recently used, and before anything asks what is leased or changes the table.
+  SharedLeases latest_;
+  std::string latest_key_;
   std::list<const Turn*> turns_;
   std::condition_variable turn_ended_;
   bool draining_ = false;  // The first of `turns_` waits for leases to end.

@@ -51,10 +51,28 @@ class WeightCache::Turn {
 
 absl::StatusOr<std::vector<WeightLease>> WeightCache::Lease(std::span<const std::string> names,
                                                             const Caller& caller) {
+  Lock lock(mutex_);
+  return LeaseLocked(lock, names, caller);
+}
+
+absl::StatusOr<WeightCache::SharedLeases> WeightCache::LeaseShared(
+    std::string_view key, std::span<const std::string> names, const Caller& caller) {
+  Lock lock(mutex_);
+  if (latest_ && latest_key_ == key && !draining_) {
+    hits_ += std::ssize(names);
+    return latest_;
+  }
+  BALLAST_ASSIGN_OR_RETURN(std::vector<WeightLease> leases, LeaseLocked(lock, names, caller));
+  latest_key_ = key;
+  latest_ = std::make_shared<const std::vector<WeightLease>>(std::move(leases));
+  return latest_;
+}
+
+absl::StatusOr<std::vector<WeightLease>> WeightCache::LeaseLocked(
+    Lock& lock, std::span<const std::string> names, const Caller& caller) {
   std::vector<WeightLease> leases;
   leases.reserve(names.size());
   int64_t misses = 0;
-  Lock lock(mutex_);
   std::optional<Turn> turn;
   while (!LeaseResident(names, leases)) {
     for (const std::string& name : names) {
@@ -70,6 +88,7 @@ absl::StatusOr<std::vector<WeightLease>> WeightCache::Lease(std::span<const std:
 
 bool WeightCache::LeaseResident(std::span<const std::string> names,
                                 std::vector<WeightLease>& leases) {
+  latest_ = nullptr;
   for (const std::string& name : names) {
     WeightTable::Entry* entry = table_.Find(name);
     if (!entry || !entry->resident || (draining_ && entry->evictable())) {
@@ -154,6 +173,7 @@ absl::StatusOr<std::vector<StagedWeight>> WeightCache::MakeRoom(Lock& lock,
   // It ends with an attempt that no lease stood in the way of.
   for (bool leased = true; leased && ReasonOf(status) == Reason::kOverBudget;) {
     draining_ = true;
+    latest_ = nullptr;
     leased = LeasesHoldRoom(own_bytes);
     status = Unlocked(lock, [&]() -> absl::Status {
       BALLAST_RETURN_IF_ERROR(caller.Check());

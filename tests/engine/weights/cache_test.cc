@@ -41,6 +41,27 @@ class CacheTest : public WeightsFixture {
   std::binary_semaphore gate_{0};
 };
 
+TEST_F(CacheTest, SharedLeasesHoldNothingOnceTheirUsersAreDone) {
+  ASSERT_OK(LoadEach({"a", "b", "c"}));
+  const auto share = [&](const Names& names) {
+    return cache().LeaseShared(names.front(), names, {}).value();
+  };
+  WeightCache::SharedLeases held = share({"a", "b"});
+  EXPECT_EQ(share({"a", "b"}), held);
+  EXPECT_EQ(cache().stats().hits, 4);
+  EXPECT_FALSE(weights_->Evict({{"b"}}).ok());
+  held = nullptr;
+
+  share({"a", "b"});
+  EXPECT_OK(weights_->Evict({{"b"}}));
+  share({"a", "b"});
+  ASSERT_OK(Upload("a", DataOf("new")));
+  EXPECT_EQ(DataIn(share({"a", "b"})->front()), DataOf("new"));
+  share({"c", "b"});
+  ASSERT_OK(LoadEach({"d", "e"}));
+  EXPECT_EQ(Listing(), "a (b) (c) d e");
+}
+
 TEST_F(CacheTest, LeaseIsAllOrNothing) {
   ASSERT_OK(LoadEach({"a", "b"}));
   ASSERT_OK(weights_->Evict({{"b"}}));
