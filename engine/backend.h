@@ -18,7 +18,7 @@
 
 #include "engine/status.h"
 #include "engine/tensor.h"
-#include "kernels/ops.h"
+#include "kernels/fused_ops.h"
 
 namespace ballast {
 
@@ -90,9 +90,26 @@ class Backend {
   // Notes the time at which the device gets here.
   virtual absl::Status Mark() = 0;
 
+  // Names the calls up to the matching EndRange() for a profiler, if the device has one. They nest.
+  virtual void BeginRange(const std::string& /*name*/) {}
+  virtual void EndRange() {}
+
   // Waits for all that is enqueued, and gives the seconds from each Mark() to the next. It must
   // follow any compute call, even one that failed.
   virtual absl::StatusOr<std::vector<double>> Finish() = 0;
+};
+
+class ProfilerRange {
+ public:
+  ProfilerRange(Backend& backend, const std::string& name) : backend_(backend) {
+    backend.BeginRange(name);
+  }
+  ~ProfilerRange() { backend_.EndRange(); }
+  ProfilerRange(const ProfilerRange&) = delete;
+  ProfilerRange& operator=(const ProfilerRange&) = delete;
+
+ private:
+  Backend& backend_;
 };
 
 }  // namespace ballast

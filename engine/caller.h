@@ -3,6 +3,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <functional>
 
 #include "absl/status/status.h"
@@ -17,6 +18,7 @@ struct Caller {
 
   Clock::time_point deadline = Clock::time_point::max();
   std::function<bool()> cancelled;  // Optional. Called only on the thread that made the call.
+  uint64_t client = 0;  // Optional. Callers with the same number share their turns at a device.
 
   absl::Status Check() const {
     if (Clock::now() >= deadline) return absl::DeadlineExceededError("the deadline has passed");

@@ -14,7 +14,7 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Create(Backend& backend, HostPoo
 Device::Device(Backend& backend, HostPool& host_pool, const EngineOptions& options)
     : backend_(backend),
       host_pool_(host_pool),
-      max_batch_tokens_(options.run.max_batch_tokens),
+      run_options_(options.run),
       memory_(backend),
       cache_(backend, memory_, host_pool, options.weights),
       executables_(options.max_programs) {}
@@ -28,9 +28,10 @@ absl::StatusOr<std::vector<TensorType>> Device::WeightTypes(const Program& progr
 }
 
 absl::StatusOr<Reply> Device::Run(const Request& request, Workspace* workspace) {
-  BALLAST_ASSIGN_OR_RETURN(const std::vector<WeightLease> leases,
-                           cache_.Lease(request.program->weights(), request.caller));
-  BALLAST_ASSIGN_OR_RETURN(auto executable, Prepare(request.program, leases));
+  BALLAST_ASSIGN_OR_RETURN(
+      const WeightCache::SharedLeases leases,
+      cache_.LeaseShared(request.program->id(), request.program->weights(), request.caller));
+  BALLAST_ASSIGN_OR_RETURN(auto executable, Prepare(request.program, *leases));
   BALLAST_ASSIGN_OR_RETURN(Job job,
                            Job::Make(std::move(executable), request, workspace, host_pool_));
   BALLAST_RETURN_IF_ERROR(scheduler_->Run(job));
@@ -50,8 +51,7 @@ absl::StatusOr<std::shared_ptr<const Executable>> Device::Prepare(
 
   // Values get half of the scratch allowance, less a margin for what does not grow with the tokens.
   const int64_t value_bytes = backend_.info().scratch_allowance() * 3 / 8;
-  BALLAST_ASSIGN_OR_RETURN(auto made,
-                           Executable::Make(program, leases, max_batch_tokens_, value_bytes));
+  BALLAST_ASSIGN_OR_RETURN(auto made, Executable::Make(program, leases, run_options_, value_bytes));
   lock.lock();
   // Requests are batched only if they share an executable, so the first one made wins.
   if (auto known = find()) return known;

@@ -41,7 +41,7 @@ class Device {
 
   Backend& backend_;
   HostPool& host_pool_;
-  const int max_batch_tokens_;
+  const RunOptions run_options_;
   DeviceMemory memory_;
   WeightCache cache_;
   std::unique_ptr<Executor> executor_;

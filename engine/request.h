@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -42,6 +43,9 @@ struct Request {
   std::string workspace;
   bool profile = false;
   Caller caller;
+  // Optional, if its only input is still being received. Called before each slice, to wait for the
+  // input's first `bytes`. An error fails the request.
+  std::function<absl::Status(int64_t bytes)> await_input;
 };
 
 struct Timing {

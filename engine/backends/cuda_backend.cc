@@ -1,5 +1,7 @@
 #include "engine/backends/cuda_backend.h"
 
+#include <nvtx3/nvToolsExt.h>
+
 #include <vector>
 
 #include "engine/backends/cuda_errors.h"
@@ -74,11 +76,13 @@ class CudaBackend final : public Backend {
 
   absl::Status WriteWeight(const kernels::Matrix& weight, int64_t offset,
                            std::span<const std::byte> piece) override {
+    const ProfilerRange range(*this, "write weight");
     return Try("writing a weight", [&] { return lanes_.Write(weight, offset, piece); });
   }
 
   absl::Status ReadWeight(const kernels::Matrix& weight, int64_t offset,
                           std::span<std::byte> piece) override {
+    const ProfilerRange range(*this, "read weight");
     return Try("reading a weight", [&] { return lanes_.Read(weight, offset, piece); });
   }
 
@@ -116,6 +120,9 @@ class CudaBackend final : public Backend {
   absl::Status Mark() override {
     return Try("recording an event", [&] { return RecordEvent(); });
   }
+
+  void BeginRange(const std::string& name) override { nvtxRangePushA(name.c_str()); }
+  void EndRange() override { nvtxRangePop(); }
 
   absl::StatusOr<std::vector<double>> Finish() override {
     std::vector<double> intervals;

@@ -11,10 +11,11 @@
 #include <map>
 #include <span>
 #include <string>
+#include <typeinfo>
 #include <vector>
 
 #include "engine/program/program.h"
-#include "kernels/ops.h"
+#include "kernels/fused_ops.h"
 
 namespace ballast {
 
@@ -112,8 +113,10 @@ struct Step {
 
   int op_index = 0;
   std::string_view op_name;
-  DType dtype = DType::kF32;  // What its timings are filed under.
-  Value result;               // The step is left out when this has no elements.
+  DType dtype = DType::kF32;               // What its timings are filed under.
+  Value result;                            // The step is left out when this has no elements.
+  std::vector<Value> operands;             // Those that its op had read by then, in order.
+  const std::type_info* kernel = nullptr;  // What the recipe makes.
   Recipe recipe;
 };
 

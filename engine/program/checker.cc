@@ -72,6 +72,7 @@ absl::Status Checker::AddOp() {
     return InvalidArgument("it has ", results, " result(s), and ", op().outputs.size(),
                            " output name(s)");
   }
+  operands_.clear();
   results_ = 0;
   BALLAST_RETURN_IF_ERROR(
       std::visit([this](const auto& kind) { return Lower(kind, *this); }, op().kind));
@@ -108,6 +109,14 @@ void Checker::PlaceCaches() {
 }
 
 absl::StatusOr<Value> Checker::Read(const Operand& operand, std::string_view role) {
+  BALLAST_ASSIGN_OR_RETURN(Value value, Find(operand, role));
+  checked_.slots[value.slot].last_op = op_index_;
+  constexpr size_t kMostOperands = 8;  // Only Concat has more, and each would be in each step.
+  if (operands_.size() < kMostOperands) operands_.push_back(value);
+  return value;
+}
+
+absl::StatusOr<Value> Checker::Find(const Operand& operand, std::string_view role) {
   if (const auto* weight = std::get_if<WeightName>(&operand)) {
     return ReadWeightAsValue(weight->name);
   }
@@ -120,7 +129,6 @@ absl::StatusOr<Value> Checker::Read(const Operand& operand, std::string_view rol
     return InvalidArgument(role, " is ", Quote(named->name),
                            ", which is neither an input nor an earlier result");
   }
-  checked_.slots[found->second.slot].last_op = op_index_;
   return found->second;
 }
 
@@ -213,8 +221,10 @@ Value Checker::Range(int64_t count) {
   });
 }
 
-void Checker::Emit(DType dtype, const Value& result, Step::Recipe recipe) {
-  checked_.steps.push_back({op_index_, op_name(), dtype, result, std::move(recipe)});
+void Checker::AddStep(DType dtype, const Value& result, const std::type_info& kernel,
+                      Step::Recipe recipe) {
+  checked_.steps.push_back(
+      {op_index_, op_name(), dtype, result, operands_, &kernel, std::move(recipe)});
 }
 
 absl::Status Checker::AddCache(const std::string& name, const CacheLayout::Layer& layer) {

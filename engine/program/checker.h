@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
 #include "engine/program/checked.h"
 
@@ -47,7 +48,10 @@ class Checker {
   Value Constant(int64_t count, std::function<void(std::span<int32_t>)> fill);
   Value Range(int64_t count);  // 0, 1, ...
 
-  void Emit(DType dtype, const Value& result, Step::Recipe recipe);
+  template <class Recipe>
+  void Emit(DType dtype, const Value& result, Recipe recipe) {
+    AddStep(dtype, result, typeid(std::invoke_result_t<Recipe, const Frame&>), std::move(recipe));
+  }
 
   // What the op needs of a batch.
   void UseTables() { checked_.reads_tables = true; }
@@ -70,8 +74,10 @@ class Checker {
   absl::Status AddOutput(const std::string& name);
   void PlaceCaches();
 
+  absl::StatusOr<Value> Find(const Operand& operand, std::string_view role);
   absl::StatusOr<Value> ReadWeightAsValue(const std::string& name);
   Value AddSlot(Slot::Kind kind, ValueType type);
+  void AddStep(DType dtype, const Value& result, const std::type_info& kernel, Step::Recipe recipe);
   absl::Status NameResult(const Value& value);
   absl::Status Name(const std::string& name, const Value& value);
 
@@ -81,7 +87,9 @@ class Checker {
   std::map<std::string, Value> values_;
   bool has_tokens_ = false;
   int op_index_ = 0;
-  size_t results_ = 0;  // Of the current op, so far.
+  // Of the current op, so far.
+  std::vector<Value> operands_;
+  size_t results_ = 0;
 };
 
 absl::Status Lower(const ops::Linear& op, Checker& checker);

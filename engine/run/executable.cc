@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "engine/program/arena.h"
+#include "engine/program/fusion.h"
 
 namespace ballast {
 namespace {
@@ -20,8 +21,8 @@ absl::StatusOr<int64_t> BytesPerToken(const CheckedProgram& program) {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<const Executable>> Executable::Make(
-    std::shared_ptr<const Program> program, std::span<const WeightLease> leases, int64_t max_tokens,
-    int64_t value_bytes) {
+    std::shared_ptr<const Program> program, std::span<const WeightLease> leases,
+    const RunOptions& options, int64_t value_bytes) {
   static std::atomic<uint64_t> serials = 0;
   auto made = std::make_shared<Executable>();
   made->serial = ++serials;
@@ -34,8 +35,9 @@ absl::StatusOr<std::shared_ptr<const Executable>> Executable::Make(
     made->residencies.push_back(lease.residency());
   }
   BALLAST_ASSIGN_OR_RETURN(made->checked, Check(*program, types));
+  if (options.fusion) Fuse(*program, made->checked);
   BALLAST_ASSIGN_OR_RETURN(const int64_t token_bytes, BytesPerToken(made->checked));
-  made->batch_tokens = std::clamp<int64_t>(value_bytes / token_bytes, 1, max_tokens);
+  made->batch_tokens = std::clamp<int64_t>(value_bytes / token_bytes, 1, options.max_batch_tokens);
   made->program = std::move(program);
   return made;
 }

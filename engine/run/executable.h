@@ -10,16 +10,17 @@
 #include <vector>
 
 #include "engine/program/checked.h"
+#include "engine/run/options.h"
 #include "engine/weights/lease.h"
 
 namespace ballast {
 
 struct Executable {
-  // `leases` are those of program->weights(). A batch takes at most `max_tokens`, and fewer if its
-  // values would take more than `value_bytes`.
+  // `leases` are those of program->weights(). A batch takes fewer tokens than the options allow if
+  // its values would take more than `value_bytes`.
   static absl::StatusOr<std::shared_ptr<const Executable>> Make(
       std::shared_ptr<const Program> program, std::span<const WeightLease> leases,
-      int64_t max_tokens, int64_t value_bytes);
+      const RunOptions& options, int64_t value_bytes);
 
   bool Matches(std::span<const WeightLease> leases) const;
 

@@ -106,6 +106,8 @@ absl::Status Executor::TryBatch(std::span<const Slice> slices, bool pad) {
 }
 
 absl::Status Executor::RunBatch(const Batch& batch) {
+  const ProfilerRange range(
+      backend_, Cat("batch: ", batch.slices().size(), " requests, ", batch.tokens(), " tokens"));
   BALLAST_ASSIGN_OR_RETURN(Plan * plan, PlanFor(batch));
   // A plan's first run also loads its kernels' code, so it makes a poor sample.
   const bool timed = batch.slices().front().job->request().profile || plan->ops.size() == 1 ||
@@ -189,14 +191,17 @@ absl::Status Executor::EnqueueKernels(Plan& plan, bool timed) {
   const bool repeated = plan.runs++ > 0;
   if (repeated && !timed && options_.graphs && plan.ops.size() >= kMinGraphSteps) {
     if (!plan.graph) {
+      const ProfilerRange range(backend_, "record graph");
       BALLAST_ASSIGN_OR_RETURN(plan.graph, backend_.Record(plan.ops, scratch()));
     }
     ++graph_replays_;
     BALLAST_RETURN_IF_ERROR(backend_.Replay(*plan.graph));
     return backend_.Mark();
   }
-  for (const kernels::Op& op : plan.ops) {
-    BALLAST_RETURN_IF_ERROR(backend_.Launch(op, scratch()));
+  for (size_t i = 0; i < plan.ops.size(); ++i) {
+    const Step& step = *plan.steps[i];
+    const ProfilerRange range(backend_, Cat("op ", step.op_index, " (", step.op_name, ")"));
+    BALLAST_RETURN_IF_ERROR(backend_.Launch(plan.ops[i], scratch()));
     if (timed) BALLAST_RETURN_IF_ERROR(backend_.Mark());
   }
   return timed ? absl::OkStatus() : backend_.Mark();

@@ -141,6 +141,14 @@ absl::Status Job::PrepareOutputs(const BatchShape& shape, HostPool& host_pool) {
   return absl::OkStatus();
 }
 
+absl::Status Job::AwaitInput() const {
+  const int64_t bytes = std::get<HostTensor>(request_->inputs.front().source).type.bytes();
+  const int64_t tokens = starts_.back();
+  const int64_t end = next_token_ + executable_->batch_tokens;
+  const bool partly = executable_->checked.cut == Cut::kAnywhere && end < tokens;
+  return request_->await_input(partly ? bytes / tokens * end : bytes);
+}
+
 Slice Job::TakeSlice(int64_t room) {
   const Cut cut = executable_->checked.cut;
   const int64_t limit = cut == Cut::kNowhere ? starts_.back() : next_token_ + room;

@@ -57,6 +57,9 @@ class Job {
   int64_t tokens_left() const { return starts_.back() - next_token_; }
   bool finished() const { return next_sequence_ == sequences(); }
 
+  // For a request with `await_input`: returns once the next slice has all that it reads.
+  absl::Status AwaitInput() const;
+
   // The next slice: at most `room` tokens, unless the program cannot be cut that finely.
   Slice TakeSlice(int64_t room);
 

@@ -16,6 +16,7 @@ struct RunOptions {
   Seconds max_batch_time{60};
   bool batching = true;  // Run waiting requests for the same program together.
   bool graphs = true;    // Record programs that repeat, and replay them.
+  bool fusion = true;    // Compute neighbouring ops in one kernel, where the device can.
   int max_plans = 256;   // Plans, with their graphs, that a device keeps.
   // Optional. Called after each batch, while the device waits: be quick.
   std::function<void(const BatchReport&)> on_batch;

@@ -1,5 +1,7 @@
 #include "engine/run/scheduler.h"
 
+#include <algorithm>
+
 namespace ballast {
 namespace {
 
@@ -10,6 +12,14 @@ bool SharesBatches(const Job& job) {
 }  // namespace
 
 absl::Status Scheduler::Run(Job& job) {
+  do {
+    if (job.request().await_input) BALLAST_RETURN_IF_ERROR(job.AwaitInput());
+    BALLAST_RETURN_IF_ERROR(Serve(job));
+  } while (!job.finished());
+  return absl::OkStatus();
+}
+
+absl::Status Scheduler::Serve(Job& job) {
   const Clock::time_point arrival = Clock::now();
   const auto ticket = std::make_shared<Ticket>();
   ticket->job = &job;
@@ -19,24 +29,34 @@ absl::Status Scheduler::Run(Job& job) {
     return Error(Reason::kOverloaded, "",
                  Cat(queue_.size(), " requests are waiting, and --max_queue is ", max_queue_));
   }
-  queue_.push_back(ticket);
+  Enqueue(ticket);
+  regrouping_.Arrived(job.executable()->serial, arrival);
   for (Clock::time_point next_check = arrival + Caller::kPollInterval; !ticket->result;) {
-    if (Clock::now() >= next_check) {
+    const Clock::time_point now = Clock::now();
+    if (now >= next_check) {
       CheckCaller(ticket, lock);
       next_check = Clock::now() + Caller::kPollInterval;
     } else if (busy_) {
       ticket->wake.wait_until(lock, next_check);
+    } else if (regrouping_.ShouldWait(queue_.front()->job->executable()->serial, now)) {
+      if (timekeeper_ == nullptr) timekeeper_ = ticket.get();
+      ticket->wake.wait_until(lock, timekeeper_ == ticket.get() ? regrouping_.until() : next_check);
     } else {
       RunNextBatch(*ticket, lock);
     }
   }
-  job.reply().timing.queue_seconds = Seconds(Clock::now() - arrival - ticket->time_running).count();
+  job.reply().timing.queue_seconds +=
+      Seconds(Clock::now() - arrival - ticket->time_running).count();
   return *ticket->result;
 }
 
 int64_t Scheduler::queue_depth() const {
   const std::scoped_lock lock(mutex_);
   return std::ssize(queue_);
+}
+
+void Scheduler::Enqueue(const std::shared_ptr<Ticket>& ticket) {
+  queue_.Push(ticket, ticket->job->request().caller.client);
 }
 
 void Scheduler::CheckCaller(const std::shared_ptr<Ticket>& ticket, Lock& lock) {
@@ -48,7 +68,8 @@ void Scheduler::CheckCaller(const std::shared_ptr<Ticket>& ticket, Lock& lock) {
     ticket->abandoned = wanted;
     return;
   }
-  queue_.remove(ticket);
+  queue_.Erase(std::ranges::find(queue_, ticket, [](auto& place) { return place.second.value; }));
+  if (timekeeper_ == ticket.get()) timekeeper_ = nullptr;
   ticket->result = wanted;
   // It may have been woken to take over.
   if (!busy_ && !queue_.empty()) queue_.front()->wake.notify_one();
@@ -58,6 +79,7 @@ void Scheduler::RunNextBatch(const Ticket& own, Lock& lock) {
   std::vector<Slice> slices;
   Tickets to_wake;
   const Tickets batch = TakeBatch(slices, to_wake);
+  timekeeper_ = nullptr;
 
   if (!batch.empty()) {
     busy_ = true;
@@ -68,18 +90,24 @@ void Scheduler::RunNextBatch(const Ticket& own, Lock& lock) {
     lock.lock();
     busy_ = false;
 
+    const Job& first = *slices.front().job;
+    const bool decodes = batching_ && SharesBatches(first) && !first.pages().empty();
+    Regrouping::Ended ended = {
+        .program = first.executable()->serial, .others_wait = !queue_.empty(), .elapsed = elapsed};
     for (size_t i = 0; i < batch.size(); ++i) {
       Ticket& ticket = *batch[i];
       ticket.running = false;
       ticket.time_running += elapsed;
       statuses[i].Update(ticket.abandoned);
-      if (statuses[i].ok() && !ticket.job->finished()) {
-        queue_.push_back(batch[i]);
+      if (statuses[i].ok() && !ticket.job->finished() && !ticket.job->request().await_input) {
+        Enqueue(batch[i]);
       } else {
+        ended.answered += decodes && statuses[i].ok() ? 1 : 0;
         ticket.result = std::move(statuses[i]);
         to_wake.push_back(batch[i]);
       }
     }
+    regrouping_.BatchEnded(ended, start + elapsed);
   }
 
   // The successor comes first, since the device is idle until it wakes.
@@ -95,23 +123,24 @@ Scheduler::Tickets Scheduler::TakeBatch(std::vector<Slice>& slices, Tickets& don
   Tickets batch;
   int64_t room = 0;
   for (auto place = queue_.begin(); place != queue_.end();) {
-    Ticket& ticket = **place;
+    const std::shared_ptr<Ticket>& waiting = place->second.value;
+    Ticket& ticket = *waiting;
     Job& job = *ticket.job;
     if (now >= job.request().caller.deadline) {
       ticket.result = absl::DeadlineExceededError("the deadline passed while it was queued");
-      done.push_back(*place);
+      done.push_back(waiting);
     } else if (batch.empty() || (job.executable() == slices.front().job->executable() &&
                                  SharesBatches(job) && job.tokens_left() <= room)) {
       if (batch.empty()) room = job.executable()->batch_tokens;
       slices.push_back(job.TakeSlice(room));
       room -= slices.back().tokens();
       ticket.running = true;
-      batch.push_back(*place);
+      batch.push_back(waiting);
     } else {
       ++place;
       continue;
     }
-    place = queue_.erase(place);
+    place = queue_.Erase(place);
     if (!batch.empty() && (room <= 0 || !batching_ || !SharesBatches(*slices.front().job))) break;
   }
   return batch;

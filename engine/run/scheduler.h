@@ -4,21 +4,22 @@
 // well as its own, until its own job is done, and then wakes the next in line to take over. So a
 // lone request neither waits for company nor changes threads.
 //
-// Jobs are served in turn. A batch is a slice of the first in line, joined by every waiting job of
-// the same executable that fits in whole. A job with more to do goes to the back of the line.
+// Clients are served in turn. A batch is a slice of the first job in line, joined by every waiting
+// job of the same executable that fits in whole. A job with more to do gets in line again.
 #pragma once
 
 #include <condition_variable>
 #include <cstdint>
-#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <vector>
 
 #include "engine/run/executor.h"
+#include "engine/run/fair_queue.h"
 #include "engine/run/job.h"
 #include "engine/run/options.h"
+#include "engine/run/regrouping.h"
 
 namespace ballast {
 
@@ -44,6 +45,9 @@ class Scheduler {
   using Tickets = std::vector<std::shared_ptr<Ticket>>;
   using Lock = std::unique_lock<std::mutex>;
 
+  // Queues it until it has finished, or if its input is still arriving, for one slice.
+  absl::Status Serve(Job& job);
+  void Enqueue(const std::shared_ptr<Ticket>& ticket);
   void CheckCaller(const std::shared_ptr<Ticket>& ticket, Lock& lock);
   void RunNextBatch(const Ticket& own, Lock& lock);
   Tickets TakeBatch(std::vector<Slice>& slices, Tickets& done);
@@ -53,8 +57,10 @@ class Scheduler {
   const bool batching_;
 
   mutable std::mutex mutex_;
-  std::list<std::shared_ptr<Ticket>> queue_;
+  FairQueue<std::shared_ptr<Ticket>> queue_;
   bool busy_ = false;
+  Regrouping regrouping_;
+  const Ticket* timekeeper_ = nullptr;  // While regrouping, the one that wakes when time is up.
 };
 
 }  // namespace ballast

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <variant>
 
-#include "kernels/ops.h"
+#include "kernels/fused_ops.h"
 
 namespace ballast {
 
@@ -13,8 +13,14 @@ namespace ballast {
 // none.
 inline double MultiplyAdds(const kernels::Op& op) {
   const auto product = [](auto... factors) { return (static_cast<double>(factors) * ...); };
-  if (const auto* linear = std::get_if<kernels::Linear>(&op)) {
-    return product(linear->m, linear->n, linear->weight.columns);
+  const auto of_linear = [&](const kernels::Linear& linear) {
+    return product(linear.m, linear.n, linear.weight.columns);
+  };
+  if (const auto* linear = std::get_if<kernels::Linear>(&op)) return of_linear(*linear);
+  if (const auto* fused = std::get_if<kernels::FusedLinears>(&op)) {
+    double total = 0;
+    for (const kernels::Linear& linear : fused->linears) total += of_linear(linear);
+    return total;
   }
   const auto* attention = std::get_if<kernels::Attention>(&op);
   if (attention == nullptr) return 0;

@@ -60,6 +60,7 @@ std::vector<Flag> FlagsOf(Options& options) {
 
       {"batching", &engine.run.batching, "Run waiting requests for the same program together."},
       {"graphs", &engine.run.graphs, "Record programs that repeat, and replay them."},
+      {"fusion", &engine.run.fusion, "Compute neighbouring ops in one kernel, on a GPU."},
       {"max_batch_tokens", &engine.run.max_batch_tokens,
        "Tokens in a batch. A longer request is cut into slices, if its program allows."},
 

@@ -66,7 +66,9 @@ class GrpcTransport : public Transport {
 
   Caller caller() override {
     const Seconds left = context_.deadline() - std::chrono::system_clock::now();
-    return {After(Clock::now(), left), [this] { return context_.IsCancelled(); }};
+    return {.deadline = After(Clock::now(), left),
+            .cancelled = [this] { return context_.IsCancelled(); },
+            .client = std::hash<std::string>()(context_.peer())};
   }
 
   std::string_view authorization() const override {

@@ -1,3 +1,4 @@
+#include "server/services/early_run.h"
 #include "server/services/services.h"
 #include "server/wire/common.h"
 #include "server/wire/program.h"
@@ -7,9 +8,11 @@ namespace ballast::server {
 namespace {
 
 // Reads the rest of the request that `frame` starts.
-absl::Status ReceiveData(Call& call, framing::Frame frame, framing::Scatter& inputs) {
+absl::Status ReceiveData(Call& call, framing::Frame frame, framing::Scatter& inputs,
+                         std::optional<EarlyRun>& run) {
   inputs.Write(frame.data);
   while (frame.more) {
+    if (run) run->Received(inputs.received());
     BALLAST_ASSIGN_OR_RETURN(std::optional<framing::Frame> next,
                              call.ReadFrame(Wait::kWithinRequest));
     if (!next) return InvalidArgument("the stream ended after a message that has `more`");
@@ -43,11 +46,14 @@ absl::Status Answer(Engine& engine, Call& call, uint64_t id, absl::StatusOr<wire
     if (status.ok()) inputs = *std::move(allocated);
   }
   if (!status.ok()) decoded = status;  // Frees the inputs that did get memory.
-  BALLAST_RETURN_IF_ERROR(ReceiveData(call, std::move(first), inputs));
+  std::optional<EarlyRun> run;
+  if (status.ok()) run.emplace(engine, decoded->request);
+  BALLAST_RETURN_IF_ERROR(ReceiveData(call, std::move(first), inputs, run));
   call.metrics().Observe(RequestPhase::kReceive, Clock::now() - start);
 
   if (status.ok()) status = wire::CheckFilled(inputs);
-  absl::StatusOr<Reply> reply = status.ok() ? engine.Run(decoded->request) : status;
+  absl::StatusOr<Reply> reply = run && status.ok() ? run->Finish() : status;
+  run.reset();
   v1::ReplyHeader header;
   if (reply.ok()) {
     header = wire::ToProto(*reply, decoded->leading);

@@ -1,5 +1,6 @@
 // Batching, slicing, graphs and faults: none may change what a request gets.
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "engine/weights/weights.h"
@@ -9,6 +10,7 @@ namespace ballast {
 namespace {
 
 using ::testing::ElementsAre;
+using ::testing::Pair;
 using Code = absl::StatusCode;
 
 class SchedulingTest : public EngineTest {
@@ -68,6 +70,21 @@ TEST_P(SchedulingTest, ALongRequestIsSlicedAndOthersRunBetweenItsSlices) {
               ElementsAre(BatchSize{1, 4}, BatchSize{1, 1}, BatchSize{1, 4}, BatchSize{1, 2}));
   EXPECT_EQ(Values(replies[0]), want);
   EXPECT_THAT(Values(replies[1]), ElementsAre(3, 4));
+}
+
+TEST_P(SchedulingTest, EachSliceRunsAsSoonAsItsInputHasArrived) {
+  options_.run.max_batch_tokens = 2;
+  Start();
+  const Floats x = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10};
+  Request request = With(PutLinear(), Tensor({5, 2}, Floats(10, NAN)));
+  std::vector<std::pair<size_t, int64_t>> asked;  // After how many batches, for how many bytes.
+  request.await_input = [&](int64_t bytes) {
+    asked.emplace_back(batches_.size(), bytes);
+    std::memcpy(std::get<HostTensor>(request.inputs[0].source).data.data(), x.data(), bytes);
+    return absl::OkStatus();
+  };
+  EXPECT_THAT(Values(engine_->Run(request)), ElementsAre(3, 4, 7, 8, 11, 12, 15, 16, 19, 20));
+  EXPECT_THAT(asked, ElementsAre(Pair(0, 16), Pair(1, 32), Pair(2, 40)));
 }
 
 TEST_P(SchedulingTest, PoolingIsPerSequenceHoweverTheTokensAreCut) {
@@ -139,7 +156,8 @@ TEST_P(SchedulingTest, BatchedSlicedAndReplayedStepsMatchThePlainPath) {
   EXPECT_THAT(batches_, ElementsAre(BatchSize{kClients, kClients}));
   EXPECT_GT(Stats().run.graph_replays, 0);
 
-  options_.run = {.batching = false, .graphs = false, .on_batch = options_.run.on_batch};
+  options_.run = {
+      .batching = false, .graphs = false, .fusion = false, .on_batch = options_.run.on_batch};
   Start();
   const std::vector<Floats> plain = decode();
   EXPECT_EQ(batches_.size(), kClients);

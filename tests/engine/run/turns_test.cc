@@ -1,0 +1,90 @@
+// Whose turn it is at a device, and when it starts.
+#include <gmock/gmock.h>
+
+#include <string>
+
+#include "engine/run/fair_queue.h"
+#include "engine/run/regrouping.h"
+
+namespace ballast {
+namespace {
+
+using namespace std::chrono_literals;
+
+std::string Serve(FairQueue<char>& queue, size_t count) {
+  std::string served;
+  for (; served.size() < count; queue.Erase(queue.begin())) served += queue.front();
+  return served;
+}
+
+TEST(FairQueue, AClientWithManyPlacesGetsNoMoreTurnsThanOneWithFew) {
+  FairQueue<char> queue;
+  for (int i = 0; i < 5; ++i) queue.Push('a', 1);
+  for (int i = 0; i < 2; ++i) queue.Push('b', 2);
+  queue.Push('c', 3);
+  EXPECT_EQ(Serve(queue, 8), "abcabaaa");
+  EXPECT_TRUE(queue.empty());
+}
+
+TEST(FairQueue, NewcomersStarveNobody) {
+  FairQueue<char> queue;
+  for (int i = 0; i < 3; ++i) queue.Push('a', 1);
+  std::string served;
+  for (int client = 2; client < 8; ++client) {
+    queue.Push('n', client);
+    served += Serve(queue, 1);
+  }
+  EXPECT_EQ(std::ranges::count(served, 'a'), 3);
+}
+
+TEST(FairQueue, PlacesWithoutAClientKeepTheirOrder) {
+  FairQueue<char> queue;
+  for (const char name : {'a', 'b', 'c'}) queue.Push(name, 0);
+  EXPECT_EQ(Serve(queue, 1), "a");
+  queue.Push('d', 0);
+  EXPECT_EQ(Serve(queue, 3), "bcd");
+}
+
+constexpr uint64_t kProgram = 7;
+constexpr Clock::time_point kStart;
+
+TEST(Regrouping, ALoneClientNeverWaitsAndNobodyWaitsForIt) {
+  Regrouping regrouping;
+  regrouping.BatchEnded({kProgram, 1, false, 4ms}, kStart);
+  EXPECT_FALSE(regrouping.ShouldWait(kProgram, kStart));
+}
+
+TEST(Regrouping, ABatchStartsAsSoonAsAllAreBack) {
+  Regrouping regrouping;
+  regrouping.BatchEnded({kProgram, 2, false, 4ms}, kStart);
+  regrouping.Arrived(kProgram, kStart);
+  regrouping.Arrived(kProgram + 1, kStart);
+  EXPECT_TRUE(regrouping.ShouldWait(kProgram, kStart));
+  EXPECT_FALSE(regrouping.ShouldWait(kProgram + 1, kStart));
+  regrouping.Arrived(kProgram, kStart);
+  EXPECT_FALSE(regrouping.ShouldWait(kProgram, kStart));
+}
+
+TEST(Regrouping, AWaitIsHalfABatchAndBounded) {
+  Regrouping regrouping;
+  regrouping.BatchEnded({kProgram, 1, true, 1h}, kStart);
+  EXPECT_EQ(regrouping.until(), kStart + Regrouping::kLongestWait);
+  regrouping.BatchEnded({kProgram, 1, true, 4ms}, kStart);
+  EXPECT_TRUE(regrouping.ShouldWait(kProgram, kStart + 1999us));
+  EXPECT_FALSE(regrouping.ShouldWait(kProgram, kStart + 2ms));
+}
+
+TEST(Regrouping, ClientsThatComeBackLateAreSeldomWaitedFor) {
+  Regrouping regrouping;
+  int waits = 0;
+  for (int batch = 0; batch < 3 * (Regrouping::kPause + 1); ++batch) {
+    const Clock::time_point now = kStart + batch * 5ms;
+    regrouping.BatchEnded({kProgram, 1, true, 4ms}, now);
+    waits += regrouping.ShouldWait(kProgram, now) ? 1 : 0;
+    regrouping.Arrived(kProgram, now + 3ms);
+  }
+  EXPECT_EQ(waits, 3);
+}
+
+}  // namespace
+}  // namespace ballast
