@@ -1,13 +1,9 @@
 // A line in which clients take turns, however many places each has. Not thread-safe.
-//
-// Places are served in rounds. A new place goes in the next round, or if its client already waits,
-// in the round after that client's last. Within a round, the first to come is the first served.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <map>
+#include <list>
 #include <unordered_map>
 #include <utility>
 
@@ -16,47 +12,63 @@ namespace ballast {
 template <class T>
 class FairQueue {
  public:
-  struct Place {
-    T value;
-    uint64_t client;
-  };
-  using Iterator = typename std::multimap<int64_t, Place>::iterator;
+  enum class Verdict : uint8_t { kLeave, kTake, kTakeAndStop };
 
   // Client 0 is nobody in particular: each of its places counts as another client's.
   void Push(T value, uint64_t client) {
-    int64_t round = round_ + 1;
-    if (client != 0) {
-      Waiting& waiting = clients_[client];
-      round = waiting.last_round = std::max(round, waiting.last_round + 1);
-      ++waiting.places;
+    const auto known = by_id_.find(client);
+    const auto place =
+        known != by_id_.end() ? known->second : clients_.insert(clients_.end(), {client, {}});
+    if (client != 0) by_id_.emplace(client, place);
+    place->values.push_back(std::move(value));
+    ++size_;
+  }
+
+  // The first client's turn, after which it goes to the back. `judge` sees its places in order, and
+  // then the others': what they lose that way costs them no turn.
+  template <class Judge>
+  void TakeTurn(Judge judge) {
+    const uint64_t first = clients_.front().id;
+    Take(judge);
+    if (const auto served = by_id_.find(first); served != by_id_.end()) {
+      clients_.splice(clients_.end(), clients_, served->second);
     }
-    places_.emplace(round, Place{std::move(value), client});
   }
 
-  Iterator Erase(Iterator place) {
-    if (place == places_.begin()) round_ = place->first;
-    const auto waiting = clients_.find(place->second.client);
-    if (waiting != clients_.end() && --waiting->second.places == 0) clients_.erase(waiting);
-    return places_.erase(place);
+  void Remove(const T& value) {
+    Take([&](const T& each) { return each == value ? Verdict::kTakeAndStop : Verdict::kLeave; });
   }
 
-  // In the order of service.
-  Iterator begin() { return places_.begin(); }
-  Iterator end() { return places_.end(); }
-  const T& front() const { return places_.begin()->second.value; }
-
-  size_t size() const { return places_.size(); }
-  bool empty() const { return places_.empty(); }
+  const T& front() const { return clients_.front().values.front(); }
+  size_t size() const { return size_; }
+  bool empty() const { return size_ == 0; }
 
  private:
-  struct Waiting {
-    int64_t last_round = 0;
-    int64_t places = 0;
+  struct Client {
+    uint64_t id;
+    std::list<T> values;  // Never empty.
   };
 
-  std::multimap<int64_t, Place> places_;  // By round.
-  std::unordered_map<uint64_t, Waiting> clients_;
-  int64_t round_ = 0;  // The one being served.
+  template <class Judge>
+  void Take(Judge judge) {
+    Verdict verdict = Verdict::kLeave;
+    for (auto client = clients_.begin();
+         client != clients_.end() && verdict != Verdict::kTakeAndStop;) {
+      std::list<T>& values = client->values;
+      for (auto value = values.begin();
+           value != values.end() && verdict != Verdict::kTakeAndStop;) {
+        verdict = judge(*value);
+        size_ -= verdict == Verdict::kLeave ? 0 : 1;
+        value = verdict == Verdict::kLeave ? std::next(value) : values.erase(value);
+      }
+      if (values.empty()) by_id_.erase(client->id);
+      client = values.empty() ? clients_.erase(client) : std::next(client);
+    }
+  }
+
+  std::list<Client> clients_;
+  std::unordered_map<uint64_t, typename std::list<Client>::iterator> by_id_;
+  size_t size_ = 0;
 };
 
 }  // namespace ballast

@@ -55,6 +55,7 @@ class Job {
   const std::vector<void*>& pages() const { return pages_; }
 
   int64_t tokens_left() const { return starts_.back() - next_token_; }
+  bool started() const { return next_token_ > 0; }
   bool finished() const { return next_sequence_ == sequences(); }
 
   // For a request with `await_input`: returns once the next slice has all that it reads.

@@ -1,7 +1,5 @@
 #include "engine/run/scheduler.h"
 
-#include <algorithm>
-
 namespace ballast {
 namespace {
 
@@ -25,7 +23,7 @@ absl::Status Scheduler::Serve(Job& job) {
   ticket->job = &job;
 
   Lock lock(mutex_);
-  if (queue_.size() >= max_queue_) {
+  if (!job.started() && queue_.size() >= max_queue_) {
     return Error(Reason::kOverloaded, "",
                  Cat(queue_.size(), " requests are waiting, and --max_queue is ", max_queue_));
   }
@@ -68,7 +66,7 @@ void Scheduler::CheckCaller(const std::shared_ptr<Ticket>& ticket, Lock& lock) {
     ticket->abandoned = wanted;
     return;
   }
-  queue_.Erase(std::ranges::find(queue_, ticket, [](auto& place) { return place.second.value; }));
+  queue_.Remove(ticket);
   if (timekeeper_ == ticket.get()) timekeeper_ = nullptr;
   ticket->result = wanted;
   // It may have been woken to take over.
@@ -122,27 +120,26 @@ Scheduler::Tickets Scheduler::TakeBatch(std::vector<Slice>& slices, Tickets& don
   const Clock::time_point now = Clock::now();
   Tickets batch;
   int64_t room = 0;
-  for (auto place = queue_.begin(); place != queue_.end();) {
-    const std::shared_ptr<Ticket>& waiting = place->second.value;
-    Ticket& ticket = *waiting;
-    Job& job = *ticket.job;
+  queue_.TakeTurn([&](const std::shared_ptr<Ticket>& ticket) {
+    Job& job = *ticket->job;
     if (now >= job.request().caller.deadline) {
-      ticket.result = absl::DeadlineExceededError("the deadline passed while it was queued");
-      done.push_back(waiting);
-    } else if (batch.empty() || (job.executable() == slices.front().job->executable() &&
-                                 SharesBatches(job) && job.tokens_left() <= room)) {
-      if (batch.empty()) room = job.executable()->batch_tokens;
-      slices.push_back(job.TakeSlice(room));
-      room -= slices.back().tokens();
-      ticket.running = true;
-      batch.push_back(waiting);
-    } else {
-      ++place;
-      continue;
+      ticket->result = absl::DeadlineExceededError("the deadline passed while it was queued");
+      done.push_back(ticket);
+      return Queue::Verdict::kTake;
     }
-    place = queue_.Erase(place);
-    if (!batch.empty() && (room <= 0 || !batching_ || !SharesBatches(*slices.front().job))) break;
-  }
+    if (batch.empty()) {
+      room = job.executable()->batch_tokens;
+    } else if (job.executable() != slices.front().job->executable() || !SharesBatches(job) ||
+               job.tokens_left() > room) {
+      return Queue::Verdict::kLeave;
+    }
+    slices.push_back(job.TakeSlice(room));
+    room -= slices.back().tokens();
+    ticket->running = true;
+    batch.push_back(ticket);
+    const bool full = room <= 0 || !batching_ || !SharesBatches(job);
+    return full ? Queue::Verdict::kTakeAndStop : Queue::Verdict::kTake;
+  });
   return batch;
 }
 

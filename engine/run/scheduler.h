@@ -43,6 +43,7 @@ class Scheduler {
     Clock::duration time_running{};
   };
   using Tickets = std::vector<std::shared_ptr<Ticket>>;
+  using Queue = FairQueue<std::shared_ptr<Ticket>>;
   using Lock = std::unique_lock<std::mutex>;
 
   // Queues it until it has finished, or if its input is still arriving, for one slice.
@@ -57,7 +58,7 @@ class Scheduler {
   const bool batching_;
 
   mutable std::mutex mutex_;
-  FairQueue<std::shared_ptr<Ticket>> queue_;
+  Queue queue_;
   bool busy_ = false;
   Regrouping regrouping_;
   const Ticket* timekeeper_ = nullptr;  // While regrouping, the one that wakes when time is up.

@@ -11,9 +11,16 @@ namespace {
 
 using namespace std::chrono_literals;
 
+using Verdict = FairQueue<char>::Verdict;
+
 std::string Serve(FairQueue<char>& queue, size_t count) {
   std::string served;
-  for (; served.size() < count; queue.Erase(queue.begin())) served += queue.front();
+  while (served.size() < count) {
+    queue.TakeTurn([&](char name) {
+      served += name;
+      return Verdict::kTakeAndStop;
+    });
+  }
   return served;
 }
 
@@ -35,6 +42,21 @@ TEST(FairQueue, NewcomersStarveNobody) {
     served += Serve(queue, 1);
   }
   EXPECT_EQ(std::ranges::count(served, 'a'), 3);
+}
+
+TEST(FairQueue, PlacesThatLeaveOutOfTurnCostTheirClientNothing) {
+  FairQueue<char> queue;
+  queue.Push('a', 1);
+  for (int i = 0; i < 30; ++i) queue.Push('m', 2);
+  queue.Push('r', 2);
+  queue.Push('b', 2);
+  for (int i = 0; i < 3; ++i) queue.Push('c', 3);
+  queue.Remove('r');
+  queue.TakeTurn(
+      [](char name) { return name == 'a' || name == 'm' ? Verdict::kTake : Verdict::kLeave; });
+  queue.Push('n', 2);
+  EXPECT_EQ(queue.size(), 5);
+  EXPECT_EQ(Serve(queue, 5), "bcncc");
 }
 
 TEST(FairQueue, PlacesWithoutAClientKeepTheirOrder) {
