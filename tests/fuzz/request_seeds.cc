@@ -31,9 +31,13 @@ std::string RunSeed(const std::string& ops, const std::string& more = "sequence_
 std::vector<std::string> RequestSeeds() {
   const std::string x = "{ value: 'x' } ";
   const std::string t = "{ value: 't' } ";
+  const std::string u = "{ value: 'u' } ";
   const std::string v = "{ weight: 'v' } ";
-  const auto to_t = [](const std::string& op) { return "ops { outputs: 't' " + op + " } "; };
-  const auto to_y = [](const std::string& op) { return "ops { outputs: 'y' " + op + " } "; };
+  const auto to = [](const std::string& name, const std::string& op) {
+    return "ops { outputs: '" + name + "' " + op + " } ";
+  };
+  const auto to_t = [&](const std::string& op) { return to("t", op); };
+  const auto to_y = [&](const std::string& op) { return to("y", op); };
   const std::string dense = Sent("F16", "1, 2, 3, 8");
   const std::string keys = Sent("F32", "4, 1, 8");
   return {
@@ -41,6 +45,17 @@ std::vector<std::string> RequestSeeds() {
                   to_y("attention { q " + t + "k " + t + "v " + x +
                        "causal: true window: 3 cache { name: 'c' } }"),
               "options { workspace: 'w' profile: true } position: 0 keep { key: 'y' value: 'k' }"),
+      RunSeed(to_t("rope { x " + x + "}") + to("u", "rope { x " + x + "}") +
+                  to_y("attention { q " + t + "k " + u + "v " + x + "cache { name: 'c' } }"),
+              "options { workspace: 'w' } position: 0"),
+      RunSeed(
+          to_t("normalize { kind: NORMALIZATION_RMS x " + x + "weight " + v + "}") +
+          to("u", "linear { weight: 'm' x " + t + "}") +
+          to("w", "linear { weight: 'm' x " + t + "}") +
+          to("s",
+             "elementwise { function: ELEMENTWISE_FUNCTION_SWIGLU a " + u + "b { value: 'w' } }") +
+          to("r", "linear { weight: 'm' x { value: 's' } bias " + v + "}") +
+          to_y("elementwise { function: ELEMENTWISE_FUNCTION_ADD a { value: 'r' } b " + x + "}")),
       RunSeed(to_t("normalize { kind: NORMALIZATION_LAYER x " + x + "weight " + v + "}") +
               to_y("pool { kind: POOLING_LAST x " + t + "}")),
       RunSeed(to_t("normalize { kind: NORMALIZATION_BATCH epsilon: 1 x " + x + "}") +
