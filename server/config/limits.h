@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "engine/caller.h"
+#include "engine/early_run.h"
 
 namespace ballast::server {
 
@@ -17,6 +18,7 @@ struct Limits {
   int64_t max_request_bytes = int64_t{4} << 30;
   int max_program_ops = 65536;
   int max_models = 1024;
+  EarlyRun::Options early_run;
   Seconds stall_timeout{30};
   Seconds stream_idle_timeout{300};
   Seconds max_stream_age{3600};

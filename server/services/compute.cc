@@ -1,4 +1,4 @@
-#include "server/services/early_run.h"
+#include "engine/early_run.h"
 #include "server/services/services.h"
 #include "server/wire/common.h"
 #include "server/wire/program.h"
@@ -47,7 +47,7 @@ absl::Status Answer(Engine& engine, Call& call, uint64_t id, absl::StatusOr<wire
   }
   if (!status.ok()) decoded = status;  // Frees the inputs that did get memory.
   std::optional<EarlyRun> run;
-  if (status.ok()) run.emplace(engine, decoded->request);
+  if (status.ok()) run.emplace(engine, decoded->request, call.limits().early_run);
   BALLAST_RETURN_IF_ERROR(ReceiveData(call, std::move(first), inputs, run));
   call.metrics().Observe(RequestPhase::kReceive, Clock::now() - start);
 

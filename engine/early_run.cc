@@ -1,19 +1,17 @@
-#include "server/services/early_run.h"
+#include "engine/early_run.h"
 
+#include <algorithm>
 #include <system_error>
 
-namespace ballast::server {
-namespace {
+namespace ballast {
 
-constexpr int64_t kLeastBytes = int64_t{16} << 20;
-constexpr std::chrono::milliseconds kPatience{100};  // For each slice.
-
-}  // namespace
-
-EarlyRun::EarlyRun(Engine& engine, Request& request) : engine_(engine), request_(request) {
+EarlyRun::EarlyRun(Engine& engine, Request& request, const Options& options)
+    : engine_(engine),
+      request_(request),
+      patience_(std::min(options.patience, Seconds(std::chrono::years(1)))) {
   if (request.inputs.size() != 1) return;
   const auto* input = std::get_if<HostTensor>(&request.inputs.front().source);
-  if (input == nullptr || input->type.bytes() < kLeastBytes) return;
+  if (input == nullptr || input->type.bytes() < options.least_bytes) return;
   total_bytes_ = input->type.bytes();
   request.await_input = [this](int64_t bytes) { return Await(bytes); };
   try {
@@ -47,9 +45,11 @@ absl::StatusOr<Reply> EarlyRun::Finish() {
 // The last slice waits for more than its bytes: the request may yet turn out to have too many.
 absl::Status EarlyRun::Await(int64_t bytes) {
   std::unique_lock lock(mutex_);
-  const bool came = changed_.wait_for(lock, kPatience, [&] {
+  const Clock::time_point start = Clock::now();
+  const bool came = changed_.wait_for(lock, patience_, [&] {
     return state_ != State::kReceiving || (bytes < total_bytes_ && bytes <= received_bytes_);
   });
+  patience_ -= Clock::now() - start;
   if (!came) state_ = State::kGivenUp;
   return state_ == State::kGivenUp ? absl::AbortedError("the input did not come")
                                    : absl::OkStatus();
@@ -62,4 +62,4 @@ EarlyRun::State EarlyRun::Settle(State state) {
   return state_;
 }
 
-}  // namespace ballast::server
+}  // namespace ballast

@@ -1,7 +1,7 @@
 // Runs a long request's first slices while the rest of its input is still being received.
 //
-// It takes a thread, since the stream's own is reading. A run holds leases, so if the data is slow
-// to come it gives up, having changed nothing, and the request is run afresh once it is whole.
+// It takes a thread, since the caller's own is receiving. A run holds leases, so if the data is
+// slow to come it gives up, having changed nothing, and the request is run afresh once it is whole.
 #pragma once
 
 #include <condition_variable>
@@ -11,12 +11,17 @@
 
 #include "engine/engine.h"
 
-namespace ballast::server {
+namespace ballast {
 
 class EarlyRun {
  public:
-  // Starts only if that is worth a thread. The inputs have their memory.
-  EarlyRun(Engine& engine, Request& request);
+  struct Options {
+    int64_t least_bytes = int64_t{16} << 20;  // A smaller input is not worth a thread.
+    Seconds patience{1};                      // For all of a request's waits together.
+  };
+
+  // Starts only if the request has one input, which is large. That has its memory.
+  EarlyRun(Engine& engine, Request& request, const Options& options);
   ~EarlyRun();  // Without Finish(), the request has no effect.
   EarlyRun(const EarlyRun&) = delete;
   EarlyRun& operator=(const EarlyRun&) = delete;
@@ -36,6 +41,7 @@ class EarlyRun {
   Engine& engine_;
   Request& request_;
   int64_t total_bytes_ = 0;
+  Seconds patience_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
@@ -45,4 +51,4 @@ class EarlyRun {
   std::future<absl::StatusOr<Reply>> reply_;  // Last, since destroying it joins the thread.
 };
 
-}  // namespace ballast::server
+}  // namespace ballast
