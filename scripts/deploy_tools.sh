@@ -16,10 +16,12 @@ if [[ ! -x usr/bin/promtool ]] && command -v apt-get >/dev/null; then
   done
 fi
 
-if [[ ! -x conda/bin/helm ]] && command -v micromamba >/dev/null; then
-  echo "==> fetching Helm, Kubernetes and etcd" >&2
-  micromamba create --quiet --yes --prefix "$PWD/conda" --channel conda-forge \
-    kubernetes-helm kubernetes-server kubernetes-client etcd >&2
+packages=(kubernetes-helm kubernetes-server kubernetes-client etcd docker-compose grpcurl)
+if ! grep -qsx "${packages[*]}" conda/fetched && command -v micromamba >/dev/null; then
+  echo "==> fetching ${packages[*]}" >&2
+  rm -rf conda
+  micromamba create --quiet --yes --prefix "$PWD/conda" --channel conda-forge "${packages[@]}" >&2
+  echo "${packages[*]}" >conda/fetched
 fi
 
 echo "$PWD/usr/bin:$PWD/conda/bin"

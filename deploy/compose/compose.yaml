@@ -9,7 +9,7 @@ services:
     command: [--devices=cuda, --weights_root=/models, --store_dir=/store]
     ports: ["127.0.0.1:50051:50051", "127.0.0.1:9051:9051"]
     volumes:
-      - ${MODELS:?name the folder that holds your models}:/models:ro
+      - ${MODELS:?give the absolute path of the folder with your models}:/models:ro
       - store:/store
     read_only: true
     cap_drop: [ALL]
