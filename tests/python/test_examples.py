@@ -1,23 +1,26 @@
-"""The manual's Python examples, and those in examples/."""
+"""The manual's Python and `ballast` commands, and the examples in examples/."""
 
 import json
 import re
 import runpy
+import shlex
 import sys
 from pathlib import Path
 
 import pytest
 
+from ballast import cli
 from tiny_models import VOCABULARY, Bert, Decoder
 
 PROJECT = Path(__file__).resolve().parents[2]
 PAGES = [
-    "README.md",
-    "clients/python/README.md",
-    "docs/python.md",
-    "docs/programs.md",
-    "docs/models.md",
+    page.relative_to(PROJECT).as_posix()
+    for pattern in ("README.md", "clients/python/README.md", "docs/*.md")
+    for page in sorted(PROJECT.glob(pattern))
+    if "```python" in page.read_text(encoding="utf-8")
 ]
+# Blocks that need these are tests of their own, so that the rest of the page is not skipped.
+OPTIONAL = ("torch", "tritonclient")
 
 
 @pytest.fixture
@@ -40,18 +43,53 @@ def source_of(name: str) -> Path:
     return PROJECT / name
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_page_runs_from_top_to_bottom(client, server, models, page):
+def blocks_of(page: str, language: str) -> list[str]:
     text = source_of(page).read_text(encoding="utf-8")
-    for shown, real in {"127.0.0.1:50051": server.address, **models}.items():
-        text = text.replace(f'"{shown}"', repr(real))
-    blocks = re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
-    assert blocks
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+def needs(block: str) -> str | None:
+    return next((module for module in OPTIONAL if f"import {module}" in block), None)
+
+
+@pytest.mark.parametrize(
+    ("page", "optional"),
+    [
+        (page, module)
+        for page in PAGES
+        for module in dict.fromkeys(map(needs, blocks_of(page, "python")))
+    ],
+)
+def test_page_runs_from_top_to_bottom(client, server, models, page, optional):
+    if optional:
+        pytest.importorskip(optional)
     names = {}
-    for block in blocks:
-        if "import torch" in block:
-            pytest.importorskip("torch")
-        exec(block, names)
+    for block in blocks_of(page, "python"):
+        for shown, real in {"127.0.0.1:50051": server.address, **models}.items():
+            block = block.replace(f'"{shown}"', repr(real))
+        assert "Client()" not in block, "it would reach the default port, not this test's server"
+        if needs(block) in (None, optional):
+            exec(block, names)
+    assert "ballast" in names
+
+
+def run_command(monkeypatch, *arguments: str) -> str | int | None:
+    """Runs the `ballast` command, and returns its exit status or its complaint."""
+    monkeypatch.setattr(sys, "argv", ["ballast", *arguments])
+    with pytest.raises(SystemExit) as stopped:
+        cli.main()
+    return stopped.value.code
+
+
+@pytest.mark.parametrize("page", ["docs/python.md", "docs/models.md"])
+def test_commands_run(client, server, models, monkeypatch, capsys, page):
+    monkeypatch.setenv("BALLAST_SERVER", server.address)
+    commands = re.findall(r"^ballast (.*)", "".join(blocks_of(page, "sh")), re.MULTILINE)
+    assert commands
+    for command in commands:
+        words = shlex.split(command, comments=True)
+        assert not run_command(monkeypatch, *(models.get(word, word) for word in words))
+        assert capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

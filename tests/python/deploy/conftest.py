@@ -1,5 +1,6 @@
 """Fixtures for what is in deploy/. `./dev test deploy` provides the programs that they run."""
 
+import re
 import shutil
 import socket
 import subprocess
@@ -8,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-CHART = Path(__file__).resolve().parents[3] / "deploy/helm/ballast"
+PROJECT = Path(__file__).resolve().parents[3]
+CHART = PROJECT / "deploy/helm/ballast"
 
 
 class Tools:
@@ -72,3 +74,16 @@ def chart():
     if not CHART.is_dir():
         pytest.skip(f"there is no {CHART}")
     return CHART
+
+
+@pytest.fixture(scope="session")
+def example():
+    """`example(page, language, word)` is the one block of code in the manual that has the word."""
+
+    def find(page, language, word):
+        text = (PROJECT / "docs" / page).read_text(encoding="utf-8")
+        blocks = re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+        (found,) = (block for block in blocks if word in block)
+        return found
+
+    return find

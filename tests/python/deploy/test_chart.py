@@ -1,6 +1,7 @@
 """The Helm chart, against a real API server, and its pod's settings against a real ballastd."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -55,7 +56,14 @@ def kubectl(tools):
     port = tools.free_port()
     certificate, key = tools.certify(tools.folder / "apiserver")
     (tools.folder / "tokens.csv").write_text("test,admin,admin,system:masters\n")
-    (tools.folder / "kubeconfig").touch()
+    cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": str(certificate)}
+    settings = {
+        "clusters": [{"name": "test", "cluster": cluster}],
+        "users": [{"name": "test", "user": {"token": "test"}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        "current-context": "test",
+    }
+    (tools.folder / "kubeconfig").write_text(json.dumps(settings))
     tools.start(
         "etcd",
         "--unsafe-no-fsync",
@@ -84,9 +92,6 @@ def kubectl(tools):
     access = [
         f"--kubeconfig={tools.folder / 'kubeconfig'}",
         f"--cache-dir={tools.folder / 'cache'}",
-        f"--server=https://127.0.0.1:{port}",
-        f"--certificate-authority={certificate}",
-        "--token=test",
     ]
     tools.wait_until(
         lambda: not tools.attempt("kubectl", *access, "get", "--raw=/readyz").returncode
@@ -121,6 +126,26 @@ def test_an_api_server_takes_it_under_the_restricted_profile(tools, chart, kubec
     spec["volumes"] = [*(spec["volumes"] or []), claim]
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, "spec": spec}
     assert "created" in kubectl("create", "--namespace", variant, "-f-", stdin=json.dumps(pod))
+
+
+def test_the_manuals_release_installs(tools, chart, kubectl, example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KUBECONFIG", str(tools.folder / "kubeconfig"))
+    monkeypatch.setenv("KUBECACHEDIR", str(tools.folder / "cache"))
+    Path("deploy").symlink_to(chart.parents[1])
+    Path("tokens").write_text("compute a-token\n")
+    Path("my-values.yaml").write_text(example("deployment.md", "yaml", "replicas:"))
+    tools.find("helm")
+    # Without these, Helm's own variables could name another cluster.
+    for name in [name for name in os.environ if name.startswith("HELM_")]:
+        monkeypatch.delenv(name)
+    notes = tools.run("bash", "-ec", example("deployment.md", "sh", "helm install"))
+
+    assert example("deployment.md", "text", "dns:///").strip() in notes
+    assert "None" in kubectl("get", "service", "ballast-headless")
+    made = json.loads(kubectl("get", "statefulset", "ballast", "--output=json"))["spec"]
+    (secret,) = (v["secret"] for v in made["template"]["spec"]["volumes"] if "secret" in v)
+    assert kubectl("get", "secret", secret["secretName"], "--output=jsonpath={.data.tokens}")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The dashboard and the alerts, against a real Prometheus."""
+"""The dashboard, the alerts and the manual's queries, against a real Prometheus."""
 
 import contextlib
 import json
@@ -8,9 +8,21 @@ import urllib.request
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import ballast
 from ballast import _gguf
+
+yaml = pytest.importorskip("yaml")
+
+
+def queries_of_the_manual(example):
+    (rule,) = yaml.safe_load(example("deployment.md", "yaml", "metricsQuery"))
+    scaling = rule["metricsQuery"]
+    filled = {"GroupBy": "pod", "Series": "ballast_queue_depth", "LabelMatchers": 'pod="p"'}
+    for field, value in filled.items():
+        scaling = scaling.replace(f"<<.{field}>>", value)
+    return [rule["seriesQuery"], scaling, *example("metrics.md", "promql", "").split("\n\n")]
 
 
 def test_the_alerts_fire_when_they_should(tools, chart):
@@ -26,10 +38,11 @@ def test_the_metrics_pass_promtool_and_are_those_that_the_alerts_name(tools, cha
     assert named <= set(re.findall(r"^ballast_\w+", page, re.MULTILINE))
 
 
-def test_every_dashboard_query_has_data(tools, chart, start_server, tmp_path):
+def test_every_query_has_data(tools, chart, example, start_server, tmp_path):
     server = start_server(memory_budget="2MiB")
     port = tools.free_port()
-    job = {"job_name": "ballast", "static_configs": [{"targets": [server.metrics_address]}]}
+    pod = {"targets": [server.metrics_address], "labels": {"namespace": "n", "pod": "p"}}
+    job = {"job_name": "ballast", "static_configs": [pod]}
     settings = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}
     (tools.folder / "prometheus.yml").write_text(json.dumps(settings))
     tools.start("prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data",
@@ -46,6 +59,7 @@ def test_every_dashboard_query_has_data(tools, chart, start_server, tmp_path):
     panels = json.loads((chart / "files/dashboard.json").read_text())["panels"]
     empty = [target["expr"] for panel in panels for target in panel["targets"]]
     assert len(empty) > len(panels)
+    empty += queries_of_the_manual(example)
 
     # The budget holds one of the two, so that using them in turn misses and evicts.
     with ballast.Client(server.address) as client:
