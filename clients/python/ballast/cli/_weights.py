@@ -82,7 +82,7 @@ def upload(
     data = _read_array(file, is_raw=dtype is not None and file.suffix != ".npy")
     with progress_bar(name) as progress:
         weight = run.client.upload(
-            name, data, dtype, dimensions, pin, device=device, reuse=True, progress=progress
+            name, data, dtype, dimensions, pin=pin, device=device, reuse=True, progress=progress
         )
     run.report(weight, _table([weight]))
 
