@@ -1,4 +1,4 @@
-"""The manual's Python and `ballast` commands, and the examples in examples/."""
+"""The manual's Python and `ballast` commands, examples/, and the usual slips in following them."""
 
 import json
 import re
@@ -7,9 +7,12 @@ import shlex
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import ballast
 from ballast import cli
+from checks import fails
 from tiny_models import VOCABULARY, Bert, Decoder
 
 PROJECT = Path(__file__).resolve().parents[2]
@@ -104,3 +107,36 @@ def test_example_runs(client, server, models, monkeypatch, capsys, example, mode
     monkeypatch.setattr(sys, "argv", [example, *([models[model]] if model else []), server.address])
     runpy.run_path(str(source_of(f"examples/{example}")))
     assert printed in capsys.readouterr().out
+
+
+def test_a_slip_in_a_call_is_explained(client):
+    weight = client.upload("w", x := np.ones((2, 2), np.float32))
+    for call in (client.read, client.pin, lambda given: client.linear(x, given)):
+        with fails("INVALID_ARGUMENT", "use its .name"):
+            call(weight)
+    with fails("INVALID_ARGUMENT", "an argument of its own"):
+        client.delete(["w"])
+    p = ballast.Program()
+    p.output(y=p.input("x", "f32", x.shape).relu())
+    with fails("INVALID_ARGUMENT", "a dict of ['x']"):
+        client.run(p, x)
+
+
+def test_a_slip_in_an_address_is_explained(start_server, monkeypatch, tmp_path):
+    server = start_server()
+    monkeypatch.setenv("BALLAST_SERVER", server.address)
+    for target in ("", f"http://{server.address}"):
+        assert "is not HOST:PORT" in run_command(monkeypatch, "status", "--server", target)
+    top = ["top", "--once", "--interval=0.05", "--metrics"]
+    assert not run_command(monkeypatch, *top, f"http://{server.metrics_address}/metrics")
+    assert "gRPC port" in run_command(monkeypatch, *top, server.address)
+
+    with (
+        ballast.Client(server.address, tls=True, retry_for=0) as client,
+        fails("UNAVAILABLE", "TLS"),
+    ):
+        client.info()
+    server.stop()
+    for target in (server.address, f"unix:{tmp_path}/s"):
+        with ballast.Client(target, retry_for=0) as client, fails("UNAVAILABLE", target, "running"):
+            client.info()

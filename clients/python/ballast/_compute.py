@@ -144,6 +144,8 @@ def _op_request(op: Op, options: Options) -> Request:
 def run_request(program: Program, inputs: Mapping[str, Operand], options: Options) -> Request:
     """A request for `program` that does not yet say where the server finds it."""
     declared = program._inputs
+    if not isinstance(inputs, Mapping):
+        raise invalid(f"the inputs are a dict of {list(declared)}, not {type(inputs).__name__}")
     if inputs.keys() != declared.keys():
         raise invalid(f"the program takes the inputs {list(declared)}, not {list(inputs)}")
     request = Request(compute_pb2.RunRequest, options)

@@ -14,6 +14,11 @@ _REASONS = {
     for name, number in error_pb2.ErrorReason.items()
     if number != error_pb2.ERROR_REASON_UNSPECIFIED
 }
+_CONNECTION_FAILURES = {
+    "Connection refused": "connection refused. Is ballastd running there?",
+    "No such file or directory": "there is no such socket. Is ballastd running there?",
+    "WRONG_VERSION_NUMBER": "TLS was asked for, but the server does not speak it",
+}
 
 
 class Error(Exception):
@@ -63,4 +68,13 @@ def from_call(call: Any, address: str) -> Error:
     for key, value in call.trailing_metadata() or ():
         if key == "ballast-error-bin":
             return from_proto(error_pb2.Error.FromString(value))
-    return UnansweredError(call.code(), f"{address}: {call.details()}")
+    return UnansweredError(call.code(), f"{address}: {_plainly(call.details() or '')}")
+
+
+def _plainly(details: str) -> str:
+    """gRPC's account of a failure, with the commonest ones put in a user's terms."""
+    if details.startswith("failed to connect"):
+        for symptom, meaning in _CONNECTION_FAILURES.items():
+            if symptom in details:
+                return meaning
+    return details

@@ -62,6 +62,8 @@ def scrape(address: str) -> Metrics:
         with closing(http.client.HTTPConnection(address, timeout=_TIMEOUT_SECONDS)) as connection:
             connection.request("GET", "/metrics")
             metrics = Metrics(connection.getresponse().read().decode(errors="replace"))
+    except http.client.BadStatusLine as error:
+        raise OSError(f"{address} does not speak HTTP. Is it the server's gRPC port?") from error
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise OSError(f"cannot read http://{address}/metrics: {error}") from error
     if not metrics.total("ballast_build_info"):

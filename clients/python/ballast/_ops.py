@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypedDict
 
 from ballast._errors import invalid
 from ballast._tensors import dtype_number
+from ballast._weights import weight_name
 from ballast.v1 import program_pb2
 
 if TYPE_CHECKING:
@@ -98,12 +99,6 @@ _NORMALIZATIONS = _Names("normalization", program_pb2.Normalization)
 _POOLINGS = _Names("pooling", program_pb2.Pooling)
 
 
-def _weight_name(weight: object) -> str:
-    if not isinstance(weight, str):
-        raise invalid(f"a weight is given by name, not as {type(weight).__name__}: upload it first")
-    return weight
-
-
 class Ops(ABC, Generic[_T]):
     """`dtype`, where an op takes it, is the result's: by default that of the first operand."""
 
@@ -122,7 +117,7 @@ class Ops(ABC, Generic[_T]):
         **options: Unpack[Options],
     ) -> _T:
         """x[..., k] weight[n, k]^T + bias[n]. `index` picks one matrix of a 3-D weight."""
-        attributes = {"weight": _weight_name(weight), "index": index}
+        attributes = {"weight": weight_name(weight), "index": index}
         return self._apply(Op("linear", {"x": x, "bias": bias}, attributes, dtype), options)[0]
 
     def attention(
@@ -245,7 +240,7 @@ class Ops(ABC, Generic[_T]):
         self, indices: Operand, weight: str, *, dtype: str | None = None, **options: Unpack[Options]
     ) -> _T:
         """Rows of a weight in any format, decoded to F32 by default: [...] to [..., columns]."""
-        op = Op("gather", {"indices": indices}, {"weight": _weight_name(weight)}, dtype)
+        op = Op("gather", {"indices": indices}, {"weight": weight_name(weight)}, dtype)
         return self._apply(op, options)[0]
 
     def reshape(self, x: Operand, shape: Sequence[int], **options: Unpack[Options]) -> _T:

@@ -33,6 +33,8 @@ def _is_transient(error: Error) -> bool:
 
 def _resolve(target: str) -> dict[str, str | None]:
     """The addresses of `target`, each with the host name that it came from."""
+    if not target or target.startswith(("http://", "https://", "grpc://")):
+        raise invalid(f"target {target!r} is not HOST:PORT, unix:PATH or {_DNS_SCHEME}HOST:PORT")
     if not target.startswith(_DNS_SCHEME):
         return {target: None}
     host, _, port = target.removeprefix(_DNS_SCHEME).rpartition(":")

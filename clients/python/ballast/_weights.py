@@ -50,6 +50,19 @@ def checksum(raw: memoryview, dtype: str, shape: Sequence[int]) -> str:
     return digest.hexdigest()
 
 
+def weight_name(weight: object) -> str:
+    """`weight`, if it is a name."""
+    if isinstance(weight, str):
+        return weight
+    if isinstance(weight, WeightInfo):
+        hint = "use its .name"
+    elif isinstance(weight, list | tuple | set) and all(isinstance(w, str) for w in weight):
+        hint = "give each name as an argument of its own"
+    else:
+        hint = "upload it first"
+    raise invalid(f"a weight is given by name, not as {type(weight).__name__}: {hint}")
+
+
 def _listed(names: str | Sequence[str] | None) -> Sequence[str]:
     return [names] if isinstance(names, str) else names or ()
 
@@ -172,18 +185,18 @@ class Weights:
         return [weight_info(weight) for page in pages for weight in page.weights]
 
     def weight(self, name: str, *, device: str | None = None) -> WeightInfo:
-        request = weights_pb2.GetWeightRequest(name=name, device=device)
+        request = weights_pb2.GetWeightRequest(name=weight_name(name), device=device)
         response = self._replicas.on_any(lambda c: c.call(request, weights_pb2.GetWeightResponse))
         return weight_info(response.weight)
 
     def read(self, name: str, *, device: str | None = None) -> bytes:
         """The weight's original bytes."""
-        data, _ = self._read(weights_pb2.ReadWeightRequest(name=name, device=device))
+        data, _ = self._read(weights_pb2.ReadWeightRequest(name=weight_name(name), device=device))
         return bytes(data)
 
     def dequantize(self, name: str, *, device: str | None = None) -> NDArray[np.float32]:
         """The weight's values."""
-        request = weights_pb2.ReadWeightRequest(name=name, device=device, decode=True)
+        request = weights_pb2.ReadWeightRequest(name=weight_name(name), device=device, decode=True)
         data, kind = self._read(request)
         return _tensors.from_bytes(data, 0, kind)
 
@@ -222,6 +235,7 @@ class Weights:
     def _change(
         self, method: str, names: Sequence[str], prefix: str | None, device: str | None
     ) -> int:
+        names = [weight_name(name) for name in names]
         selector = weights_pb2.WeightSelector(names=names, prefix=prefix, device=device)
         request = getattr(weights_pb2, f"{method}Request")(selector=selector)
         response = getattr(weights_pb2, f"{method}Response")

@@ -43,7 +43,7 @@ class _Shared:
     def connect(self) -> Client:
         secure = self.tls or any((self.ca, self.cert, self.key))
         return Client(
-            self.server.split(","),
+            [target.strip() for target in self.server.split(",")],
             token=self.token and self.token.strip(),
             tls=secure and Tls(self.ca, self.cert, self.key),
             timeout=self.timeout,

@@ -183,7 +183,7 @@ def _default_address(server: str) -> str:
 def top(
     run: Invocation,
     metrics: Annotated[
-        str | None, typer.Option(help="The server's --metrics_listen. By default its port 9051.")
+        str | None, typer.Option(help="HOST:PORT of its --metrics_listen. By default port 9051.")
     ] = None,
     interval: Annotated[float, typer.Option(min=0.05, help="Seconds between updates.")] = 2.0,
     once: Annotated[
@@ -192,6 +192,7 @@ def top(
 ) -> None:
     """Watch memory, requests and kernels live."""
     address = metrics or _default_address(run.server)
+    address = address.removeprefix("http://").removesuffix("/metrics")
     views = _watch(address, interval)
     title = Text(printable(f"{address}, every {interval:g} s. Ctrl-C quits.\n", "\n"))
     live = Live(title, screen=True, auto_refresh=False)
