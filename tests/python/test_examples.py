@@ -12,6 +12,7 @@ import pytest
 
 import ballast
 from ballast import cli
+from ballast.cli import _top
 from checks import fails
 from tiny_models import VOCABULARY, Bert, Decoder
 
@@ -140,3 +141,14 @@ def test_a_slip_in_an_address_is_explained(start_server, monkeypatch, tmp_path):
     for target in (server.address, f"unix:{tmp_path}/s"):
         with ballast.Client(target, retry_for=0) as client, fails("UNAVAILABLE", target, "running"):
             client.info()
+
+
+def test_top_keeps_a_kernel_that_an_interval_did_not_time(start_server):
+    server = start_server()
+    views = _top._watch(server.metrics_address, 0.01)
+    assert next(views).kernels == []
+    with ballast.Client(server.address) as client:
+        client.softmax(np.ones(4, np.float32))
+        assert [(kernel.op, kernel.samples) for kernel in next(views).kernels] == [("softmax", 1)]
+        client.argmax(np.ones(4, np.float32))
+        assert {kernel.op for kernel in next(views).kernels} == {"softmax", "argmax"}

@@ -49,7 +49,7 @@ class _Kernel:
     dtype: str
     p50_seconds: float | None
     p99_seconds: float | None
-    share: float | None
+    samples: int
 
 
 @dataclass
@@ -98,22 +98,23 @@ def _requests(grown: Metrics, elapsed: float) -> Iterator[_Rpc]:
 
 
 def _kernels(grown: Metrics) -> Iterator[_Kernel]:
-    for of, spent in sorted(grown.samples(f"{_KERNEL_TIME}_sum"), key=lambda sample: -sample[1]):
-        if spent:
+    for of, count in grown.samples(f"{_KERNEL_TIME}_count"):
+        if count:
             p50, p99 = (grown.quantile(fraction, _KERNEL_TIME, **of) for fraction in (0.5, 0.99))
-            share = _ratio(spent, grown.total(f"{_KERNEL_TIME}_sum", device=of["device"]))
-            yield _Kernel(of["device"], of["op"], of["dtype"], p50, p99, share)
+            yield _Kernel(of["device"], of["op"], of["dtype"], p50, p99, int(count))
 
 
 def _watch(address: str, interval: float) -> Iterator[_View]:
     earlier, then = scrape(address), time.monotonic()
-    kernels = [*_kernels(earlier)]
+    # Programs are timed only now and then, so each kernel keeps the last interval that had it.
+    latest: dict[tuple[str, str, str], _Kernel] = {}
     while True:
         time.sleep(interval)
         now, elapsed = scrape(address), time.monotonic() - then
         grown = now.since(earlier)
         earlier, then = now, then + elapsed
-        kernels = [*_kernels(grown)] or kernels  # They are sampled, so an interval may have none.
+        latest.update(((k.device, k.op, k.dtype), k) for k in _kernels(grown))
+        kernels = sorted(latest.values() or _kernels(now), key=lambda k: -(k.p50_seconds or 0))
         yield _View([*_devices(now, grown, elapsed)], [*_requests(grown, elapsed)], kernels)
 
 
@@ -157,7 +158,7 @@ def _tables(view: _View) -> list[Table | str]:
         for r in view.requests
     ]
     kernels = [
-        (k.device, k.op, k.dtype, _cell(k.p50_seconds), _cell(k.p99_seconds), _cell(k.share, _bar))
+        (k.device, k.op, k.dtype, _cell(k.p50_seconds), _cell(k.p99_seconds), k.samples)
         for k in view.kernels
     ]
     return [
@@ -170,7 +171,7 @@ def _tables(view: _View) -> list[Table | str]:
             requests,
         ),
         "",
-        table(["DEVICE", "OP", "DTYPE", ">P50", ">P99", "SHARE OF TIME"], kernels),
+        table(["DEVICE", "OP", "DTYPE", ">P50", ">P99", ">SAMPLES"], kernels),
     ]
 
 
