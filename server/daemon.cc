@@ -1,5 +1,6 @@
 #include "server/daemon.h"
 
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include <csignal>
@@ -54,6 +55,10 @@ void PrepareProcess() {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
   }
+  // By default glibc has eight arenas a core. Each keeps the most that its threads ever held, so on
+  // a large host memory would creep up for hours.
+  constexpr int kArenas = 8;
+  mallopt(M_ARENA_MAX, kArenas);
 }
 
 // gRPC waits for its handlers without limit, and one may be stuck in a device or a file system.

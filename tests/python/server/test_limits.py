@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import grpc
 import pytest
@@ -18,6 +19,7 @@ from checks import eventually
 from stock import SERVING, Stream, ends, f32, linear, linear_header
 
 MIB_ROWS = 1 << 20 >> 7
+HEAP_ALIGNMENT = 64 << 20  # glibc's.
 
 
 def gauge_is(server, name: str, value: float) -> None:
@@ -39,6 +41,15 @@ def test_640_open_streams_are_within_the_defaults(serve):
         stream.expect_sums()
     gauge_is(server, "streams", 640)
     assert server.stop() == 0
+
+
+def test_threads_share_a_few_heaps_however_many_cores_there_are(serve, monkeypatch):
+    monkeypatch.setenv("MALLOC_ARENA_TEST", "1000")  # As on a host with 125 cores.
+    server, channel = serve()
+    _streams = [Stream(channel).works() for _ in range(100)]
+    rows = map(str.split, Path(f"/proc/{server.process.pid}/maps").read_text().splitlines())
+    starts = [int(span.split("-")[0], 16) for span, access, *_ in rows if access == "rw-p"]
+    assert sum(start % HEAP_ALIGNMENT == 0 for start in starts) < 25
 
 
 def test_stream_limit_refuses_calls_but_not_probes(serve):
