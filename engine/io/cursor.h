@@ -36,7 +36,7 @@ class Cursor {
   absl::StatusOr<Number> Take() {
     BALLAST_ASSIGN_OR_RETURN(const std::string_view taken, Take(sizeof(Number)));
     std::array<char, sizeof(Number)> bytes{};
-    std::ranges::copy(taken, bytes.begin());
+    std::copy_n(taken.begin(), bytes.size(), bytes.begin());
     if (big_endian_) std::ranges::reverse(bytes);
     return std::bit_cast<Number>(bytes);
   }
