@@ -17,7 +17,7 @@ add_library(ballast_server STATIC ${sources})
 target_include_directories(ballast_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 target_link_libraries(ballast_server
   PUBLIC ballast_wire
-  PRIVATE ballast_standard_proto gRPC::grpc++ prometheus-cpp::core OpenSSL::SSL)
+  PRIVATE ballast_standard_proto absl::synchronization gRPC::grpc++ prometheus-cpp::core OpenSSL::SSL)
 ballast_compile_by_folder(ballast_server)
 
 add_executable(ballastd main.cc)

@@ -5,7 +5,8 @@ add_library(ballast_client STATIC client.cc connection.cc)
 add_library(ballast::client ALIAS ballast_client)
 target_include_directories(ballast_client PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
 target_compile_features(ballast_client PUBLIC cxx_std_20)
-target_link_libraries(ballast_client PUBLIC ballast_proto absl::statusor PRIVATE gRPC::grpc++)
+target_link_libraries(ballast_client
+  PUBLIC ballast_proto absl::statusor PRIVATE absl::synchronization gRPC::grpc++)
 set_target_properties(ballast_client PROPERTIES EXPORT_NAME client POSITION_INDEPENDENT_CODE ON)
 ballast_compile_by_folder(ballast_client)
 

@@ -115,7 +115,7 @@ v1::Error ErrorOf(const absl::Status& status) {
 }
 
 Connection::Connection(const std::string& target, Options options) : options_(std::move(options)) {
-  if (options_.keep_freed_memory) framing::KeepFreedMemory();
+  if (options_.tune_process) framing::TuneProcess();
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);

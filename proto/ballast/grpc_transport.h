@@ -9,17 +9,21 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/synchronization/mutex.h"
 #include "ballast/framing.h"
 #include "grpcpp/support/byte_buffer.h"
 #include "grpcpp/support/slice.h"
 
 namespace ballast::framing {
 
-// By default glibc returns each large message's memory to the kernel, and faulting it back in
-// halves gRPC's throughput. This affects the whole process.
-inline void KeepFreedMemory() {
+// Changes two defaults that slow gRPC down, for the whole process.
+inline void TuneProcess() {
+  // glibc returns each large message's memory to the kernel, and faulting it back in halves gRPC's
+  // throughput.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 64 << 20);
+  // The distributions build Abseil to look for deadlocks, so all of gRPC's mutexes share one lock.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 }
 
 // The message that is `prefix` and then `data`. If `owner` keeps `data` alive, large data is not

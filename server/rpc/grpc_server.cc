@@ -187,7 +187,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Address& add
                                                               const Options& options,
                                                               const std::vector<Service>& services,
                                                               Gate& gate) {
-  framing::KeepFreedMemory();
+  framing::TuneProcess();
   auto server = std::make_unique<RunningServer>(address, options, services, gate);
   if (server->listening()) return server;
   return absl::FailedPreconditionError(Cat("cannot listen on ", Quote(address.ToString())));

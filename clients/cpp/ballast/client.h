@@ -64,8 +64,9 @@ struct Options {
   std::optional<Tls> tls;
   // For a whole call; for a computation, until it starts. Keepalive finds a server that has gone.
   std::chrono::seconds timeout{300};
-  // Raises malloc's thresholds for the whole process, which doubles the speed of large transfers.
-  bool keep_freed_memory = true;
+  // For the whole process, raises malloc's thresholds, which doubles the speed of large transfers,
+  // and turns off the deadlock detection of absl::Mutex, which serializes threads that use gRPC.
+  bool tune_process = true;
 };
 
 // The machine-readable form of a status that the client returned.
