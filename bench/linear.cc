@@ -193,6 +193,15 @@ void CheckAndTime(Device& device, const ResidentCopies& copies, Shape shape, int
   std::fflush(stdout);
 }
 
+// A large batch draws so much power that the card lowers its clock, and the next cases are slower
+// too. So all the small batches are timed first, then the middling ones, and then the large.
+std::vector<std::vector<int64_t>> LightestFirst(const std::vector<int64_t>& tokens) {
+  std::vector<std::vector<int64_t>> passes(3);
+  for (const int64_t m : tokens) passes[(m > 16 ? 1 : 0) + (m > 128 ? 1 : 0)].push_back(m);
+  std::erase(passes, std::vector<int64_t>());
+  return passes;
+}
+
 DType ParseFormat(const std::string& name, const std::vector<Shape>& shapes) {
   const DType dtype = ParseDType(name);
   if (!IsWeightFormat(dtype)) throw std::runtime_error(name + " is not a weight format");
@@ -239,15 +248,17 @@ void BenchLinear(Flags& flags) {
   std::printf("format\tn\tk\tm\tmicroseconds\tshare_of_h200_floor\tnmse%s\n",
               peer ? Comparison::kColumns : "");
   Comparison comparison;
-  for (const DType format : formats) {
-    const std::vector<uint8_t> file = Repeated(format, most_values, [&](int64_t values) {
-      std::mt19937_64 random(2);
-      return kernels::formats::RandomWeights(format, values, random, kWeightPeak);
-    });
-    for (const Shape& shape : shapes) {
-      const ResidentCopies copies(device, format, shape, file.data());
-      for (const int64_t m : tokens) {
-        CheckAndTime(device, copies, shape, m, file.data(), x, peer.get(), comparison);
+  for (const std::vector<int64_t>& pass : LightestFirst(tokens)) {
+    for (const DType format : formats) {
+      const std::vector<uint8_t> file = Repeated(format, most_values, [&](int64_t values) {
+        std::mt19937_64 random(2);
+        return kernels::formats::RandomWeights(format, values, random, kWeightPeak);
+      });
+      for (const Shape& shape : shapes) {
+        const ResidentCopies copies(device, format, shape, file.data());
+        for (const int64_t m : pass) {
+          CheckAndTime(device, copies, shape, m, file.data(), x, peer.get(), comparison);
+        }
       }
     }
   }

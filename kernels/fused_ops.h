@@ -13,12 +13,18 @@
 
 namespace ballast::kernels {
 
+// Whether a product can apply it to its own results.
+constexpr bool IsJoin(Function function) {
+  return function == Function::kAdd || function == Function::kSwiGlu ||
+         function == Function::kGeGlu || function == Function::kGeGluTanh;
+}
+
 // Linears of one x, with the norm that makes x and the function that takes their results.
 struct FusedLinears {
   std::optional<Normalize> norm;  // Its out is inner, and is the linears' x.
   std::vector<Linear> linears;    // At least one, and with a join at most two.
-  // kAdd or kSwiGlu of two dense F32 arrays. The linears' ys are inner: b is the last one's, and if
-  // there are two, a is the first one's.
+  // An IsJoin() function of two dense F32 arrays. The linears' ys are inner: b is the last one's,
+  // and if there are two, a is the first one's.
   std::optional<Elementwise> join;
 
   template <class Visit>

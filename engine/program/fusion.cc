@@ -75,8 +75,7 @@ class Fuser {
     const Step* step = StepAt<kernels::Elementwise>(index);
     if (step == nullptr || count > 2 || step->operands.size() != 2) return std::nullopt;
     const auto* op = std::get_if<ops::Elementwise>(&source_.ops()[step->op_index].kind);
-    const bool adds = op != nullptr && op->function == kernels::Function::kAdd;
-    if (!adds && (op == nullptr || op->function != kernels::Function::kSwiGlu)) return std::nullopt;
+    if (op == nullptr || !kernels::IsJoin(op->function)) return std::nullopt;
     for (const Value& operand : step->operands) {
       if (operand.dtype != DType::kF32 || operand.shape != step->result.shape) return std::nullopt;
     }
@@ -84,7 +83,7 @@ class Fuser {
       if (!IsInner(i, index, 1)) return std::nullopt;
     }
     const bool swaps = step->operands[1].slot != steps_[index - 1].result.slot;
-    return swaps && !adds ? std::nullopt : std::optional(swaps);
+    return swaps && op->function != kernels::Function::kAdd ? std::nullopt : std::optional(swaps);
   }
 
   std::optional<Match> Linears(size_t first) const {

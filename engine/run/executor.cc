@@ -114,13 +114,12 @@ absl::Status Executor::RunBatch(const Batch& batch) {
                      (seconds_until_sample_ <= 0 && plan->runs > 0);
   Transfer transfer(batch, *plan, backend_, mirror(), host_pool_);
 
+  const Clock::time_point start = Clock::now();
   const absl::Status enqueued = [&] {
-    BALLAST_RETURN_IF_ERROR(backend_.Mark());
     BALLAST_RETURN_IF_ERROR(transfer.Send());
     BALLAST_RETURN_IF_ERROR(backend_.Mark());
     BALLAST_RETURN_IF_ERROR(EnqueueKernels(*plan, timed));
-    BALLAST_RETURN_IF_ERROR(transfer.Fetch());
-    return backend_.Mark();
+    return transfer.Fetch();
   }();
   const absl::StatusOr<std::vector<double>> intervals = backend_.Finish();
   absl::Status status = intervals.status();
@@ -131,7 +130,7 @@ absl::Status Executor::RunBatch(const Batch& batch) {
   transfer.Deliver();
   bytes_to_device_ += transfer.bytes_sent();
   bytes_from_device_ += transfer.bytes_fetched();
-  Report(batch, *plan, timed, *intervals);
+  Report(batch, *plan, timed, *intervals, Clock::now() - start);
   return absl::OkStatus();
 }
 
@@ -213,10 +212,10 @@ absl::Status Executor::TakeFault(const Executable& executable) {
   return executable.DescribeFault(found);
 }
 
-// The first and last intervals are the copies, and those between are the kernels'.
+// Whatever of `elapsed` was not the kernels' counts as copying. Marks around the copies would add a
+// fifth to a small batch's time.
 void Executor::Report(const Batch& batch, const Plan& plan, bool timed,
-                      std::span<const double> intervals) {
-  const std::span<const double> kernels = intervals.subspan(1, intervals.size() - 2);
+                      std::span<const double> kernels, Seconds elapsed) {
   const double compute_seconds = std::reduce(kernels.begin(), kernels.end());
   const bool sampled = timed && plan.ops.size() > 1;
   seconds_until_sample_ =
@@ -225,7 +224,7 @@ void Executor::Report(const Batch& batch, const Plan& plan, bool timed,
   const std::vector<OpTiming> timings = timed ? ByOp(plan, kernels) : std::vector<OpTiming>();
   for (const Slice& slice : batch.slices()) {
     Reply& reply = slice.job->reply();
-    reply.timing.copy_seconds += intervals.front() + intervals.back();
+    reply.timing.copy_seconds += std::max(elapsed.count() - compute_seconds, 0.0);
     reply.timing.compute_seconds += compute_seconds;
     if (slice.job->request().profile) Accumulate(timings, reply.profile);
   }

@@ -47,7 +47,8 @@ class Executor {
 
   absl::Status EnqueueKernels(Plan& plan, bool timed);
   absl::Status TakeFault(const Executable& executable);
-  void Report(const Batch& batch, const Plan& plan, bool timed, std::span<const double> intervals);
+  void Report(const Batch& batch, const Plan& plan, bool timed, std::span<const double> kernels,
+              Seconds elapsed);
 
   int64_t kept_bytes() const;  // The most that the arena, or the scratch, keeps between batches.
   std::span<std::byte> mirror() const;

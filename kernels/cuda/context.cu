@@ -8,6 +8,12 @@ namespace {
 // Never launched: its attributes tell which of the built architectures the driver chose.
 __global__ void Marker() {}
 
+template <class T>
+cudaError_t AllocateFilled(T*& array, int count, int byte, cudaStream_t stream) {
+  BALLAST_CUDA_TRY(cudaMalloc(&array, count * sizeof(T)));
+  return cudaMemsetAsync(array, byte, count * sizeof(T), stream);
+}
+
 }  // namespace
 
 cudaError_t Context::Create(int64_t scratch_allowance, std::unique_ptr<Context>& context) {
@@ -30,9 +36,8 @@ cudaError_t Context::Create(int64_t scratch_allowance, std::unique_ptr<Context>&
   BALLAST_CUDA_TRY(cudaDeviceGetStreamPriorityRange(&least, &greatest));
   BALLAST_CUDA_TRY(cudaStreamCreateWithPriority(&made->stream_, cudaStreamNonBlocking, greatest));
 
-  constexpr size_t kBytes = kCounters * sizeof(uint32_t);
-  BALLAST_CUDA_TRY(cudaMalloc(&made->counters_, kBytes));
-  BALLAST_CUDA_TRY(cudaMemsetAsync(made->counters_, 0, kBytes, made->stream_));
+  BALLAST_CUDA_TRY(AllocateFilled(made->counters_, kCounters, 0, made->stream_));
+  BALLAST_CUDA_TRY(AllocateFilled(made->mailbox_, kMailSlots, kEmptyMailByte, made->stream_));
   BALLAST_CUDA_TRY(cudaStreamSynchronize(made->stream_));
   if (cublasLtCreate(&made->blas_) != CUBLAS_STATUS_SUCCESS) return cudaErrorInitializationError;
 
@@ -43,6 +48,7 @@ cudaError_t Context::Create(int64_t scratch_allowance, std::unique_ptr<Context>&
 Context::~Context() {
   if (blas_ != nullptr) cublasLtDestroy(blas_);
   cudaFree(counters_);
+  cudaFree(mailbox_);
   if (stream_ != nullptr) cudaStreamDestroy(stream_);
 }
 

@@ -18,9 +18,15 @@ struct cublasLtContext;
 
 namespace ballast::kernels::cuda {
 
+struct alignas(16) MailSlot {
+  uint32_t words[4];
+};
+
 class Context {
  public:
   static constexpr int kCounters = 16384;
+  static constexpr int kMailSlots = (9 << 20) / sizeof(MailSlot);
+  static constexpr int kEmptyMailByte = 0xff;
 
   // For the calling thread's current device.
   static cudaError_t Create(int64_t scratch_allowance, std::unique_ptr<Context>& context);
@@ -40,12 +46,21 @@ class Context {
   // kCounters words by which the blocks of a launch meet. Zero between launches.
   uint32_t* counters() const { return counters_; }
 
+  // kMailSlots slots, empty between launches. See mailbox.cuh.
+  MailSlot* mailbox() const { return mailbox_; }
+
+  // The shared memory of a block of the latest launch, beside which the next one starts.
+  int latest_shared_bytes() const { return latest_shared_bytes_; }
+  void set_latest_shared_bytes(int bytes) { latest_shared_bytes_ = bytes; }
+
  private:
   Context() = default;
 
   cudaStream_t stream_ = nullptr;
   cublasLtContext* blas_ = nullptr;
   uint32_t* counters_ = nullptr;
+  MailSlot* mailbox_ = nullptr;
+  int latest_shared_bytes_ = 0;
   int multiprocessors_ = 0;
   int max_shared_bytes_ = 0;
   int architecture_ = 0;

@@ -2,7 +2,7 @@
 //
 // From Hopper on, a kernel may start while its predecessor still runs (programmatic dependent
 // launch). So every kernel calls AwaitPredecessor() in every thread before it writes global memory,
-// reads anything but weights, or returns.
+// reads anything but weights, or returns. The one exception is Products::overtakes.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -50,9 +50,10 @@ inline dim3 Blocks(int64_t x, int64_t y = 1) {
 
 // An empty grid launches nothing.
 template <class... Parameters, class... Arguments>
-cudaError_t LaunchKernel(void (*kernel)(Parameters...), const Grid& grid, const Context& context,
+cudaError_t LaunchKernel(void (*kernel)(Parameters...), const Grid& grid, Context& context,
                          const Arguments&... arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return cudaSuccess;
+  context.set_latest_shared_bytes(grid.shared_bytes);
   if (grid.shared_bytes > 32 << 10) {
     BALLAST_CUDA_TRY(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
                                           cudaFuncAttributeMaxDynamicSharedMemorySize,

@@ -49,6 +49,13 @@ BALLAST_DEVICE uint32_t Permute(uint32_t low, uint32_t high, uint32_t selector) 
   return result;
 }
 
+// Keeps the compiler from working this pointer out afresh, from its parts, at each use.
+template <class T>
+BALLAST_DEVICE void PinGlobalPointer(T*& pointer) {
+  asm("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+}
+
 // ---- Floats ----
 
 // 2^x within 2 ulp. A result too small to be normal is zero.
@@ -97,6 +104,20 @@ BALLAST_DEVICE bool ArriveLast(uint32_t* counter, uint32_t arrivals) {
                : "l"(counter), "r"(arrivals - 1)
                : "memory");
   return before == arrivals - 1;
+}
+
+// 16 bytes that another block may be writing or reading at the same time. Each word moves whole.
+BALLAST_DEVICE uint4 LoadCoherent(const void* address) {
+  uint4 words;
+  asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(address));
+  return words;
+}
+
+BALLAST_DEVICE void StoreCoherent(void* address, uint4 words) {
+  asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words.x),
+               "r"(words.y), "r"(words.z), "r"(words.w));
 }
 
 // ---- Warp-wide matrix products ----
@@ -241,6 +262,19 @@ BALLAST_DEVICE void CopyBulk(uint32_t target, const void* source, uint32_t bytes
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(target),
       "l"(source), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
+// The same for what will not be read again soon. L2 drops it first, and so keeps the small things
+// that are: activations, tables and code.
+BALLAST_DEVICE void CopyBulkOnce(uint32_t target, const void* source, uint32_t bytes,
+                                 uint32_t barrier) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(target),
+      "l"(source), "r"(bytes), "r"(barrier), "l"(policy)
       : "memory");
 }
 

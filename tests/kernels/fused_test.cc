@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numbers>
 #include <optional>
 #include <vector>
 
@@ -60,9 +61,15 @@ Doubles Multiplied(const Linear& op, const Weights& weights, const Doubles& x,
   return y;
 }
 
+double Gate(Function function, double a) {
+  if (function == Function::kSwiGlu) return a / (1 + std::exp(-a));
+  if (function == Function::kGeGlu) return a / 2 * std::erfc(-a / std::numbers::sqrt2);
+  return a / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (a + 0.044715 * a * a * a)));
+}
+
 Doubles Joined(Function function, const Doubles& a, Doubles b) {
   for (size_t i = 0; i < b.size(); ++i) {
-    b[i] = function == Function::kAdd ? a[i] + b[i] : a[i] / (1 + std::exp(-a[i])) * b[i];
+    b[i] = function == Function::kAdd ? a[i] + b[i] : Gate(function, a[i]) * b[i];
   }
   return b;
 }
@@ -158,7 +165,8 @@ TEST_P(FusedLinearsTest, TakesMixedFormatsBiasesExpertsAndEveryJoin) {
   ExpectContract({{first, second, {&b}}, Norm::kRms, {}, true});
   ExpectContract({{first, second, first, second, {&c}}, Norm::kRms, {}, true});
   ExpectContract({{second, first}, Norm::kLayer, {}, true});
-  for (const Function join : {Function::kAdd, Function::kSwiGlu}) {
+  for (const Function join :
+       {Function::kAdd, Function::kSwiGlu, Function::kGeGlu, Function::kGeGluTanh}) {
     ExpectContract({{second}, Norm::kRms, join, true});
     ExpectContract({{second, aligned_with_second}, Norm::kRms, join, true});
     ExpectContract({{first, second}, {}, join, true});
@@ -191,10 +199,12 @@ TEST_P(FusedLinearsTest, MeetsTheContractAtAModelsWidth) {
   if (!OnGpu()) GTEST_SKIP() << "the members' own tests cover the CPU";
   const Weights q = Small(kQ4_K, 4096, 4096);
   const Weights k = Small(kQ4_K, 1024, 4096);
+  const Weights v = Small(kQ6_K, 1024, 4096);
   const Weights up = Small(kQ4_K, 4096, 4096);
   ExpectContract({{{&q}, {&k}, {&k}}, Norm::kRms}, {{1, 4, 16}});
+  ExpectContract({{{&q}, {&k}, {&v}}, Norm::kRms}, {{1, 4, 16}});
   ExpectContract({{{&q}, {&up}}, Norm::kRms, Function::kSwiGlu}, {{1, 4, 16}});
-  ExpectContract({{{&k}}, {}, Function::kAdd}, {{1, 4, 16}});
+  ExpectContract({{{&k}}, {}, Function::kAdd}, {{1, 4, 16, 61}});
 }
 
 TEST_P(FusedLinearsTest, WorksInPanelsWithinAnyScratchAllowance) {

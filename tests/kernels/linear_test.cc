@@ -259,6 +259,16 @@ TEST_P(LinearTest, SameBatchGivesSameBits) {
   }
 }
 
+// Few rows and a long k, which a GPU splits among blocks that meet in memory of the context's.
+TEST_P(LinearTest, AProductOfNansLeavesNothingForTheNext) {
+  const Weights weights = RandomWeights(kQ4_K, 1100, 2304);
+  const std::vector<double> nans(130 * weights.matrix.columns, std::nan(""));
+  for (const int64_t m : {130, 64, 57, 31, 9}) {
+    EXPECT_TRUE(std::isnan(Product(weights, nans, m).back()));
+    ExpectContract(weights, Tokens(weights, m - 3), {{m - 3}});
+  }
+}
+
 TEST_P(LinearTest, WorksWithinASmallScratchAllowance) {
   constexpr int64_t kAllowance = 128 << 10;
   SetScratchAllowance(kAllowance);

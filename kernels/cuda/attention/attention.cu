@@ -118,8 +118,10 @@ cudaError_t Launch(const Attention& op, Context& context, Scratch scratch) {
     Splitting& splitting = work.splitting;
     splitting.records = static_cast<SplitRecord*>(scratch.data);
     splitting.counters = context.counters();
-    const Grid grid = {dim3(work.Blocks(), splitting.most), dim3(kernel.threads),
-                       kernel.shared_bytes};
+    const Grid grid = {.blocks = Blocks(work.Blocks(), splitting.most),
+                       .threads = Blocks(kernel.threads),
+                       .shared_bytes = kernel.shared_bytes,
+                       .most_shared = kernel.most_shared};
     return LaunchKernel(kernel.function, grid, context, work);
   });
 }

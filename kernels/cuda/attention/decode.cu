@@ -117,7 +117,7 @@ class Stream {
     if (InBulk(item)) {
       if (Lane() == turn % kWarpSize) {
         ptx::ArriveExpecting(Barrier(item), TileBytes(kKeys, kSize));
-        ptx::CopyBulk(Slot(item), source, TileBytes(kKeys, kSize), Barrier(item));
+        ptx::CopyBulkOnce(Slot(item), source, TileBytes(kKeys, kSize), Barrier(item));
       }
       return;
     }
@@ -214,7 +214,8 @@ Kernel DecodeKernel(const Attention& op) {
                   .tile_rows = kSplitTileRows,
                   .threads = kThreads,
                   .shared_bytes = kSharedBytes,
-                  .splits_keys = true};
+                  .splits_keys = true,
+                  .most_shared = true};
   });
 }
 

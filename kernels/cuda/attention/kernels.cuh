@@ -11,6 +11,7 @@ struct Kernel {
   int threads = 0;
   int shared_bytes = 0;
   bool splits_keys = false;
+  bool most_shared = false;  // See Grid. Without it, the products that follow could not overlap.
 };
 
 // For any op.

@@ -46,6 +46,14 @@ void TakeInNorm(Launches& launches, const Context& context) {
   launches.norm.reset();
 }
 
+// The paths that multiply tiles start their successor only once they have x.
+void LetLaunchesOverlap(std::vector<Products>& products, const Context& context) {
+  for (size_t i = 1; i < products.size(); ++i) {
+    if (!MultipliesTiles(products[i - 1].linears.front(), context)) continue;
+    products[i - 1].is_overtaken = products[i].overtakes = true;
+  }
+}
+
 Launches Divide(const FusedLinears& op, const Context& context) {
   Launches launches = {.norm = op.norm, .join = op.join};
   std::vector<Products>& products = launches.products;
@@ -57,6 +65,7 @@ Launches Divide(const FusedLinears& op, const Context& context) {
   }
   TakeInJoin(launches, context);
   TakeInNorm(launches, context);
+  if (!op.join) LetLaunchesOverlap(products, context);
   return launches;
 }
 

@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "kernels/common.h"
+#include "kernels/cuda/context.h"
 #include "kernels/float16.h"
 #include "kernels/functions.h"
 #include "kernels/ops.h"
@@ -35,9 +36,9 @@ struct Epilogue {
   In bias;
   Out y;
   int64_t n;
-  int64_t pitch;                 // Of y and of `other`, in values.
-  const float* other = nullptr;  // Optional: a residual to add, or a gate.
-  bool gates = false;
+  int64_t pitch;                   // Of y and of `other`, in values.
+  const float* other = nullptr;    // Optional: a residual to add, or a gate.
+  Function join = Function::kAdd;  // One that IsJoin().
 
   BALLAST_HOST_DEVICE bool Covers(int64_t column) const { return column >= 0 && column < n; }
 
@@ -45,16 +46,25 @@ struct Epilogue {
     return bias.data != nullptr ? LoadFloat(bias.data, bias.dtype, column) : 0;
   }
 
-  BALLAST_HOST_DEVICE float Join(float of_other, float value) const {
-    return gates ? Apply<Function::kSwiGlu>(of_other, value) : of_other + value;
+  // Makes each value join(other, value), if there is such an array.
+  template <int kCount>
+  BALLAST_HOST_DEVICE void Join(const float (&others)[kCount], float (&values)[kCount]) const {
+    const auto apply = [&]<Function kFunction>() {
+      for (int i = 0; i < kCount; ++i) values[i] = Apply<kFunction>(others[i], values[i]);
+    };
+    if (other == nullptr) return;
+    if (join == Function::kAdd) return apply.template operator()<Function::kAdd>();
+    if (join == Function::kSwiGlu) return apply.template operator()<Function::kSwiGlu>();
+    if (join == Function::kGeGlu) return apply.template operator()<Function::kGeGlu>();
+    apply.template operator()<Function::kGeGluTanh>();
   }
 
-  // `of_other` is that array's value at the same place, if there is such an array.
+  // `of_other` is that array's value at the same place.
   BALLAST_HOST_DEVICE void Store(int64_t token, int64_t column, float sum,
                                  float of_other = 0) const {
-    const float value = sum + Bias(column);
-    StoreFloat(y.data, y.dtype, token * pitch + column,
-               other != nullptr ? Join(of_other, value) : value);
+    float value[] = {sum + Bias(column)};
+    Join({of_other}, value);
+    StoreFloat(y.data, y.dtype, token * pitch + column, value[0]);
   }
 };
 
@@ -111,8 +121,9 @@ struct StreamOperands {
   int k_ways;
   int row_ways;
   int stages;
-  int in_flight;  // Of a warp's tiles, while it fills its ring.
-  int lead;       // The next kernel starts when a warp has so many tiles left.
+  int in_flight;   // Of a warp's tiles, while it fills its ring.
+  int lead;        // The next kernel starts when a warp has so many tiles left.
+  bool overtakes;  // See Products.
   // In shared memory, after the warps' rings.
   int barriers_at;
   int staging_at;
@@ -132,6 +143,8 @@ struct StreamKernel {
 inline constexpr int kWgmmaTokens[] = {16, 32, 64, 128, 256};  // The sizes of a token block.
 inline constexpr int kWgmmaRowTiles = 8;                       // One for each multiplying warp.
 inline constexpr int kWgmmaStages = 4;
+inline constexpr int kMostSplitTokens = 128;  // A larger block is never split.
+inline constexpr int kSplitsTogether = 4;     // Whose sums are collected in one trip.
 inline constexpr int kChunkColumns = 64;
 inline constexpr int kChunkRowBytes = kChunkColumns * sizeof(Half);
 inline constexpr int kTileChunks = kTileColumns / kChunkColumns;
@@ -141,6 +154,11 @@ inline constexpr int kTileChunks = kTileColumns / kChunkColumns;
 BALLAST_HOST_DEVICE constexpr bool IsWide(int block_tokens) { return block_tokens > 64; }
 BALLAST_HOST_DEVICE constexpr int WgmmaThreads(int block_tokens) {
   return 32 * (kWgmmaRowTiles + (IsWide(block_tokens) ? 4 : 1));
+}
+
+// What a block's sums take of the mailbox.
+BALLAST_HOST_DEVICE constexpr int WgmmaMailSlots(int block_tokens) {
+  return kWgmmaRowTiles * kTileRows * block_tokens / 4;
 }
 
 // How many chunks of activations travel together: a tile's worth, or 32 KiB.
@@ -155,11 +173,9 @@ struct WgmmaOperands {
   int m;
   int row_blocks;
   int token_blocks;
-  int splits;  // 1 for a pair.
+  int splits;  // Of k. More than 1 only if each piece has a block to itself, and never for a pair.
   int weight_stages;
-  // If k is split, each warp's sums for each split, and a counter for each warp's worth of y.
-  float* parts;
-  uint32_t* counters;
+  MailSlot* mailbox;
 };
 
 // ---- row_kernels.cuh ----

@@ -188,7 +188,7 @@ __global__ void __launch_bounds__(kFinishThreads) FinishSums(const FinishOperand
 
 }  // namespace
 
-cudaError_t Prepare(const PrepareOperands& op, const Context& context) {
+cudaError_t Prepare(const PrepareOperands& op, Context& context) {
   const auto kernel = WithFloatType(op.x.dtype, [&]<class X>(X) {
     if (op.norm.weight != nullptr) return PrepareTokens<float, true, kNormPieces, true>;
     if (op.form != ActivationForm::kSwizzled) return PrepareTokens<X, false, kFewPieces>;
@@ -199,7 +199,7 @@ cudaError_t Prepare(const PrepareOperands& op, const Context& context) {
   return LaunchKernel(kernel, grid, context, op);
 }
 
-cudaError_t Finish(const FinishOperands& op, const Context& context) {
+cudaError_t Finish(const FinishOperands& op, Context& context) {
   const int64_t column_blocks = CeilDiv(op.epilogue.n, kFinishThreads);
   const int64_t enough = CeilDiv(int64_t{16} * context.multiprocessors(), column_blocks);
   const Grid grid = {

@@ -33,7 +33,7 @@ struct PrepareOperands {
   RmsNorm norm;    // Optional, if swizzled.
 };
 
-cudaError_t Prepare(const PrepareOperands& op, const Context& context);
+cudaError_t Prepare(const PrepareOperands& op, Context& context);
 
 // Adds sums[parts, m, pitch] in the order of the parts, applies the factors, and stores. One part
 // may be the epilogue's own F32 output, and then what would not change is left alone.
@@ -47,6 +47,6 @@ struct FinishOperands {
   Epilogue epilogue;
 };
 
-cudaError_t Finish(const FinishOperands& op, const Context& context);
+cudaError_t Finish(const FinishOperands& op, Context& context);
 
 }  // namespace ballast::kernels::cuda

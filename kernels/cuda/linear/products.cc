@@ -26,7 +26,7 @@ TiledProducts Products::Tiled() const {
     Epilogue& last = tiled.at[linears.size() - 1].epilogue;
     last.y = join->out;
     last.other = join->other;
-    last.gates = join->function == Function::kSwiGlu;
+    last.join = join->function;
   }
   return tiled;
 }

@@ -13,7 +13,7 @@ namespace ballast::kernels::cuda {
 struct Products {
   // Where the last linear's sums go instead of its y: out = function(other, sums + bias).
   struct Join {
-    Function function;  // kAdd or kSwiGlu.
+    Function function;  // One that IsJoin().
     const float* other;
     Out out;
   };
@@ -21,6 +21,10 @@ struct Products {
   std::vector<Linear> linears;  // Of one x and one format, and at most kMaxProducts.
   RmsNorm norm;                 // Optional. It applies to x.
   std::optional<Join> join;
+  // Whether it may run beside the launch before it, and whether the next may beside it: they have
+  // one x, and neither reads what the other writes.
+  bool overtakes = false;
+  bool is_overtaken = false;
 
   In x() const { return linears.front().x; }
   int64_t m() const { return linears.front().m; }

@@ -146,10 +146,15 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
   __syncthreads();
 
   Multiplier multiplier(tokens.count);
-  AwaitEarlierWrites();
+  // A launch that overtakes was started by one that had x already. It only drops stale lines of L1.
+  if (op.overtakes) {
+    __threadfence();
+  } else {
+    AwaitEarlierWrites();
+  }
+  if (tiles_left <= op.lead) StartSuccessor();
   if (normalizes) tokens = TokenRows(NormalizeTokens(op, stream_shared), 0, tokens.count, columns);
   if (tiles_left > 0) multiplier.Prefetch(tokens, share.first_k);
-  if (tiles_left <= op.lead) StartSuccessor();
 #pragma unroll 1
   for (int k = share.first_k; tiles_left > 0; k += op.k_ways) {
     multiplier.Convert(tokens, k, staging);
@@ -197,6 +202,7 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
     if (paired) other = total(2 * tile) + products->epilogue.Bias(column);
     epilogue.Store(first_token + token, column, total((tile << paired) + paired), other);
   }
+  if (op.overtakes) AwaitEarlierWrites();  // The next kernel waits for this one alone.
 }
 
 template <class F, class Multiplier>

@@ -1,5 +1,6 @@
 // Plans a launch of stream_kernel.cuh: the grid, the warps' shares, and shared memory.
 #include <algorithm>
+#include <limits>
 #include <span>
 #include <utility>
 
@@ -12,13 +13,29 @@ namespace {
 
 constexpr int kMaxSumBytes = 28 << 10;
 
-// Half of a multiprocessor's shared memory, where that is enough for deep rings.
-int SharedBudget(const Context& context) {
-  constexpr int kReservedBytes = 1 << 10;  // By the system, for each block.
-  constexpr int kEnough = 96 << 10;
-  const int half = (context.max_shared_bytes() + kReservedBytes) / 2 - kReservedBytes;
-  return std::min(std::max(half, kEnough), context.max_shared_bytes());
-}
+// A block takes about half of a multiprocessor's shared memory, so that the next launch's can start
+// beside it. But the hardware would as readily put two blocks of one launch there and leave another
+// multiprocessor idle, and every later launch would inherit those places. So launches take turns
+// with a greater half, of which no two fit, and a lesser half.
+struct SharedHalves {
+  explicit SharedHalves(const Context& context) {
+    constexpr int kReservedBytes = 1 << 10;  // By the system, for each block.
+    constexpr int kDifference = 1 << 10;
+    constexpr int kEnough = 96 << 10;  // For deep rings, on a card with little.
+    const int most = context.max_shared_bytes();
+    const int half = (most + kReservedBytes) / 2 - kReservedBytes;
+    lesser = std::min(std::max(half - kDifference, kEnough), most);
+    greater = std::min(lesser + 2 * kDifference, most);
+  }
+
+  int Next(int64_t blocks, const Context& context) const {
+    const bool one_each = blocks <= context.multiprocessors();
+    return one_each && context.latest_shared_bytes() != greater ? greater : lesser;
+  }
+
+  int lesser;
+  int greater;
+};
 
 // Shares the row tiles out: a block for each multiprocessor, or several in turn if a block may have
 // only `most_row_tiles` of each product. Returns the number of blocks.
@@ -64,14 +81,16 @@ int KWays(const TiledProducts& products, int row_tiles) {
 // How deep the rings are, how fast they fill, and when the next kernel starts to fill its own.
 void PlanRings(int row_tiles, int most_stages, int stage_bytes, StreamOperands& op) {
   constexpr int kBytesInFlight = 40 << 10;  // Of a multiprocessor: enough to keep memory busy.
+  constexpr int kShortBytesInFlight = 24 << 10;
   constexpr int kShortRing = 3;
   constexpr int kLongRing = 5;
   const int columns = CeilDiv(op.products.KTiles(), op.k_ways);
   const int tiles = columns * CeilDiv(row_tiles, op.row_ways);
-  op.in_flight = std::max(op.m <= kByteTokens ? 1 : 2, kBytesInFlight / stage_bytes);
+  op.in_flight = std::max(kBytesInFlight / stage_bytes, 1);
   if (tiles <= std::min(most_stages, kLongRing)) {
     // Latency is all, and the activations would queue behind the last tile.
     op.stages = std::min(most_stages, kShortRing);
+    op.in_flight = std::max(kShortBytesInFlight / stage_bytes, 1);
     op.lead = tiles;
     return;
   }
@@ -79,6 +98,7 @@ void PlanRings(int row_tiles, int most_stages, int stage_bytes, StreamOperands& 
   // As this kernel asks for its last tiles, but before a block with a row tile fewer ends: its
   // multiprocessor would then get two of the next kernel's blocks.
   op.lead = std::max(op.stages + 1, columns);
+  if (op.m > 1) op.lead = std::min(op.lead, tiles - 1);  // Not while the tokens are on their way.
 }
 
 cudaError_t LaunchPanel(const Products& op, Context& context) {
@@ -86,7 +106,8 @@ cudaError_t LaunchPanel(const Products& op, Context& context) {
   const int m = static_cast<int>(op.m());
   const StreamKernel& kernel =
       m <= kByteTokens ? kernels.stream_bytes[m - 1] : kernels.stream_halves;
-  StreamOperands operands = {.products = op.Tiled(), .x = op.x(), .m = m, .norm = op.norm};
+  StreamOperands operands = {
+      .products = op.Tiled(), .x = op.x(), .m = m, .norm = op.norm, .overtakes = op.overtakes};
   const int tokens = std::min(m, kStreamTokens);
 
   const int tile_sum_bytes = kernel.sum_floats(tokens) * static_cast<int>(sizeof(float));
@@ -104,19 +125,22 @@ cudaError_t LaunchPanel(const Products& op, Context& context) {
       static_cast<int>(op.norm.weight != nullptr ? ByteSize(DType::kF32, m * op.k()) : 0);
   const int other_bytes = staging_bytes + sum_bytes + exponent_bytes + normalized_bytes;
   const int stage_bytes = kStreamWarps * (kernels.live_bytes + kBarrierBytes);
-  const int stages = (SharedBudget(context) - other_bytes) / stage_bytes;
+  const SharedHalves halves(context);
+  const int stages = (halves.lesser - other_bytes) / stage_bytes;
   PlanRings(row_tiles, std::clamp(stages, 1, kMaxRingStages), stage_bytes, operands);
+  if (op.is_overtaken) operands.lead = std::numeric_limits<int>::max();
   operands.barriers_at = operands.stages * kStreamWarps * kernels.live_bytes;
   operands.staging_at = operands.stages * stage_bytes;
   operands.sums_at = operands.staging_at + staging_bytes;
   operands.exponents_at = operands.sums_at + sum_bytes;
   operands.normalized_at = operands.exponents_at + exponent_bytes;
 
-  const Grid grid = {
-      .blocks = Blocks(blocks, CeilDiv(m, kStreamTokens)),
-      .threads = kStreamThreads,
-      .shared_bytes = std::max(operands.staging_at + other_bytes, SharedBudget(context)),
-      .most_shared = true};
+  const int token_blocks = CeilDiv(m, kStreamTokens);
+  const int half = halves.Next(int64_t{blocks} * token_blocks, context);
+  const Grid grid = {.blocks = Blocks(blocks, token_blocks),
+                     .threads = kStreamThreads,
+                     .shared_bytes = std::max(operands.staging_at + other_bytes, half),
+                     .most_shared = true};
   return LaunchKernel(kernel.function, grid, context, operands);
 }
 

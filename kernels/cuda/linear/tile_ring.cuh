@@ -114,7 +114,7 @@ class TileRing {
 #ifdef BALLAST_HAS_BULK_COPY
     if (ptx::ElectOne()) {
       ptx::ArriveExpecting(Barrier(at), tile.size);
-      ptx::CopyBulk(target, tile.data, tile.size, Barrier(at));
+      ptx::CopyBulkOnce(target, tile.data, tile.size, Barrier(at));
     }
 #else
 #pragma unroll

@@ -5,14 +5,16 @@
 // Each of its first eight warps multiplies one row tile, fed by a ring of its own, and decodes 64
 // columns (a chunk) while the tensor cores work on the 64 before. A ninth warp brings activations.
 // For a pair of weights, a block takes each piece twice, and a thread reads its own first results
-// back when it stores the second.
+// back when it stores the second. Where k is split, the blocks of a piece meet in the mailbox.
 #pragma once
 
 #include <cstdint>
 
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/linear/fragment_output.cuh"
 #include "kernels/cuda/linear/operands.h"
 #include "kernels/cuda/linear/tile_ring.cuh"
+#include "kernels/cuda/mailbox.cuh"
 #include "kernels/cuda/ptx.cuh"
 
 namespace ballast::kernels::cuda {
@@ -39,13 +41,12 @@ struct WgmmaWork {
 
   // Blocks that run together take the same weights, so that L2 serves all but one.
   static BALLAST_DEVICE WgmmaWork At(const WgmmaOperands& op, int turn) {
-    const unsigned piece = Piece(op, turn);
-    const unsigned rest = piece / op.token_blocks;
-    const unsigned split = rest / op.row_blocks;
+    const unsigned split = Piece(op, turn) % op.splits;
+    const unsigned whole = Piece(op, turn) / op.splits;
     const unsigned k_tiles = op.products.KTiles();
-    const int row_block = static_cast<int>(rest % op.row_blocks);
+    const int row_block = static_cast<int>(whole / op.token_blocks);
     const int owner = op.products.Owner(row_block);
-    return {static_cast<int>(piece % op.token_blocks),
+    return {static_cast<int>(whole % op.token_blocks),
             row_block,
             owner + (turn & op.products.paired),
             (row_block - op.products.at[owner].first_block) * kWgmmaRowTiles,
@@ -153,7 +154,8 @@ class WgmmaWarp {
 
   BALLAST_DEVICE void Run() {
     WgmmaWork work = WgmmaWork::At(op_, 0);
-    RowExponents exponents = Begin(work);
+    // The kernel before is short, and its loads would queue behind a whole ring's.
+    RowExponents exponents = Begin(work, /*in_flight=*/1);
     AwaitPredecessor();
     for (int turn = 1;; ++turn) {
       // Lane l keeps the factors of tokens l, l + 32, and so on.
@@ -166,29 +168,29 @@ class WgmmaWarp {
       float sums[kSums] = {};
       Multiply(work, exponents, sums);
 
+      if (kTokens <= kMostSplitTokens && op_.splits > 1) return AddSplits(work, exponents, sums);
       const bool more = WgmmaWork::Exists(op_, turn);
       const WgmmaWork done = work;
       const RowExponents done_exponents = exponents;
       if (more) {
         work = WgmmaWork::At(op_, turn);
-        exponents = Begin(work);
+        exponents = Begin(work, op_.weight_stages);
       }
-      if (op_.splits == 1 || AddSplits(done, sums))
-        Store(done, done_exponents, token_factors, sums);
+      Store(done, done_exponents, token_factors, sums);
       if (!more) return;
     }
   }
 
  private:
   // Starts to load a piece's weights.
-  BALLAST_DEVICE RowExponents Begin(const WgmmaWork& work) {
+  BALLAST_DEVICE RowExponents Begin(const WgmmaWork& work, int in_flight) {
     const TileRange& weight = op_.products.at[work.product].weight;
     // A warp past the last row tile repeats it, and stores nothing.
     const int64_t row_tile = min(work.first_row_tile + warp_, weight.row_tiles - 1);
     const RowExponents exponents(weight.exponents + row_tile * kTileRows, LaneIndex() / 4);
     walk_ = {weight.tiles + Tile<F>::Offset(weight.row_slabs, row_tile, work.first_k),
              weight.row_slabs - work.first_k * kTileSlabs};
-    weights_.Fill(walk_, work.end_k - work.first_k, op_.weight_stages);
+    weights_.Fill(walk_, work.end_k - work.first_k, in_flight);
     return exponents;
   }
 
@@ -229,43 +231,57 @@ class WgmmaWarp {
     activations_.Release(0);
   }
 
-  // Leaves the warp's sums in scratch. The last of a piece's splits to do so gets true, and the
-  // total, which it adds in the order of the splits so that the bits do not depend on which it is.
-  BALLAST_DEVICE bool AddSplits(const WgmmaWork& work, float (&sums)[kSums]) const {
-    constexpr int kFours = kSums / 4;
-    constexpr int kPartFours = kFours * kWarpSize;
-    const int group =
-        (work.row_block * op_.token_blocks + work.token_block) * kWgmmaRowTiles + warp_;
-    auto* parts = reinterpret_cast<float4*>(op_.parts) + int64_t{group} * op_.splits * kPartFours +
-                  LaneIndex();
-    float4* own = parts + work.split * kPartFours;
+  // The warps that have the splits of one row tile all post their sums. Then they take turns of a
+  // few tokens, for which they add the sums in the order of the splits, and store them.
+  BALLAST_DEVICE void AddSplits(const WgmmaWork& work, RowExponents exponents,
+                                const float (&sums)[kSums]) const {
+    constexpr int kFours = kSums / 4;  // Each is of 8 tokens.
+    constexpr int kTurnFours = kTokens < 64 ? 1 : 2;
+    constexpr int kTogether = kSplitsTogether;
+    constexpr int kBlockSlots = WgmmaMailSlots(kTokens);
+    const int turns = CeilDiv(min(op_.m - work.token_block * kTokens, kTokens), 8 * kTurnFours);
+    MailSlot* own =
+        op_.mailbox + (blockIdx.x * kBlockSlots + warp_ * kFours * kWarpSize + LaneIndex());
 #pragma unroll
     for (int i = 0; i < kFours; ++i) {
-      __stcg(own + i * kWarpSize, {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]});
+      if (i / kTurnFours >= turns) continue;
+      Post(own + i * kWarpSize, {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]});
     }
-    __syncwarp();
-    const bool last = LaneIndex() == 0 && ptx::ArriveLast(op_.counters + group, op_.splits);
-    if (!__any_sync(kAllLanes, last)) return false;
-    __syncwarp();
 
-    // As many splits at a time as there are registers for, so that their loads overlap.
-    constexpr int kTogether = kTokens <= 32 ? 4 : kTokens <= 128 ? 2 : 1;
-#pragma unroll
-    for (int i = 0; i < kSums; ++i) sums[i] = 0;
+    const FragmentOutput output = OutputOf(work);
 #pragma unroll 1
-    for (int first = 0; first < op_.splits; first += kTogether, parts += kTogether * kPartFours) {
+    for (int turn = work.split; turn < turns; turn += op_.splits) {
+      const int first = FirstToken(work) + turn * 8 * kTurnFours;
+      float factors[4 * kTurnFours];
+      float others[4 * kTurnFours] = {};
+      float values[4 * kTurnFours] = {};
 #pragma unroll
-      for (int j = 0; j < kTogether * kFours; ++j) {
-        const float4 four =
-            first + j / kFours < op_.splits ? __ldcg(parts + j * kWarpSize) : float4{};
-        float* sum = sums + j % kFours * 4;
-        sum[0] += four.x;
-        sum[1] += four.y;
-        sum[2] += four.z;
-        sum[3] += four.w;
+      for (int j = 0; j < 4 * kTurnFours; ++j) {
+        factors[j] = op_.token_factors[min(first + output.TokenOf(j), op_.m - 1)];
       }
+      output.LoadOthers(first, others);
+      MailSlot* slots = own + (turn * kTurnFours * kWarpSize - work.split * kBlockSlots);
+#pragma unroll 1
+      for (int left = op_.splits; left > 0; left -= kTogether, slots += kTogether * kBlockSlots) {
+        float4 parts[kTogether * kTurnFours];
+        Collect(parts, left * kTurnFours, [&](int i) {
+          return slots + i / kTurnFours * kBlockSlots + i % kTurnFours * kWarpSize;
+        });
+#pragma unroll
+        for (int i = 0; i < kTogether * kTurnFours; ++i) {
+          float* four = values + i % kTurnFours * 4;
+          four[0] += parts[i].x;
+          four[1] += parts[i].y;
+          four[2] += parts[i].z;
+          four[3] += parts[i].w;
+        }
+      }
+#pragma unroll
+      for (int j = 0; j < 4 * kTurnFours; ++j) {
+        values[j] *= factors[j] * exponents.Factor(output.RowOf(j));
+      }
+      output.Store(first, values, others);
     }
-    return true;
   }
 
   // The loop is not unrolled, to keep the code small. Registers cannot be indexed, so each turn
@@ -273,23 +289,12 @@ class WgmmaWarp {
   BALLAST_DEVICE void Store(const WgmmaWork& work, RowExponents exponents,
                             const float (&token_factors)[kBatches],
                             const float (&sums)[kSums]) const {
-    const TiledProducts::Product& product = op_.products.at[work.product];
-    const Epilogue& epilogue = product.epilogue;
-    const int t = LaneIndex() % 4;
-    const int64_t column =
-        int64_t{work.first_row_tile + warp_} * kTileRows + LaneIndex() / 4 - product.weight.skipped;
-    const float row_factors[2] = {exponents.Factor(0), exponents.Factor(1)};
-    int end_token[2];
-    float bias[2];
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const bool stored = epilogue.Covers(column + 8 * row);
-      end_token[row] = stored ? op_.m : 0;
-      bias[row] = stored ? epilogue.Bias(column + 8 * row) : 0;
-    }
+    const FragmentOutput output = OutputOf(work);
 #pragma unroll 1
     for (int batch = 0; batch < kBatches; ++batch) {
-      // As in any MMA's result, value j is of token TokenOf(j) + 2t, and of row j / 2 % 2.
+      const int first = FirstToken(work) + batch * kBatchTokens;
+      float others[kBatchSums] = {};
+      output.LoadOthers(first, others);
       float values[kBatchSums] = {};
 #pragma unroll
       for (int i = 0; i < kBatches; ++i) {
@@ -297,37 +302,25 @@ class WgmmaWarp {
 #pragma unroll
         for (int pair = 0; pair < kBatchSums / 2; ++pair) {
           const int j = pair / 2 * 4 + pair % 2;
-          const float factor = __shfl_sync(kAllLanes, token_factors[i], TokenOf(j) + 2 * t);
-          values[j] = sums[i * kBatchSums + j] * (factor * row_factors[0]) + bias[0];
-          values[j + 2] = sums[i * kBatchSums + j + 2] * (factor * row_factors[1]) + bias[1];
+          const float factor =
+              __shfl_sync(kAllLanes, token_factors[i], output.TokenOf(j) + LaneIndex() % 4 * 2);
+          values[j] = sums[i * kBatchSums + j] * (factor * exponents.Factor(0));
+          values[j + 2] = sums[i * kBatchSums + j + 2] * (factor * exponents.Factor(1));
         }
       }
-      const int first = work.token_block * kTokens + batch * kBatchTokens + 2 * t;
-      const int left[2] = {end_token[0] - first, end_token[1] - first};
-      if (epilogue.other != nullptr) {
-        const float* other = epilogue.other + first * epilogue.pitch + column;
-        float others[kBatchSums];
-#pragma unroll
-        for (int j = 0; j < kBatchSums; ++j) {
-          const int row = j / 2 % 2;
-          others[j] = TokenOf(j) < left[row] ? other[TokenOf(j) * epilogue.pitch + 8 * row] : 0;
-        }
-#pragma unroll
-        for (int j = 0; j < kBatchSums; ++j) values[j] = epilogue.Join(others[j], values[j]);
-      }
-      WithFloatType(epilogue.y.dtype, [&]<class Y>(Y) {
-        Y* y = static_cast<Y*>(epilogue.y.data) + first * epilogue.pitch + column;
-#pragma unroll
-        for (int j = 0; j < kBatchSums; ++j) {
-          const int row = j / 2 % 2;
-          Y* target = y + TokenOf(j) * epilogue.pitch + 8 * row;
-          if (TokenOf(j) < left[row]) *target = Y(values[j]);
-        }
-      });
+      output.Store(first, values, others);
     }
   }
 
-  static constexpr BALLAST_DEVICE int TokenOf(int sum) { return sum / 4 * 8 + sum % 2; }
+  static BALLAST_DEVICE int FirstToken(const WgmmaWork& work) {
+    return work.token_block * kTokens + LaneIndex() % 4 * 2;
+  }
+
+  BALLAST_DEVICE FragmentOutput OutputOf(const WgmmaWork& work) const {
+    const TiledProducts::Product& product = op_.products.at[work.product];
+    const int64_t row = int64_t{work.first_row_tile + warp_} * kTileRows + LaneIndex() / 4;
+    return {product.epilogue, row - product.weight.skipped, op_.m};
+  }
 
   const WgmmaOperands& op_;
   int warp_;
@@ -339,7 +332,7 @@ class WgmmaWarp {
 #endif  // BALLAST_HAS_WGMMA
 
 // At launch. A narrow block leaves the rest to the kernel that follows it.
-constexpr int WgmmaRegisters(int tokens) { return IsWide(tokens) ? 168 : tokens > 32 ? 112 : 96; }
+constexpr int WgmmaRegisters(int tokens) { return IsWide(tokens) ? 168 : 112; }
 
 // Shared memory holds the activations' stages, the weights' stages, and then their barriers.
 template <class F, int kTokens>

@@ -11,6 +11,7 @@ namespace {
 
 constexpr int64_t kMaxPanelTokens = 4096;  // More would not stay in L2 between blocks.
 constexpr int kMaxSplits = 16;
+constexpr int kMaxWeightStages = 3;  // Deeper rings are slower: the activations queue behind them.
 
 struct Plan {
   int size;  // An index into kWgmmaTokens.
@@ -18,7 +19,6 @@ struct Plan {
   int token_blocks;
   int row_blocks;
   int64_t factors_at;  // In scratch, after the activations.
-  int64_t parts_at;
   int64_t scratch_bytes;
 
   int Tokens() const { return kWgmmaTokens[size]; }
@@ -40,8 +40,6 @@ Plan MakePlan(const Products& op, int size, int splits) {
   ScratchLayout layout;
   layout.Add(RoundUp(op.m(), plan.Tokens()) * TokenBytes(op));
   plan.factors_at = layout.Add(ByteSize(DType::kF32, op.m()));
-  const int64_t piece_sums = kWgmmaRowTiles * kTileRows * plan.Tokens();
-  plan.parts_at = layout.Add(splits > 1 ? ByteSize(DType::kF32, plan.Pieces() * piece_sums) : 0);
   plan.scratch_bytes = layout.bytes();
   return plan;
 }
@@ -52,10 +50,17 @@ int64_t Cost(const Products& op, const Plan& plan, const Context& context) {
   // A narrow block is bound by decoding, and a wide one by the tensor cores.
   const int64_t tile = std::max(1200 + 10 * tokens, 19 * tokens);
   const int64_t k_tiles = CeilDiv(CeilDiv(op.k(), kTileColumns), plan.splits);
-  const int64_t adding = plan.splits > 1 ? 2000 + plan.splits * (300 + 20 * tokens) : 0;
+  const int64_t adding =
+      plan.splits > 1 ? 1100 + 1300 * CeilDiv(plan.splits, kSplitsTogether) + 20 * tokens : 0;
   const int64_t starting_and_storing = 1500 + 16 * tokens;
   const int64_t piece = k_tiles * tile + adding + starting_and_storing;
   return CeilDiv(plan.Pieces(), context.multiprocessors()) * piece;
+}
+
+// Splits wait for each other, so they must all run at once.
+bool SplitsCanMeet(const Plan& plan, const Context& context) {
+  return plan.Tokens() <= kMostSplitTokens && plan.Pieces() <= context.multiprocessors() &&
+         plan.Pieces() * WgmmaMailSlots(plan.Tokens()) <= Context::kMailSlots;
 }
 
 // For an op of at most PanelTokens(), which leaves room for the first plan tried.
@@ -68,7 +73,7 @@ Plan BestPlan(const Products& op, const Context& context) {
     for (int splits = 1; splits <= most_splits; ++splits) {
       const Plan plan = MakePlan(op, size, splits);
       if (plan.scratch_bytes > context.scratch_allowance()) break;
-      if (splits > 1 && plan.Pieces() / splits * kWgmmaRowTiles > Context::kCounters) break;
+      if (splits > 1 && !SplitsCanMeet(plan, context)) break;
       if (const int64_t cost = Cost(op, plan, context); cost < least) {
         least = cost;
         best = plan;
@@ -108,9 +113,8 @@ cudaError_t LaunchPanel(const Products& op, Context& context, Scratch scratch) {
       kWgmmaStages *
       (StageChunks(plan.Tokens()) * plan.Tokens() * kChunkRowBytes + 2 * kBarrierBytes);
   const int stage_bytes = kWgmmaRowTiles * (kernels.live_bytes + kBarrierBytes);
-  // Deeper rings are slower: the activations queue behind them.
-  const int stages = std::min((context.max_shared_bytes() - activation_bytes) / stage_bytes,
-                              plan.splits > 1 ? 2 : 3);
+  const int stages =
+      std::min((context.max_shared_bytes() - activation_bytes) / stage_bytes, kMaxWeightStages);
   TiledProducts products = op.Tiled();
   for (int i = 0, block = 0; i < op.shares(); block += RowBlocks(op.linears[i++])) {
     products.at[i].first_block = block;
@@ -123,8 +127,7 @@ cudaError_t LaunchPanel(const Products& op, Context& context, Scratch scratch) {
                                   .token_blocks = plan.token_blocks,
                                   .splits = plan.splits,
                                   .weight_stages = stages,
-                                  .parts = At<float>(scratch, plan.parts_at),
-                                  .counters = context.counters()};
+                                  .mailbox = context.mailbox()};
   // Never two blocks on one multiprocessor, while another has none.
   const int over_half = context.max_shared_bytes() / 2 + kAlignment;
   const Grid grid = {.blocks = Blocks(std::min<int64_t>(plan.Pieces(), context.multiprocessors())),

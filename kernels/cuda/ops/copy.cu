@@ -30,7 +30,7 @@ __global__ void CopyWords(Copy op, Divisor row_words) {
 
 // Copies by the first of the words that every address and length is a multiple of.
 template <class Word, class... Narrower>
-cudaError_t LaunchWidest(const Copy& op, const Context& context) {
+cudaError_t LaunchWidest(const Copy& op, Context& context) {
   if constexpr (sizeof...(Narrower) > 0) {
     const uint64_t all = reinterpret_cast<uintptr_t>(op.source) | op.source_pitch |
                          reinterpret_cast<uintptr_t>(op.target) | op.target_pitch | op.row_bytes;

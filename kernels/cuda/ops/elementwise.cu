@@ -135,7 +135,7 @@ __global__ void CastIntegers(const __grid_constant__ Elementwise op, int64_t cou
 }
 
 template <int kWidth, int kPackets, DType kDType = kMixed>
-cudaError_t LaunchRange(Job job, int64_t begin, int64_t end, const Context& context) {
+cudaError_t LaunchRange(Job job, int64_t begin, int64_t end, Context& context) {
   job.begin = begin;
   job.end = end;
   const auto blocks = static_cast<unsigned>(CeilDiv(end - begin, kThreads * kWidth * kPackets));
@@ -167,7 +167,7 @@ int WidthOf(const Elementwise& op, bool large) {
   return fits(kVector) ? kVector : 1;
 }
 
-using Launcher = cudaError_t (*)(Job, int64_t, int64_t, const Context&);
+using Launcher = cudaError_t (*)(Job, int64_t, int64_t, Context&);
 
 // A thread takes 16 values once there is enough work to fill the GPU, and otherwise few.
 Launcher ChooseLauncher(int width, bool large, DType dtype) {

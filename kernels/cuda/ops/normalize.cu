@@ -191,7 +191,7 @@ __global__ void __launch_bounds__(kMaxTeam) ComputeRows(const __grid_constant__ 
 }
 
 template <DType kDType, class RowOp>
-cudaError_t LaunchRowsOf(const RowOp& op, const Context& context) {
+cudaError_t LaunchRowsOf(const RowOp& op, Context& context) {
   constexpr int kVector = 16 / Info(kDType).block_bytes;
   const bool aligned = op.columns % kVector == 0;
   const int64_t packets = aligned ? op.columns / kVector : op.columns;
@@ -202,7 +202,7 @@ cudaError_t LaunchRowsOf(const RowOp& op, const Context& context) {
 }
 
 template <class RowOp>
-cudaError_t LaunchRows(const RowOp& op, const Context& context) {
+cudaError_t LaunchRows(const RowOp& op, Context& context) {
   if (op.columns == 0) return cudaSuccess;
   if (op.x.dtype == DType::kF16) return LaunchRowsOf<DType::kF16>(op, context);
   if (op.x.dtype == DType::kBF16) return LaunchRowsOf<DType::kBF16>(op, context);

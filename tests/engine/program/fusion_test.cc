@@ -64,6 +64,15 @@ TEST(Fusion, ATransformersChainsAreOneStepEach) {
   EXPECT_THAT(Steps({Rope("heads"), Rope("heads"), Attend("1", "0", "heads")}), ElementsAre(2, 2));
 }
 
+TEST(Fusion, TakesEveryGateButNoOtherProduct) {
+  const auto steps = [](kernels::Function function) {
+    return Steps({Linear("x"), Linear("x"), ops::Elementwise{function, V("0"), V("1")}});
+  };
+  EXPECT_THAT(steps(kernels::Function::kGeGlu), ElementsAre(0));
+  EXPECT_THAT(steps(kernels::Function::kGeGluTanh), ElementsAre(0));
+  EXPECT_THAT(steps(kernels::Function::kMul), ElementsAre(0, 2));
+}
+
 TEST(Fusion, AValueThatIsNeededElsewhereIsStillWritten) {
   EXPECT_THAT(Steps({Norm("x"), Linear("0")}, {"0"}), ElementsAre(0, 1));
   EXPECT_THAT(Steps({Norm("x"), Linear("0"), Add("0", "1")}), ElementsAre(0, 1));
