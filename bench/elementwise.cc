@@ -43,21 +43,31 @@ constexpr Definition kFunctions[] = {
     {"exp", Function::kExp, [](double a, double) { return std::exp(a); }},
 };
 
+// Of positive values.
+constexpr Definition kPositiveFunctions[] = {
+    {"log", Function::kLog, [](double a, double) { return std::log(a); }},
+    {"pow", Function::kPow, [](double a, double b) { return std::pow(a, b); }},
+};
+
 double Total(const Row& row) { return std::accumulate(row.begin(), row.end(), 0.0); }
 
 // The ops of one type and shape. Their first operand is `a`; the second is `b`, or its first row.
 class Table {
  public:
-  Table(Device& device, DType dtype, int64_t rows, int64_t columns)
+  Table(Device& device, DType dtype, int64_t rows, int64_t columns, bool positive)
       : device_(device),
         dtype_(dtype),
         rows_(rows),
         columns_(columns),
         b_start_(RoundUp(rows * columns, kernels::kAlignment)),
-        inputs_(device, dtype, b_start_ + rows * columns) {
+        inputs_(device, dtype, b_start_ + rows * columns, positive) {
     const Buffer target = device.Allocate(Bytes(dtype));
     copy_speed_ = static_cast<double>(2 * Bytes(dtype)) /
                   device.TimeCopy(target.get(), inputs_.buffer.get(), Bytes(dtype));
+  }
+
+  void PrintPositive() {
+    for (const Definition& definition : kPositiveFunctions) PrintFunction(definition, dtype_);
   }
 
   void Print() {
@@ -170,7 +180,10 @@ void BenchElementwise(Flags& flags) {
   flags.RejectUnknown();
 
   std::printf("op\tdtype\tmicroseconds\tgigabytes_per_second\tshare_of_copy\n");
-  for (const DType dtype : dtypes) Table(device, dtype, shape[0], shape[1]).Print();
+  for (const DType dtype : dtypes) {
+    Table(device, dtype, shape[0], shape[1], /*positive=*/false).Print();
+    Table(device, dtype, shape[0], shape[1], /*positive=*/true).PrintPositive();
+  }
 }
 
 }  // namespace ballast::bench

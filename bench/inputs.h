@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <random>
 #include <sstream>
@@ -28,9 +29,9 @@ std::vector<uint8_t> Repeated(DType dtype, int64_t count, Draw draw) {
   return bytes;
 }
 
-// Normal deviates, on the host and on the device.
+// Normal deviates, or if `positive` their magnitudes plus a little, on the host and on the device.
 struct Activations {
-  Activations(const Device& device, DType dtype, int64_t count)
+  Activations(const Device& device, DType dtype, int64_t count, bool positive = false)
       : dtype(dtype),
         host(Repeated(dtype, count,
                       [&](int64_t values) {
@@ -38,7 +39,9 @@ struct Activations {
                         std::normal_distribution<float> normal;
                         std::vector<uint8_t> bytes(ByteSize(dtype, values));
                         for (int64_t i = 0; i < values; ++i) {
-                          StoreFloat(bytes.data(), dtype, i, normal(random));
+                          const float value = normal(random);
+                          StoreFloat(bytes.data(), dtype, i,
+                                     positive ? std::abs(value) + 0.01F : value);
                         }
                         return bytes;
                       })),

@@ -17,7 +17,7 @@ struct Engine::State {
       : options(std::move(chosen)),
         backends(std::move(opened)),
         host_pool(*backends.front(), options.max_inflight_bytes),
-        workspaces(options.max_workspaces),
+        workspaces(options.max_workspaces, options.max_kept_tensors),
         programs(options.max_programs) {}
 
   absl::StatusOr<Device*> Named(std::string_view name) const;

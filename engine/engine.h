@@ -29,6 +29,7 @@ struct EngineOptions {
   int64_t max_inflight_bytes = int64_t{8} << 30;  // Host memory for tensors in flight.
   int max_programs = 1024;                        // Beyond it, the least recently used is dropped.
   int max_workspaces = 16384;
+  int max_kept_tensors = 4096;  // In each workspace.
   Seconds workspace_idle_timeout{600};
 };
 

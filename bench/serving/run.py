@@ -54,6 +54,7 @@ def main() -> None:
         serve = functools.partial(served.serve, flags.server, flags.devices, file)
         with serve() as ballast:
             if "model" in flags.parts:
+                speed.metrics_cost(ballast, sizes, figures)
                 speed.model(ballast, sizes, figures)
             if "transport" in flags.parts:
                 speed.transport(ballast, sizes, figures)

@@ -64,6 +64,11 @@ class Served:
         allocated = self._server.metrics().total("ballast_pool_used_bytes")
         return Memory(device=allocated / 2**20, host=int(resident_kib) / 2**10)
 
+    def timed_batches(self) -> int:
+        """How many of the model's batches have had each kernel timed, for the metrics."""
+        metrics = self._server.metrics()
+        return int(metrics.total("ballast_kernel_duration_seconds_count", op="gather"))
+
     def _load(self) -> float:
         start = time.perf_counter()
         self.client.load(self._file.name, prefix=_PREFIX)

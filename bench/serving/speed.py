@@ -30,6 +30,16 @@ def model(served: Served, sizes: Sizes, figures: Figures) -> None:
     figures.add("longest_gap_ms", gaps.max() * 1e3, gaps)
 
 
+def metrics_cost(served: Served, sizes: Sizes, figures: Figures) -> None:
+    """What timing kernels adds to decoding, at most: it takes the slowest steps for the timed."""
+    before = served.timed_batches()
+    times = served.times("decode", served.program, 1, sizes.keys, 3 * sizes.steps)[:-1]
+    timed = served.timed_batches() - before
+    slowest = np.sort(times)[::-1][:timed]
+    figures.add("metrics_timed_steps", timed)
+    figures.add("metrics_cost_percent", 100 * (slowest - np.median(times)).sum() / times.sum())
+
+
 def transport(served: Served, sizes: Sizes, figures: Figures) -> None:
     weight = served.square_weight
     for m, repeats in sizes.linear_repeats.items():

@@ -1,5 +1,6 @@
 #include "engine/run/workspace.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "kernels/common.h"
@@ -79,8 +80,11 @@ absl::StatusOr<std::byte*> Workspace::PrepareKeep(const std::string& name, const
   if (name.empty() || change.tensors.contains(name)) {
     return InvalidArgument("the name to keep, ", Quote(name), ", is empty or given twice");
   }
-  if (!tensors_.contains(name) && tensors_.size() + change.tensors.size() >= kMaxTensors) {
-    return absl::ResourceExhaustedError(Cat("a workspace keeps at most ", kMaxTensors, " tensors"));
+  const size_t added = std::ranges::count_if(
+      change.tensors, [this](const auto& entry) { return !tensors_.contains(entry.first); });
+  if (!tensors_.contains(name) && tensors_.size() + added >= max_tensors_) {
+    return absl::ResourceExhaustedError(
+        Cat("the workspace is full: --max_kept_tensors is ", max_tensors_));
   }
   BALLAST_ASSIGN_OR_RETURN(DeviceBuffer buffer,
                            memory_.Allocate(MemoryKind::kWorkspaces, type.bytes()));

@@ -23,8 +23,6 @@ inline constexpr int64_t kMaxTokens = int64_t{1} << 30;
 
 class Workspace {
  public:
-  static constexpr size_t kMaxTensors = 4096;
-
   struct Tensor {
     TensorType type;
     DeviceBuffer buffer;
@@ -37,11 +35,13 @@ class Workspace {
     std::map<std::string, Tensor> tensors;
   };
 
-  Workspace(std::string id, std::string device, DeviceMemory& memory, Seconds idle_timeout)
+  Workspace(std::string id, std::string device, DeviceMemory& memory, Seconds idle_timeout,
+            size_t max_tensors)
       : id_(std::move(id)),
         device_(std::move(device)),
         memory_(memory),
-        idle_timeout_(idle_timeout) {}
+        idle_timeout_(idle_timeout),
+        max_tensors_(max_tensors) {}
 
   const std::string& id() const { return id_; }
   const std::string& device() const { return device_; }
@@ -67,6 +67,7 @@ class Workspace {
   const std::string device_;
   DeviceMemory& memory_;
   const Seconds idle_timeout_;
+  const size_t max_tensors_;
 
   std::map<std::string, Tensor> tensors_;
   int64_t length_ = 0;

@@ -28,7 +28,8 @@ absl::Status Lost(std::string_view id) {
 absl::StatusOr<WorkspaceInfo> WorkspaceTable::Create(const std::string& device,
                                                      DeviceMemory& memory, Seconds idle_timeout) {
   BALLAST_ASSIGN_OR_RETURN(const std::string id, NewId());
-  auto entry = std::make_shared<Entry>(Entry{Workspace(id, device, memory, idle_timeout)});
+  auto entry =
+      std::make_shared<Entry>(Entry{Workspace(id, device, memory, idle_timeout, max_tensors_)});
   const std::scoped_lock lock(mutex_);
   if (entries_.size() >= limit_) {
     return absl::ResourceExhaustedError(

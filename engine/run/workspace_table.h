@@ -18,7 +18,7 @@ class WorkspaceTable {
   // Sole use of a workspace, which neither expires nor loses its memory meanwhile.
   using Loan = std::unique_ptr<Workspace, std::function<void(Workspace*)>>;
 
-  explicit WorkspaceTable(int limit) : limit_(limit) {}
+  WorkspaceTable(int limit, int max_tensors) : limit_(limit), max_tensors_(max_tensors) {}
 
   absl::StatusOr<WorkspaceInfo> Create(const std::string& device, DeviceMemory& memory,
                                        Seconds idle_timeout);
@@ -39,6 +39,7 @@ class WorkspaceTable {
   };
 
   const size_t limit_;
+  const size_t max_tensors_;
   mutable std::mutex mutex_;
   std::condition_variable returned_;
   std::map<std::string, std::shared_ptr<Entry>, std::less<>> entries_;

@@ -82,6 +82,7 @@ std::vector<Flag> FlagsOf(Options& options) {
       {"max_models", &limits.max_models, "Programs published as models."},
       {"max_weights", &engine.weights.max_weights, "Weights on each device, resident or not."},
       {"max_workspaces", &engine.max_workspaces, "Workspaces."},
+      {"max_kept_tensors", &engine.max_kept_tensors, "Tensors that each workspace keeps."},
 
       {"workspace_idle_timeout", &engine.workspace_idle_timeout,
        "A workspace that is unused for this long is deleted."},

@@ -1,6 +1,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "kernels/float16.h"
 #include "tests/kernels/op_test.h"
 
 namespace ballast::kernels {
@@ -167,6 +168,34 @@ TEST_P(ElementwiseTest, SpecialValuesFollowIeee) {
     EXPECT_TRUE(Near(Result(Dense(function, a, b), std::ssize(a)),
                      Rounded(Reference(function, a, b)), 1e-5))
         << "function " << int(function);
+  }
+}
+
+// A GPU has quicker versions of these for large tensors of 16 bits.
+TEST_P(ElementwiseTest, LogAndPowOfEvery16BitValueAreWithinAnUlp) {
+  const Doubles exponents = {0,     -0.0, 1,   -1,   2,    3,      -3,   0.5,   -0.5, 2.5,
+                             0.125, 7,    255, -300, 1024, 0x1p15, kInf, -kInf, kNan};
+  for (const DType dtype : {DType::kF16, DType::kBF16}) {
+    Doubles a;
+    Doubles b;
+    for (int bits = 0; bits < 1 << 16; ++bits) {
+      const auto pattern = static_cast<uint16_t>(bits);
+      a.insert(a.end(), exponents.size(), LoadFloat(&pattern, dtype, 0));
+      b.insert(b.end(), exponents.begin(), exponents.end());
+    }
+    const double ulp = dtype == DType::kF16 ? 0x1p-10 : 0x1p-7;
+    const double least = dtype == DType::kF16 ? 0x1p-24 : 0x1p-133;
+    for (const Function function : {kLog, kPow}) {
+      const Doubles got = Result(Dense(function, a, b, dtype), std::ssize(a), dtype);
+      const Doubles want = Rounded(Reference(function, a, b), dtype);
+      for (size_t i = 0; i < a.size(); ++i) {
+        const bool exact = std::isnan(want[i]) ? std::isnan(got[i]) : got[i] == want[i];
+        const bool near = std::isfinite(want[i]) &&
+                          std::abs(got[i] - want[i]) <= std::max(ulp * std::abs(want[i]), least);
+        ASSERT_TRUE(exact || near) << "function " << int(function) << " of " << a[i] << " and "
+                                   << b[i] << " is " << got[i] << ", not " << want[i];
+      }
+    }
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/cuda.h"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ops/narrow_functions.cuh"
 #include "kernels/cuda/ops/packet.cuh"
 #include "kernels/functions.h"
 
@@ -113,8 +114,13 @@ __global__ void __launch_bounds__(kThreads, kDType == kMixed ? 8 : 10)
 
   WithFunction(op.function, [&]<class Constant>(Constant) {
     Unrolled<kPackets>([&](int p) {
-      a[p] = Packet<kWidth>::Each(
-          [&](int i) { return Apply<Constant::value>(a[p].at[i], b[p].at[i]); });
+      a[p] = Packet<kWidth>::Each([&](int i) {
+        if constexpr (kDType == kMixed) {
+          return Apply<Constant::value>(a[p].at[i], b[p].at[i]);
+        } else {
+          return ApplyNarrow<Constant::value>(a[p].at[i], b[p].at[i]);
+        }
+      });
     });
   });
 

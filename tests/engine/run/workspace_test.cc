@@ -177,6 +177,23 @@ TEST_P(WorkspaceTest, IdsHave128BitsAndTheirNumberIsBounded) {
   EXPECT_TRUE(FailsWith(engine_->CreateWorkspace("", nullptr, {}), Code::kResourceExhausted));
 }
 
+TEST_P(WorkspaceTest, KeptTensorsAreBoundedButCanAlwaysBeReplaced) {
+  options_.max_kept_tensors = 2;
+  Start();
+  const auto decoder = PutDecoder();
+  const std::string workspace = NewWorkspace();
+  const auto keep = [&](const std::string& name) {
+    Request request = Step(decoder, workspace, Length(workspace), {1});
+    request.keep[decoder->outputs().front()] = name;
+    return engine_->Run(request);
+  };
+  EXPECT_OK(keep("a"));
+  EXPECT_OK(keep("b"));
+  EXPECT_TRUE(FailsWith(keep("c"), Code::kResourceExhausted, "--max_kept_tensors is 2"));
+  EXPECT_OK(keep("a"));
+  EXPECT_EQ(Length(workspace), 3);
+}
+
 TEST_P(WorkspaceTest, ARequestMustAgreeWithItsProgram) {
   const auto decoder = PutDecoder();
   const auto refused = [&](const std::function<void(Request&)>& spoil, const std::string& text) {
