@@ -2,8 +2,8 @@
 //
 // Clients that decode come straight back. If the device started on whoever was first, they would
 // split into two groups that take turns for ever, and each turn would read all the weights. So
-// where several were decoding, the next batch of that program waits for them, for at most half
-// the time that the last one took. Not thread-safe.
+// where several were decoding, the next batch of that program waits for them, for half the time
+// that the last one took, or while they are still streaming in, up to the whole. Not thread-safe.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,7 @@ namespace ballast {
 
 class Regrouping {
  public:
-  static constexpr Clock::duration kLongestWait = std::chrono::milliseconds(4);
+  static constexpr Clock::duration kLongestWait = std::chrono::milliseconds(8);
   // After a wait for which nobody came back, so many batches do not wait.
   static constexpr int kPause = 32;
 
@@ -32,11 +32,16 @@ class Regrouping {
     program_ = batch.program;
     const bool had_company = batch.answered > 1 || batch.others_wait;
     answered_ = missing_ = had_company && pause_ == 0 ? batch.answered : 0;
-    until_ = now + std::min(batch.elapsed / 2, kLongestWait);
+    const Clock::duration longest = std::min(batch.elapsed, kLongestWait);
+    until_ = now + longest / 2;
+    latest_ = now + longest;
+    lull_ = longest / 8;
   }
 
   void Arrived(uint64_t program, Clock::time_point now) {
-    if (program == program_ && missing_ > 0 && now < until_) --missing_;
+    if (program != program_ || missing_ == 0 || now >= until_) return;
+    --missing_;
+    until_ = std::clamp(now + lull_, until_, latest_);
   }
 
   // For the program that is first in line. If so, ask again at until() at the latest.
@@ -53,6 +58,8 @@ class Regrouping {
   int64_t answered_ = 0;
   int64_t missing_ = 0;
   Clock::time_point until_;
+  Clock::time_point latest_;
+  Clock::duration lull_{};  // A longer one between arrivals ends the stream.
   bool waited_ = false;
   int pause_ = 0;
 };

@@ -7,6 +7,8 @@
 #include <climits>
 #include <cmath>
 #include <deque>
+#include <optional>
+#include <utility>
 
 #include "ballast/grpc_transport.h"
 #include "grpc/grpc.h"
@@ -20,6 +22,7 @@
 #include "grpcpp/support/method_handler.h"
 #include "grpcpp/support/proto_buffer_reader.h"
 #include "grpcpp/support/sync_stream.h"
+#include "server/rpc/socket_watcher.h"
 #include "server/wire/common.h"
 
 namespace ballast::server {
@@ -43,13 +46,14 @@ grpc::Status ToGrpc(const absl::Status& status, grpc::ServerContext& context) {
 
 class GrpcTransport : public Transport {
  public:
-  GrpcTransport(grpc::ServerContext& context, RawStream& stream)
-      : context_(context), stream_(stream) {}
+  GrpcTransport(grpc::ServerContext& context, RawStream& stream, SocketWatcher& watcher)
+      : context_(context), stream_(stream), watcher_(watcher) {}
 
   std::optional<Message> Read() override {
     reader_.reset();
     message_.Clear();
     if (!stream_.Read(&message_)) return std::nullopt;
+    if (std::exchange(has_read_, true)) watcher_.NoteMessage();
     return Message{&reader_.emplace(&message_), static_cast<int64_t>(message_.Length())};
   }
 
@@ -80,13 +84,16 @@ class GrpcTransport : public Transport {
  private:
   grpc::ServerContext& context_;
   RawStream& stream_;
+  SocketWatcher& watcher_;
+  bool has_read_ = false;
   grpc::ByteBuffer message_;
   std::optional<grpc::ProtoBufferReader> reader_;
 };
 
 class RawService : public grpc::Service {
  public:
-  RawService(const std::vector<server::Service>& services, Gate& gate) {
+  RawService(const std::vector<server::Service>& services, Gate& gate, SocketWatcher& watcher)
+      : watcher_(watcher) {
     for (const server::Service& service : services) {
       for (const Method& method : service.methods) {
         Add(Cat("/", service.name, "/", method.name), gate.Guard(method));
@@ -97,9 +104,9 @@ class RawService : public grpc::Service {
  private:
   // As generated code does it.
   void Add(std::string path, std::function<absl::Status(Transport&)> serve) {
-    auto handle = [serve = std::move(serve)](RawService* /*service*/, grpc::ServerContext* context,
+    auto handle = [serve = std::move(serve)](RawService* service, grpc::ServerContext* context,
                                              RawStream* stream) {
-      GrpcTransport transport(*context, *stream);
+      GrpcTransport transport(*context, *stream, service->watcher_);
       return ToGrpc(serve(transport), *context);
     };
     using Handler =
@@ -109,6 +116,7 @@ class RawService : public grpc::Service {
                                                    new Handler(std::move(handle), this)));
   }
 
+  SocketWatcher& watcher_;
   std::deque<std::string> paths_;  // gRPC keeps pointers to them.
 };
 
@@ -160,12 +168,12 @@ class RunningServer : public GrpcServer {
  public:
   RunningServer(const Address& address, const Options& options,
                 const std::vector<Service>& services, Gate& gate)
-      : service_(services, gate) {
+      : service_(services, gate, watcher_) {
     grpc::ServerBuilder builder;
     SetLimits(options, builder);
     builder.AddListeningPort(address.ToString(), Credentials(options), &port_);
     builder.RegisterService(&service_);
-    server_ = builder.BuildAndStart();
+    server_ = watcher_.Start(builder);
   }
 
   ~RunningServer() override {
@@ -176,6 +184,7 @@ class RunningServer : public GrpcServer {
   int port() const override { return port_; }
 
  private:
+  SocketWatcher watcher_;
   RawService service_;
   int port_ = 0;
   std::unique_ptr<grpc::Server> server_;

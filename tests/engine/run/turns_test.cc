@@ -90,10 +90,21 @@ TEST(Regrouping, ABatchStartsAsSoonAsAllAreBack) {
 TEST(Regrouping, AWaitIsHalfABatchAndBounded) {
   Regrouping regrouping;
   regrouping.BatchEnded({kProgram, 1, true, 1h}, kStart);
-  EXPECT_EQ(regrouping.until(), kStart + Regrouping::kLongestWait);
+  EXPECT_EQ(regrouping.until(), kStart + Regrouping::kLongestWait / 2);
   regrouping.BatchEnded({kProgram, 1, true, 4ms}, kStart);
   EXPECT_TRUE(regrouping.ShouldWait(kProgram, kStart + 1999us));
   EXPECT_FALSE(regrouping.ShouldWait(kProgram, kStart + 2ms));
+}
+
+TEST(Regrouping, AWaitGoesOnWhileClientsStreamInButNeverPastAWholeBatch) {
+  Regrouping regrouping;
+  regrouping.BatchEnded({kProgram, 64, false, 4ms}, kStart);
+  regrouping.Arrived(kProgram, kStart + 1ms);
+  EXPECT_EQ(regrouping.until(), kStart + 2ms);
+  regrouping.Arrived(kProgram, kStart + 1900us);
+  EXPECT_EQ(regrouping.until(), kStart + 2400us);
+  for (auto time = 2300us; time < 6ms; time += 400us) regrouping.Arrived(kProgram, kStart + time);
+  EXPECT_EQ(regrouping.until(), kStart + 4ms);
 }
 
 TEST(Regrouping, ClientsThatComeBackLateAreSeldomWaitedFor) {
