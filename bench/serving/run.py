@@ -53,11 +53,11 @@ def main() -> None:
         random_llama.write(file, sizes.shape)
         serve = functools.partial(served.serve, flags.server, flags.devices, file)
         with serve() as ballast:
+            if "transport" in flags.parts:
+                speed.transport(ballast, sizes, figures)
             if "model" in flags.parts:
                 speed.metrics_cost(ballast, sizes, figures)
                 speed.model(ballast, sizes, figures)
-            if "transport" in flags.parts:
-                speed.transport(ballast, sizes, figures)
             logits = {} if flags.peer is None else peer.reference_logits(ballast, sizes)
         if flags.peer is not None:
             peer.measure(flags.peer_program, flags.peer, file, sizes, logits, figures)

@@ -45,6 +45,16 @@ cudaError_t Context::Create(int64_t scratch_allowance, std::unique_ptr<Context>&
   return cudaSuccess;
 }
 
+cudaError_t Context::AllowAllSharedMemory(const void* kernel) {
+  if (unlimited_kernels_.contains(kernel)) return cudaSuccess;
+  cudaFuncAttributes attributes{};
+  BALLAST_CUDA_TRY(cudaFuncGetAttributes(&attributes, kernel));
+  const int most = max_shared_bytes_ - static_cast<int>(attributes.sharedSizeBytes);
+  BALLAST_CUDA_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
+  unlimited_kernels_.insert(kernel);
+  return cudaSuccess;
+}
+
 Context::~Context() {
   if (blas_ != nullptr) cublasLtDestroy(blas_);
   cudaFree(counters_);

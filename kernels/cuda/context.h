@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <set>
 
 struct cublasLtContext;
 
@@ -53,6 +54,9 @@ class Context {
   int latest_shared_bytes() const { return latest_shared_bytes_; }
   void set_latest_shared_bytes(int bytes) { latest_shared_bytes_ = bytes; }
 
+  // Lifts a kernel's limit of 48 KiB. Only the first call for a kernel reaches the driver.
+  cudaError_t AllowAllSharedMemory(const void* kernel);
+
  private:
   Context() = default;
 
@@ -60,6 +64,7 @@ class Context {
   cublasLtContext* blas_ = nullptr;
   uint32_t* counters_ = nullptr;
   MailSlot* mailbox_ = nullptr;
+  std::set<const void*> unlimited_kernels_;
   int latest_shared_bytes_ = 0;
   int multiprocessors_ = 0;
   int max_shared_bytes_ = 0;

@@ -55,9 +55,7 @@ cudaError_t LaunchKernel(void (*kernel)(Parameters...), const Grid& grid, Contex
   if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return cudaSuccess;
   context.set_latest_shared_bytes(grid.shared_bytes);
   if (grid.shared_bytes > 32 << 10) {
-    BALLAST_CUDA_TRY(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
-                                          cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                          grid.shared_bytes));
+    BALLAST_CUDA_TRY(context.AllowAllSharedMemory(reinterpret_cast<const void*>(kernel)));
   }
   cudaLaunchAttribute attributes[3] = {};
   cudaLaunchConfig_t config = {

@@ -18,12 +18,13 @@ struct Choice {
 // converts all the activations, and past those that it can prefetch it waits for them.
 bool HasFewTokens(const Products& op) {
   constexpr int64_t kMostActivations = 1 << 15;
+  constexpr int64_t kMostUnprefetched = 20 << 10;
   constexpr int64_t kSmallMatrix = 1 << 22;
   if (op.m() <= kByteTokens) return true;
   if (op.m() <= kStagedTokens) return op.m() * op.k() <= kMostActivations;
   int64_t weights = 0;
   for (const Linear& linear : op.linears) weights += linear.n * op.k();
-  return op.m() <= kStreamTokens && op.m() * op.k() <= kMostActivations &&
+  return op.m() <= kStreamTokens && op.m() * op.k() <= kMostUnprefetched &&
          weights <= kSmallMatrix && op.norm.weight == nullptr;
 }
 

@@ -80,7 +80,7 @@ int KWays(const TiledProducts& products, int row_tiles) {
 
 // How deep the rings are, how fast they fill, and when the next kernel starts to fill its own.
 void PlanRings(int row_tiles, int most_stages, int stage_bytes, StreamOperands& op) {
-  constexpr int kBytesInFlight = 40 << 10;  // Of a multiprocessor: enough to keep memory busy.
+  constexpr int kBytesInFlight = 41 << 10;  // Of a multiprocessor: enough to keep memory busy.
   constexpr int kShortBytesInFlight = 24 << 10;
   constexpr int kShortRing = 3;
   constexpr int kLongRing = 5;
