@@ -10,7 +10,8 @@
 namespace ballast::kernels::cuda {
 namespace {
 
-constexpr int kPackets = 4;  // That a thread holds at a time.
+// That a thread holds at a time. Rows that are not aligned are read a value at a time.
+BALLAST_HOST_DEVICE constexpr int HeldPackets(int width) { return width == 1 ? 16 : 4; }
 
 // A thread's share of a row of type kDType. A row too long for the team's registers is read again
 // in each pass.
@@ -18,6 +19,7 @@ template <DType kDType, int kRowWidth>
 class Row {
  public:
   static constexpr int kWidth = kRowWidth;
+  static constexpr int kPackets = HeldPackets(kWidth);
 
   __device__ Row(const In& x, int64_t start, int64_t columns)
       : x_{static_cast<const uint8_t*>(x.data) + start * kValueBytes, kDType}, columns_(columns) {}
@@ -196,7 +198,8 @@ cudaError_t LaunchRowsOf(const RowOp& op, Context& context) {
   const bool aligned = op.columns % kVector == 0;
   const int64_t packets = aligned ? op.columns / kVector : op.columns;
   // With few rows latency is what counts, so each thread takes as little as it can.
-  const int per_thread = op.rows <= context.multiprocessors() ? 1 : kPackets;
+  const int per_thread =
+      op.rows <= context.multiprocessors() ? 1 : HeldPackets(aligned ? kVector : 1);
   return LaunchKernel(aligned ? ComputeRows<RowOp, kDType, kVector> : ComputeRows<RowOp, kDType, 1>,
                       TeamGrid(op.rows, CeilDiv(packets, per_thread)), context, op);
 }
