@@ -9,9 +9,10 @@ constexpr Norm kNorms[] = {Norm::kRms, Norm::kLayer, Norm::kL2};
 
 // Rows and columns that reach narrow and wide teams, few rows and many, odd lengths, and rows that
 // do not fit in registers.
-constexpr std::pair<int64_t, int64_t> kShapes[] = {{1, 1},      {0, 8},     {3, 0},    {5, 3},
-                                                   {300, 8},    {150, 128}, {2, 172},  {140, 577},
-                                                   {135, 1032}, {1, 4096},  {2, 4099}, {2, 33000}};
+constexpr std::pair<int64_t, int64_t> kShapes[] = {
+    {150, 3},   {150, 13},   {9, 21},   {140, 1031}, {9, 33'003}, {1, 1},
+    {0, 8},     {3, 0},      {5, 3},    {300, 8},    {150, 128},  {2, 172},
+    {140, 577}, {135, 1032}, {1, 4096}, {2, 4099},   {2, 33000}};
 
 double At(const Doubles& optional, int64_t i, double absent) {
   return optional.empty() ? absent : optional[i];

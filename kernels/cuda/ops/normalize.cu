@@ -10,26 +10,32 @@
 namespace ballast::kernels::cuda {
 namespace {
 
-// That a thread holds at a time. Rows that are not aligned are read a value at a time.
-BALLAST_HOST_DEVICE constexpr int HeldPackets(int width) { return width == 1 ? 16 : 4; }
+constexpr int kPackets = 4;  // That a thread holds at a time.
 
 // A thread's share of a row of type kDType. A row too long for the team's registers is read again
-// in each pass.
-template <DType kDType, int kRowWidth>
+// in each pass. A ragged one starts or ends inside a packet, and those edges are taken singly.
+template <DType kDType, bool kRagged>
 class Row {
+  static constexpr int kValueBytes = Info(kDType).block_bytes;
+
  public:
-  static constexpr int kWidth = kRowWidth;
-  static constexpr int kPackets = HeldPackets(kWidth);
+  static constexpr int kWidth = 16 / kValueBytes;
+  static constexpr bool kAligned = !kRagged;
 
   __device__ Row(const In& x, int64_t start, int64_t columns)
-      : x_{static_cast<const uint8_t*>(x.data) + start * kValueBytes, kDType}, columns_(columns) {}
+      : x_{static_cast<const uint8_t*>(x.data) + start * kValueBytes, kDType},
+        begin_(kRagged ? static_cast<int>(min(-start & (kWidth - 1), columns)) : 0),
+        edges_(kRagged ? begin_ + static_cast<int>((columns - begin_) % kWidth) : 0),
+        end_(columns - (edges_ - begin_)) {
+    if (threadIdx.x < edges_) first_edge_.Fetch(x_, EdgeColumn(threadIdx.x));
+  }
 
-  // Calls visit(values, column) for each of the thread's packets.
+  // Calls visit(values, column) for each of the thread's packets, and single values.
   template <class Visit>
   __device__ __forceinline__ void ForEachPacket(Visit visit) {
     const int step = blockDim.x * kWidth;
-    for (int64_t first = threadIdx.x * kWidth; first < columns_; first += kPackets * step) {
-      const int left = static_cast<int>(min(columns_ - first, int64_t{kPackets * step}));
+    for (int64_t first = begin_ + threadIdx.x * kWidth; first < end_; first += kPackets * step) {
+      const int left = static_cast<int>(min(end_ - first, int64_t{kPackets * step}));
       if (!held_) {
         Unrolled<kPackets>([&](int p) {
           if (p * step < left) packets_[p].Fetch(x_, first + p * step);
@@ -39,23 +45,48 @@ class Row {
         if (p * step < left) visit(packets_[p].Widen(kDType), first + p * step);
       });
     }
-    held_ = columns_ <= kPackets * step;
+    held_ = end_ - begin_ <= kPackets * step;
+#pragma unroll 1
+    for (int edge = threadIdx.x; kRagged && edge < edges_; edge += blockDim.x) {
+      const int64_t column = EdgeColumn(edge);
+      visit(edge == threadIdx.x ? first_edge_.Widen(kDType) : Packet<1>::Load(x_, column), column);
+    }
   }
 
   template <class Visit>
   __device__ __forceinline__ void ForEachValue(Visit visit) {
-    ForEachPacket([&](const Values<kWidth>& x, int64_t /*column*/) {
-      Unrolled<kWidth>([&](int i) { visit(x.at[i]); });
+    ForEachPacket([&]<int kCount>(const Values<kCount>& x, int64_t /*column*/) {
+      Unrolled<kCount>([&](int i) { visit(x.at[i]); });
     });
   }
 
+  // The same columns of a weight or a bias, whose own packets a ragged row's straddle.
+  template <int kCount>
+  static __device__ __forceinline__ Values<kCount> LoadBeside(const In& array, int64_t column) {
+    if constexpr (kAligned) {
+      return Packet<kCount>::Load(array, column);
+    } else {
+      Values<kCount> values;
+      WithConstantDType(array.dtype, [&](DType dtype) {
+        values = Packet<kCount>::Each(
+            [&](int i) { return Packet<1>::Load({array.data, dtype}, column + i).at[0]; });
+      });
+      return values;
+    }
+  }
+
  private:
-  static constexpr int kValueBytes = Info(kDType).block_bytes;
+  __device__ int64_t EdgeColumn(int edge) const {
+    return edge < begin_ ? edge : end_ + edge - begin_;
+  }
 
   In x_;
-  int64_t columns_;
+  int begin_;  // Of the whole packets.
+  int edges_;
+  int64_t end_;
   bool held_ = false;
   Packet<kWidth> packets_[kPackets];
+  Packet<1> first_edge_;
 };
 
 // Sums of a row's values less some center.
@@ -135,11 +166,11 @@ __device__ __forceinline__ void PrefetchToL2(const In& array, int64_t count) {
 
 template <class RowType>
 __device__ __forceinline__ void ComputeRow(const Normalize& op, RowType& row, int64_t start) {
-  using Wide = Packet<RowType::kWidth>;
   // A lone token would wait for its weight after the reduction. Wider rows lack the registers.
-  const int64_t early_column = RowType::kWidth == 4 ? int64_t{threadIdx.x} * RowType::kWidth : -1;
-  Wide early_weight;
-  if (op.weight.data != nullptr && early_column >= 0 && early_column < op.columns) {
+  constexpr bool kFetchesEarly = RowType::kAligned && RowType::kWidth == 4;
+  const int64_t early_column = int64_t{threadIdx.x} * RowType::kWidth;
+  Packet<RowType::kWidth> early_weight;
+  if (kFetchesEarly && op.weight.data != nullptr && early_column < op.columns) {
     early_weight.Fetch(op.weight, early_column);
   }
 
@@ -148,16 +179,21 @@ __device__ __forceinline__ void ComputeRow(const Normalize& op, RowType& row, in
   if (!IsTrustworthy(moments.squares, op.epsilon)) return NormalizeInDoubles(op, start);
 
   const float factor = NormFactor(op, moments.squares);
-  row.ForEachPacket([&](const auto& x, int64_t column) {
-    Wide weight = early_weight;
-    if (op.weight.data != nullptr && column != early_column) weight.Fetch(op.weight, column);
+  row.ForEachPacket([&]<int kCount>(const Values<kCount>& x, int64_t column) {
+    using Wide = Packet<kCount>;
+    const auto load_weights = [&] {
+      if constexpr (kFetchesEarly && kCount == RowType::kWidth) {
+        if (column == early_column) return early_weight.Widen(op.weight.dtype);
+      }
+      return RowType::template LoadBeside<kCount>(op.weight, column);
+    };
     auto y = Wide::Each([&](int i) { return (x.at[i] - moments.center - moments.shift) * factor; });
     if (op.weight.data != nullptr) {
-      const auto weights = weight.Widen(op.weight.dtype);
+      const auto weights = load_weights();
       y = Wide::Each([&](int i) { return y.at[i] * weights.at[i]; });
     }
     if (op.bias.data != nullptr) {
-      const auto bias = Wide::Load(op.bias, column);
+      const auto bias = RowType::template LoadBeside<kCount>(op.bias, column);
       y = Wide::Each([&](int i) { return y.at[i] + bias.at[i]; });
     }
     Wide::Store(op.out, start + column, y);
@@ -166,7 +202,6 @@ __device__ __forceinline__ void ComputeRow(const Normalize& op, RowType& row, in
 
 template <class RowType>
 __device__ __forceinline__ void ComputeRow(const Softmax& op, RowType& row, int64_t start) {
-  using Wide = Packet<RowType::kWidth>;
   const SoftmaxTerms terms(op.scale);
   float peak = -kInfinity;
   row.ForEachValue([&](float x) { peak = fmaxf(peak, terms.Logit(x)); });
@@ -174,13 +209,14 @@ __device__ __forceinline__ void ComputeRow(const Softmax& op, RowType& row, int6
   float sum = 0;
   row.ForEachValue([&](float x) { sum += terms.Term(x, peak); });
   const float factor = SoftmaxTerms::Factor(TeamSum(sum));
-  row.ForEachPacket([&](const auto& x, int64_t column) {
+  row.ForEachPacket([&]<int kCount>(const Values<kCount>& x, int64_t column) {
+    using Wide = Packet<kCount>;
     Wide::Store(op.out, start + column,
                 Wide::Each([&](int i) { return terms.Term(x.at[i], peak) * factor; }));
   });
 }
 
-template <class RowOp, DType kDType, int kWidth>
+template <class RowOp, DType kDType, bool kRagged>
 __global__ void __launch_bounds__(kMaxTeam) ComputeRows(const __grid_constant__ RowOp op) {
   if constexpr (std::is_same_v<RowOp, Normalize>) {
     if (blockIdx.x == 0) PrefetchToL2(op.weight, op.columns);
@@ -188,20 +224,18 @@ __global__ void __launch_bounds__(kMaxTeam) ComputeRows(const __grid_constant__ 
   AwaitPredecessor();
   if (TeamRow() >= op.rows) return;
   const int64_t start = TeamRow() * op.columns;
-  Row<kDType, kWidth> row(op.x, start, op.columns);
+  Row<kDType, kRagged> row(op.x, start, op.columns);
   ComputeRow(op, row, start);
 }
 
 template <DType kDType, class RowOp>
 cudaError_t LaunchRowsOf(const RowOp& op, Context& context) {
-  constexpr int kVector = 16 / Info(kDType).block_bytes;
-  const bool aligned = op.columns % kVector == 0;
-  const int64_t packets = aligned ? op.columns / kVector : op.columns;
+  constexpr int kWidth = Row<kDType, false>::kWidth;
+  const bool ragged = op.columns % kWidth != 0;
   // With few rows latency is what counts, so each thread takes as little as it can.
-  const int per_thread =
-      op.rows <= context.multiprocessors() ? 1 : HeldPackets(aligned ? kVector : 1);
-  return LaunchKernel(aligned ? ComputeRows<RowOp, kDType, kVector> : ComputeRows<RowOp, kDType, 1>,
-                      TeamGrid(op.rows, CeilDiv(packets, per_thread)), context, op);
+  const int per_thread = op.rows <= context.multiprocessors() ? 1 : kPackets;
+  return LaunchKernel(ragged ? ComputeRows<RowOp, kDType, true> : ComputeRows<RowOp, kDType, false>,
+                      TeamGrid(op.rows, CeilDiv(op.columns, kWidth * per_thread)), context, op);
 }
 
 template <class RowOp>
