@@ -3,10 +3,10 @@
 #include <mutex>
 
 #include "absl/strings/str_join.h"
-#include "engine/device.h"
-#include "engine/lru_cache.h"
-#include "engine/run/workspace_table.h"
-#include "engine/self_test.h"
+#include "engine/base/lru_cache.h"
+#include "engine/run/device.h"
+#include "engine/run/self_test.h"
+#include "engine/state/workspace_table.h"
 #include "engine/weights/weights.h"
 
 namespace ballast {

@@ -11,12 +11,12 @@
 #include <string_view>
 #include <vector>
 
-#include "engine/backend.h"
-#include "engine/device_memory.h"
-#include "engine/host_pool.h"
-#include "engine/request.h"
+#include "engine/backends/backend.h"
+#include "engine/backends/device_memory.h"
+#include "engine/backends/host_pool.h"
 #include "engine/run/options.h"
-#include "engine/run/workspace_info.h"
+#include "engine/run/request.h"
+#include "engine/state/workspace_info.h"
 #include "engine/weights/options.h"
 
 namespace ballast {

@@ -4,7 +4,7 @@
 #include <functional>
 #include <memory>
 
-#include "engine/backend.h"
+#include "engine/backends/backend.h"
 
 namespace ballast::server {
 

@@ -13,8 +13,8 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
-#include "engine/caller.h"
-#include "engine/status.h"
+#include "engine/base/caller.h"
+#include "engine/base/status.h"
 
 namespace ballast::server {
 namespace {

@@ -7,7 +7,7 @@
 
 #include <map>
 
-#include "engine/log.h"
+#include "engine/base/log.h"
 #include "server/version.h"
 
 namespace ballast::server {

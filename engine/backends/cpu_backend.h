@@ -4,8 +4,8 @@
 #include <atomic>
 #include <vector>
 
-#include "engine/backend.h"
-#include "engine/caller.h"
+#include "engine/backends/backend.h"
+#include "engine/base/caller.h"
 #include "kernels/cpu/thread_pool.h"
 
 namespace ballast {

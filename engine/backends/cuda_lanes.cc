@@ -1,6 +1,6 @@
 #include "engine/backends/cuda_lanes.h"
 
-#include "engine/backend.h"
+#include "engine/backends/backend.h"
 #include "kernels/cuda/context.h"
 #include "kernels/cuda/packing.h"
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <mutex>
 
-#include "engine/backend.h"
+#include "engine/backends/backend.h"
 #include "engine/backends/cuda_handles.h"
 
 namespace ballast {

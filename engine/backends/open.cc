@@ -8,7 +8,7 @@
 #include "engine/backends/cpu_backend.h"
 #include "engine/backends/cuda_backend.h"
 #include "engine/backends/host_limits.h"
-#include "engine/log.h"
+#include "engine/base/log.h"
 
 namespace ballast {
 

@@ -7,7 +7,7 @@
 #include <variant>
 #include <vector>
 
-#include "engine/backend.h"
+#include "engine/backends/backend.h"
 
 namespace ballast {
 

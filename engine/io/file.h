@@ -9,7 +9,7 @@
 #include <string_view>
 #include <utility>
 
-#include "engine/status.h"
+#include "engine/base/status.h"
 
 namespace ballast {
 

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "engine/base/tensor.h"
 #include "engine/io/file.h"
-#include "engine/tensor.h"
 
 namespace ballast {
 

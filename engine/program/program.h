@@ -8,7 +8,7 @@
 #include <variant>
 #include <vector>
 
-#include "engine/tensor.h"
+#include "engine/base/tensor.h"
 #include "kernels/ops.h"
 
 namespace ballast {

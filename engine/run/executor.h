@@ -9,9 +9,9 @@
 #include <utility>
 #include <vector>
 
-#include "engine/device_memory.h"
-#include "engine/host_pool.h"
-#include "engine/lru_cache.h"
+#include "engine/backends/device_memory.h"
+#include "engine/backends/host_pool.h"
+#include "engine/base/lru_cache.h"
 #include "engine/run/batch.h"
 #include "engine/run/options.h"
 #include "engine/run/plan.h"

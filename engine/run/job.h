@@ -8,9 +8,9 @@
 #include <optional>
 #include <vector>
 
-#include "engine/request.h"
 #include "engine/run/executable.h"
-#include "engine/run/workspace.h"
+#include "engine/run/request.h"
+#include "engine/state/workspace.h"
 
 namespace ballast {
 

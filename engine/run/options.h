@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <functional>
 
-#include "engine/request.h"
+#include "engine/run/request.h"
 
 namespace ballast {
 

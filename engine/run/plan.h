@@ -7,7 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "engine/backend.h"
+#include "engine/backends/backend.h"
 #include "engine/program/arena.h"
 #include "engine/run/executable.h"
 

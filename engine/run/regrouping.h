@@ -9,7 +9,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "engine/caller.h"
+#include "engine/base/caller.h"
 
 namespace ballast {
 

@@ -9,7 +9,7 @@
 #include <span>
 #include <vector>
 
-#include "engine/host_pool.h"
+#include "engine/backends/host_pool.h"
 #include "engine/run/batch.h"
 #include "engine/run/plan.h"
 

@@ -21,10 +21,10 @@
 #include <string_view>
 #include <vector>
 
-#include "engine/backend.h"
-#include "engine/caller.h"
-#include "engine/device_memory.h"
-#include "engine/host_pool.h"
+#include "engine/backends/backend.h"
+#include "engine/backends/device_memory.h"
+#include "engine/backends/host_pool.h"
+#include "engine/base/caller.h"
 #include "engine/weights/info.h"
 #include "engine/weights/lease.h"
 #include "engine/weights/options.h"

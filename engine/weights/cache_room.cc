@@ -4,7 +4,7 @@
 #include <unordered_set>
 #include <utility>
 
-#include "engine/log.h"
+#include "engine/base/log.h"
 #include "engine/weights/cache.h"
 
 namespace ballast {

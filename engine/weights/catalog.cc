@@ -4,8 +4,8 @@
 #include <map>
 
 #include "absl/strings/str_join.h"
+#include "engine/base/log.h"
 #include "engine/io/text.h"
-#include "engine/log.h"
 
 namespace ballast {
 namespace {

@@ -9,7 +9,7 @@
 #include <string>
 #include <string_view>
 
-#include "engine/tensor.h"
+#include "engine/base/tensor.h"
 
 struct evp_md_ctx_st;
 

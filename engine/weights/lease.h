@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <memory>
 
-#include "engine/device_memory.h"
-#include "engine/tensor.h"
+#include "engine/backends/device_memory.h"
+#include "engine/base/tensor.h"
 #include "kernels/ops.h"
 
 namespace ballast {

@@ -4,9 +4,9 @@
 #include <filesystem>
 #include <map>
 
+#include "engine/base/log.h"
 #include "engine/io/model.h"
 #include "engine/io/text.h"
-#include "engine/log.h"
 
 namespace ballast {
 namespace {

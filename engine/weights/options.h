@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/caller.h"
+#include "engine/base/caller.h"
 
 namespace ballast {
 

@@ -8,8 +8,8 @@
 #include <string>
 #include <string_view>
 
+#include "engine/base/tensor.h"
 #include "engine/io/file.h"
-#include "engine/tensor.h"
 
 namespace ballast {
 

@@ -8,9 +8,9 @@
 #include <filesystem>
 
 #include "absl/strings/numbers.h"
+#include "engine/base/log.h"
 #include "engine/io/gguf.h"
 #include "engine/io/safetensors.h"
-#include "engine/log.h"
 #include "engine/weights/checksum.h"
 
 namespace ballast {

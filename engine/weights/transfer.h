@@ -7,9 +7,9 @@
 #include <functional>
 #include <span>
 
-#include "engine/backend.h"
-#include "engine/caller.h"
-#include "engine/host_pool.h"
+#include "engine/backends/backend.h"
+#include "engine/backends/host_pool.h"
+#include "engine/base/caller.h"
 #include "engine/weights/options.h"
 #include "engine/weights/spec.h"
 

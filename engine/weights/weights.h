@@ -13,7 +13,7 @@
 #include <string_view>
 #include <vector>
 
-#include "engine/caller.h"
+#include "engine/base/caller.h"
 #include "engine/weights/info.h"
 #include "engine/weights/options.h"
 

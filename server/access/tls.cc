@@ -6,7 +6,7 @@
 #include <cstring>
 #include <memory>
 
-#include "engine/status.h"
+#include "engine/base/status.h"
 
 namespace ballast::server {
 namespace {

@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
-#include "engine/status.h"
+#include "engine/base/status.h"
 #include "server/config/text.h"
 
 namespace ballast::server {

@@ -11,7 +11,7 @@
 #include <memory>
 
 #include "absl/strings/numbers.h"
-#include "engine/status.h"
+#include "engine/base/status.h"
 
 namespace ballast::server {
 namespace {

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "engine/backends/open.h"
+#include "engine/base/log.h"
 #include "engine/engine.h"
-#include "engine/log.h"
 #include "server/access/tls.h"
 #include "server/config/limits.h"
 

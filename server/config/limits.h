@@ -5,8 +5,8 @@
 #include <chrono>
 #include <cstdint>
 
-#include "engine/caller.h"
-#include "engine/early_run.h"
+#include "engine/base/caller.h"
+#include "engine/run/early_run.h"
 
 namespace ballast::server {
 

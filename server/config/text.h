@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "engine/backends/open.h"
-#include "engine/caller.h"
+#include "engine/base/caller.h"
 
 namespace ballast::server {
 

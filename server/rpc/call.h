@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "ballast/framing.h"
-#include "engine/caller.h"
-#include "engine/status.h"
+#include "engine/base/caller.h"
+#include "engine/base/status.h"
 #include "server/access/role.h"
 #include "server/config/limits.h"
 #include "server/metrics.h"

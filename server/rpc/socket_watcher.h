@@ -12,7 +12,7 @@
 #include <memory>
 #include <thread>
 
-#include "engine/caller.h"
+#include "engine/base/caller.h"
 #include "grpcpp/completion_queue.h"
 #include "grpcpp/server_builder.h"
 

@@ -1,6 +1,6 @@
 #include "server/rpc/watchdog.h"
 
-#include "engine/status.h"
+#include "engine/base/status.h"
 
 namespace ballast::server {
 namespace {

@@ -1,4 +1,4 @@
-#include "engine/early_run.h"
+#include "engine/run/early_run.h"
 #include "server/services/services.h"
 #include "server/wire/common.h"
 #include "server/wire/program.h"

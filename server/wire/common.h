@@ -11,9 +11,9 @@
 
 #include "ballast/v1/error.pb.h"
 #include "ballast/v1/tensor.pb.h"
-#include "engine/caller.h"
+#include "engine/base/caller.h"
+#include "engine/base/tensor.h"
 #include "engine/program/program.h"
-#include "engine/tensor.h"
 #include "google/protobuf/duration.pb.h"
 
 namespace ballast::wire {

@@ -6,7 +6,7 @@
 
 #include <string>
 
-#include "engine/status.h"
+#include "engine/base/status.h"
 
 #define ASSERT_OK(...) ASSERT_EQ(::ballast::StatusOf(__VA_ARGS__), absl::OkStatus())
 #define EXPECT_OK(...) EXPECT_EQ(::ballast::StatusOf(__VA_ARGS__), absl::OkStatus())

@@ -7,7 +7,7 @@
 #include <csignal>
 #include <thread>
 
-#include "engine/log.h"
+#include "engine/base/log.h"
 #include "tests/engine/weights/weights_fixture.h"
 
 namespace ballast::weights_test {

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "engine/base/lru_cache.h"
 #include "engine/engine.h"
-#include "engine/lru_cache.h"
 #include "engine/run/executor.h"
 #include "engine/run/scheduler.h"
 #include "engine/weights/cache.h"

@@ -1,4 +1,4 @@
-#include "engine/run/workspace.h"
+#include "engine/state/workspace.h"
 
 #include <algorithm>
 #include <utility>

@@ -12,9 +12,9 @@
 #include <string>
 #include <vector>
 
-#include "engine/device_memory.h"
+#include "engine/backends/device_memory.h"
 #include "engine/run/executable.h"
-#include "engine/run/workspace_info.h"
+#include "engine/state/workspace_info.h"
 
 namespace ballast {
 

@@ -9,7 +9,7 @@
 #include <string>
 #include <string_view>
 
-#include "engine/run/workspace.h"
+#include "engine/state/workspace.h"
 
 namespace ballast {
 

@@ -12,10 +12,10 @@
 #include <variant>
 #include <vector>
 
-#include "engine/caller.h"
-#include "engine/host_pool.h"
+#include "engine/backends/host_pool.h"
+#include "engine/base/caller.h"
+#include "engine/base/tensor.h"
 #include "engine/program/program.h"
-#include "engine/tensor.h"
 
 namespace ballast {
 

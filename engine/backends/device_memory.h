@@ -10,7 +10,7 @@
 #include <memory>
 #include <mutex>
 
-#include "engine/backend.h"
+#include "engine/backends/backend.h"
 
 namespace ballast {
 

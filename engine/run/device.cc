@@ -1,4 +1,4 @@
-#include "engine/device.h"
+#include "engine/run/device.h"
 
 namespace ballast {
 

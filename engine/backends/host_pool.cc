@@ -1,4 +1,4 @@
-#include "engine/host_pool.h"
+#include "engine/backends/host_pool.h"
 
 #include <algorithm>
 #include <bit>

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "engine/caller.h"
-#include "engine/tensor.h"
+#include "engine/base/caller.h"
+#include "engine/base/tensor.h"
 
 namespace ballast {
 

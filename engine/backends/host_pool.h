@@ -11,7 +11,7 @@
 #include <mutex>
 #include <span>
 
-#include "engine/backend.h"
+#include "engine/backends/backend.h"
 
 namespace ballast {
 

@@ -1,4 +1,4 @@
-#include "engine/self_test.h"
+#include "engine/run/self_test.h"
 
 #include <array>
 #include <cmath>

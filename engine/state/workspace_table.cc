@@ -1,4 +1,4 @@
-#include "engine/run/workspace_table.h"
+#include "engine/state/workspace_table.h"
 
 #include <openssl/rand.h>
 

@@ -1,4 +1,4 @@
-#include "engine/tensor.h"
+#include "engine/base/tensor.h"
 
 #include <algorithm>
 

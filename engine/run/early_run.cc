@@ -1,4 +1,4 @@
-#include "engine/early_run.h"
+#include "engine/run/early_run.h"
 
 #include <algorithm>
 #include <system_error>

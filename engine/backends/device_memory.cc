@@ -1,4 +1,4 @@
-#include "engine/device_memory.h"
+#include "engine/backends/device_memory.h"
 
 #include <algorithm>
 

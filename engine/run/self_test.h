@@ -1,7 +1,7 @@
 // A computation with a known answer, to show that a device and the kernels built for it work.
 #pragma once
 
-#include "engine/device.h"
+#include "engine/run/device.h"
 
 namespace ballast {
 
