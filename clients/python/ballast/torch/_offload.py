@@ -1,4 +1,4 @@
-"""Runs a PyTorch model's `nn.Linear` layers on a server. It needs the `torch` extra."""
+"""Runs a PyTorch model's `nn.Linear` layers on a server."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ import torch
 from ballast import _quantize, _tensors, _weights
 from ballast._client import Client
 from ballast._errors import invalid
-
-__all__ = ["RemoteLinear", "offload"]
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
 
