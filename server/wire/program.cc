@@ -85,7 +85,7 @@ class OpConverter {
         return ops::TopK{Read(op.top_k().x()), op.top_k().k()};
       case v1::Op::kPositions:
         return ops::Positions{};
-      case v1::Op::KIND_NOT_SET:
+      default:
         break;
     }
     status_.Update(InvalidArgument("its kind is missing, or unknown to this server"));
@@ -180,6 +180,8 @@ class OpConverter {
         return WeightName{WeightOf(operand)};
       case v1::Operand::kScalar:
         return operand.scalar();
+      case v1::Operand::kInteger:
+        return static_cast<double>(operand.integer());
       case v1::Operand::kSent:
       case v1::Operand::kKept:
         status_.Update(InvalidArgument(

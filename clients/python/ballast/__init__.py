@@ -5,7 +5,7 @@ from ballast._client import Client
 from ballast._connection import Tls
 from ballast._errors import Error, WorkspaceLostError
 from ballast._ops import Kept
-from ballast._program import TOKENS, Program, Value
+from ballast._program import Program
 from ballast._records import (
     DeviceInfo,
     Loaded,
@@ -17,10 +17,13 @@ from ballast._records import (
     WeightInfo,
     WorkspaceInfo,
 )
+from ballast._shapes import SEQUENCES, TOKENS, Size
+from ballast._value import Value
 from ballast._version import __version__
 from ballast._workspace import Workspace
 
 __all__ = [
+    "SEQUENCES",
     "TOKENS",
     "Client",
     "DeviceInfo",
@@ -32,6 +35,7 @@ __all__ = [
     "Program",
     "Reply",
     "ServerInfo",
+    "Size",
     "TensorType",
     "Tls",
     "Value",

@@ -11,7 +11,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypedDict, TypeVar
 
+from ballast import _shapes
 from ballast._errors import invalid
+from ballast._shapes import Extent, Shape, ShapeOf, Size
 from ballast._tensors import dtype_number
 from ballast._weights import weight_name
 from ballast.v1 import program_pb2
@@ -55,6 +57,7 @@ class Op(NamedTuple):
     kind: str  # Its field of ballast.v1.Op.
     operands: Mapping[str, Operand]  # By field, in the fields' order. None if absent.
     attributes: Mapping[str, object]
+    shape: Callable[[ShapeOf], Shape]  # Of each result, given a way to find an operand's.
     dtype: str | None = None
 
     @property
@@ -67,17 +70,30 @@ class Op(NamedTuple):
         def convert(operand: Operand) -> Mapping[str, object]:
             if isinstance(operand, str):
                 return {"weight": operand}
+            if isinstance(operand, Size) or _fits_i64(operand):
+                return {"integer": int(_shapes.on_wire(operand))}
             if isinstance(operand, numbers.Real):
                 return {"scalar": float(operand)}
             return source(operand)
 
-        fields: dict[str, Any] = dict(self.attributes)
+        fields: dict[str, Any] = {
+            name: _shapes.on_wire(value) for name, value in self.attributes.items()
+        }
         for name, operand in self.operands.items():
             if name == "parts":
                 fields[name] = [convert(part) for part in operand]
             elif operand is not None:
                 fields[name] = convert(operand)
         return fields
+
+
+def _fits_i64(operand: Operand) -> bool:
+    """Integers too near the ends are left to `scalar`, since some of those stand for sizes."""
+    return isinstance(operand, numbers.Integral) and abs(int(operand)) < 2**61
+
+
+def _each(setting: Extent | Sequence[Extent], count: int) -> list[Extent]:
+    return list(setting) if isinstance(setting, Sequence) else [setting] * count
 
 
 class _Names:
@@ -97,6 +113,7 @@ class _Names:
 _FUNCTIONS = _Names("function", program_pb2.ElementwiseFunction)
 _NORMALIZATIONS = _Names("normalization", program_pb2.Normalization)
 _POOLINGS = _Names("pooling", program_pb2.Pooling)
+_REDUCTIONS = _Names("reduction", program_pb2.Reduction)
 
 
 class Ops(ABC, Generic[_T]):
@@ -118,7 +135,13 @@ class Ops(ABC, Generic[_T]):
     ) -> _T:
         """x[..., k] weight[n, k]^T + bias[n]. `index` picks one matrix of a 3-D weight."""
         attributes = {"weight": weight_name(weight), "index": index}
-        return self._apply(Op("linear", {"x": x, "bias": bias}, attributes, dtype), options)[0]
+
+        def shape(of: ShapeOf) -> Shape:
+            *rows, _ = _shapes.of_weight(of, weight)
+            return (*of(x)[:-1], _shapes.product(rows if index is None else rows[-1:]))
+
+        op = Op("linear", {"x": x, "bias": bias}, attributes, shape, dtype)
+        return self._apply(op, options)[0]
 
     def attention(
         self,
@@ -134,6 +157,7 @@ class Ops(ABC, Generic[_T]):
         key_lengths: Sequence[int] | None = None,
         cache: str | None = None,
         cache_dtype: str = "f16",
+        sinks: Operand = None,
         dtype: str | None = None,
         **options: Unpack[Options],
     ) -> _T:
@@ -147,6 +171,7 @@ class Ops(ABC, Generic[_T]):
             soft_cap: Scores become soft_cap * tanh(score / soft_cap).
             key_lengths: Divides packed keys into sequences, if not as the queries are.
             cache: Names a KV cache of the workspace, to append k and v to and then attend to.
+            sinks: For each head, one more score, which has no value.
         """
         attributes = {
             "causal": causal,
@@ -156,25 +181,38 @@ class Ops(ABC, Generic[_T]):
             "key_lengths": key_lengths,
             "cache": None if cache is None else {"name": cache, "dtype": dtype_number(cache_dtype)},
         }
-        operands = {"q": q, "k": k, "v": v, "mask": mask}
-        return self._apply(Op("attention", operands, attributes, dtype), options)[0]
+        operands = {"q": q, "k": k, "v": v, "mask": mask, "sinks": sinks}
+        op = Op("attention", operands, attributes, lambda of: (*of(q)[:-1], of(v)[-1]), dtype)
+        return self._apply(op, options)[0]
 
     def elementwise(
         self,
         function: str,
         a: Operand,
         b: Operand = None,
+        c: Operand = None,
         *,
         dtype: str | None = None,
         **options: Unpack[Options],
     ) -> _T:
-        """function(a) or function(a, b), with NumPy's broadcasting.
+        """function(a), function(a, b) or function(a, b, c), with NumPy's broadcasting.
 
-        Binary: add, sub, mul, div, min, max, pow, swiglu, geglu, geglu_tanh. Unary: neg, abs, exp,
-        log, sqrt, rsqrt, tanh, sigmoid, relu, silu, gelu, gelu_tanh, and cast (to `dtype`).
+        Unary: neg, abs, sign, exp, expm1, log, log1p, sqrt, rsqrt, sin, cos, tanh, erf, sigmoid,
+        softplus, relu, silu, gelu, gelu_tanh, floor, ceil, round, not, and cast (to `dtype`).
+        Binary: add, sub, mul, div, floor_div, mod, min, max, pow, eq, ne, lt, le, gt, ge, and, or,
+        xor, swiglu, geglu, geglu_tanh. Ternary: where, clamp.
         """
-        op = Op("elementwise", {"a": a, "b": b}, {"function": _FUNCTIONS[function]}, dtype)
+
+        def shape(of: ShapeOf) -> Shape:
+            return _shapes.broadcast(of(a), of(b), of(c))
+
+        operands = {"a": a, "b": b, "c": c}
+        op = Op("elementwise", operands, {"function": _FUNCTIONS[function]}, shape, dtype)
         return self._apply(op, options)[0]
+
+    def where(self, condition: Operand, a: Operand, b: Operand, **options: Unpack[Options]) -> _T:
+        """`a` where the condition is not zero, and `b` elsewhere."""
+        return self.elementwise("where", condition, a, b, **options)
 
     def normalize(
         self,
@@ -196,7 +234,9 @@ class Ops(ABC, Generic[_T]):
         """
         operands = {"x": x, "weight": weight, "bias": bias, "mean": mean, "variance": variance}
         attributes = {"kind": _NORMALIZATIONS[kind], "epsilon": eps}
-        return self._apply(Op("normalize", operands, attributes, dtype), options)[0]
+        return self._apply(Op("normalize", operands, attributes, lambda of: of(x), dtype), options)[
+            0
+        ]
 
     def softmax(
         self,
@@ -207,7 +247,9 @@ class Ops(ABC, Generic[_T]):
         **options: Unpack[Options],
     ) -> _T:
         """softmax(scale * x) over the last axis."""
-        return self._apply(Op("softmax", {"x": x}, {"scale": scale}, dtype), options)[0]
+        return self._apply(
+            Op("softmax", {"x": x}, {"scale": scale}, lambda of: of(x), dtype), options
+        )[0]
 
     def rope(
         self,
@@ -219,61 +261,241 @@ class Ops(ABC, Generic[_T]):
         factors: Operand = None,
         rotary_size: int | None = None,
         split_halves: bool = False,
+        frequencies: Operand = None,
+        amplitude: float | None = None,
         dtype: str | None = None,
         **options: Unpack[Options],
     ) -> _T:
         """Rotary position embedding of x[tokens, ..., size].
 
-        Pair i turns by position * frequency_scale * base^(-2i / rotary_size) / factors[i]. It is
-        (2i, 2i + 1), or with `split_halves` (i, i + rotary_size / 2).
+        Pair i is (2i, 2i + 1), or with `split_halves` (i, i + rotary_size / 2). It turns by
+        position * frequency_scale * frequencies[i] / factors[i], and is multiplied by `amplitude`.
+        The frequencies are by default base^(-2i / rotary_size).
         """
-        operands = {"x": x, "positions": positions, "factors": factors}
+        operands = {"x": x, "positions": positions, "factors": factors, "frequencies": frequencies}
         attributes = {
             "base": base,
             "frequency_scale": frequency_scale,
             "rotary_size": rotary_size,
             "split_halves": split_halves,
+            "amplitude": amplitude,
         }
-        return self._apply(Op("rope", operands, attributes, dtype), options)[0]
+        return self._apply(Op("rope", operands, attributes, lambda of: of(x), dtype), options)[0]
 
     def gather(
         self, indices: Operand, weight: str, *, dtype: str | None = None, **options: Unpack[Options]
     ) -> _T:
         """Rows of a weight in any format, decoded to F32 by default: [...] to [..., columns]."""
-        op = Op("gather", {"indices": indices}, {"weight": weight_name(weight)}, dtype)
+
+        def shape(of: ShapeOf) -> Shape:
+            return (*of(indices), _shapes.of_weight(of, weight)[-1])
+
+        op = Op("gather", {"indices": indices}, {"weight": weight_name(weight)}, shape, dtype)
         return self._apply(op, options)[0]
-
-    def reshape(self, x: Operand, shape: Sequence[int], **options: Unpack[Options]) -> _T:
-        """One dimension may be -1. A tokens axis stays first, and is that one."""
-        return self._apply(Op("reshape", {"x": x}, {"shape": shape}), options)[0]
-
-    def slice(
-        self,
-        x: Operand,
-        start: int = 0,
-        stop: int | None = None,
-        *,
-        axis: int = -1,
-        **options: Unpack[Options],
-    ) -> _T:
-        """x[start:stop] along `axis`."""
-        op = Op("slice", {"x": x}, {"axis": axis, "start": start, "stop": stop})
-        return self._apply(op, options)[0]
-
-    def concat(self, parts: Sequence[Operand], *, axis: int = -1, **options: Unpack[Options]) -> _T:
-        return self._apply(Op("concat", {"parts": parts}, {"axis": axis}), options)[0]
 
     def pool(
         self, kind: str, x: Operand, *, dtype: str | None = None, **options: Unpack[Options]
     ) -> _T:
         """The "first", "last" or "mean" row of each sequence: [tokens, ...] to [sequences, ...]."""
-        return self._apply(Op("pool", {"x": x}, {"kind": _POOLINGS[kind]}, dtype), options)[0]
+        attributes = {"kind": _POOLINGS[kind]}
+        op = Op("pool", {"x": x}, attributes, lambda of: (_shapes.SEQUENCES, *of(x)[1:]), dtype)
+        return self._apply(op, options)[0]
 
     def argmax(self, x: Operand, **options: Unpack[Options]) -> _T:
         """The I32 index of the largest along the last axis."""
-        return self._apply(Op("argmax", {"x": x}, {}), options)[0]
+        return self._apply(Op("argmax", {"x": x}, {}, lambda of: of(x)[:-1]), options)[0]
 
     def top_k(self, x: Operand, k: int, **options: Unpack[Options]) -> tuple[_T, _T]:
         """The `k` largest along the last axis, in descending order, and their I32 indices."""
-        values, indices = self._apply(Op("top_k", {"x": x}, {"k": k}), options)
+        op = Op("top_k", {"x": x}, {"k": k}, lambda of: (*of(x)[:-1], k))
+        values, indices = self._apply(op, options)
         return values, indices
+
+    def matmul(
+        self, a: Operand, b: Operand, *, dtype: str | None = None, **options: Unpack[Options]
+    ) -> _T:
+        """a[..., m, k] b[..., k, n], as in NumPy. For a weight [n, k], `linear` is faster."""
+
+        def shape(of: ShapeOf) -> Shape:
+            columns = of(b)[-1:] if len(of(b)) > 1 else ()
+            return (*_shapes.broadcast(of(a)[:-2], of(b)[:-2]), *of(a)[-2:-1], *columns)
+
+        return self._apply(Op("matmul", {"a": a, "b": b}, {}, shape, dtype), options)[0]
+
+    def convolution(
+        self,
+        x: Operand,
+        weight: Operand,
+        bias: Operand = None,
+        *,
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        dtype: str | None = None,
+        **options: Unpack[Options],
+    ) -> _T:
+        """PyTorch's conv1d or conv2d, of x[batch, channels, ...]. One number serves every axis."""
+
+        def shape(of: ShapeOf) -> Shape:
+            (batch, _, *sizes), (outputs, _, *kernel) = of(x), of(weight)
+            settings = (_each(each, len(sizes)) for each in (stride, padding, dilation))
+            return (batch, outputs, *map(_shapes.windows, sizes, kernel, *settings))
+
+        settings = {"stride": stride, "padding": padding, "dilation": dilation}
+        attributes = {name: _each(each, 1) for name, each in settings.items()} | {"groups": groups}
+        operands = {"x": x, "weight": weight, "bias": bias}
+        return self._apply(Op("convolution", operands, attributes, shape, dtype), options)[0]
+
+    def reduce(
+        self,
+        kind: str,
+        x: Operand,
+        axis: int | Sequence[int] | None = None,
+        *,
+        keepdims: bool = False,
+        dtype: str | None = None,
+        **options: Unpack[Options],
+    ) -> _T:
+        """The "sum", "mean", "max" or "min" over some axes, by default all."""
+        axes = [] if axis is None else [axis] if isinstance(axis, int) else list(axis)
+        if axis is not None and not axes:
+            raise invalid(f"there is no axis to take the {kind} over")
+
+        def shape(of: ShapeOf) -> Shape:
+            gone = {each % len(of(x)) for each in axes or range(len(of(x)))}
+            return tuple(
+                1 if i in gone else n for i, n in enumerate(of(x)) if keepdims or i not in gone
+            )
+
+        attributes = {"kind": _REDUCTIONS[kind], "axes": axes, "keep_axes": keepdims}
+        return self._apply(Op("reduce", {"x": x}, attributes, shape, dtype), options)[0]
+
+    def cumsum(
+        self, x: Operand, axis: int = -1, *, dtype: str | None = None, **options: Unpack[Options]
+    ) -> _T:
+        op = Op("cumsum", {"x": x}, {"axis": axis}, lambda of: of(x), dtype)
+        return self._apply(op, options)[0]
+
+    def index_select(
+        self, x: Operand, indices: Operand, *, axis: int = 0, **options: Unpack[Options]
+    ) -> _T:
+        """NumPy's `take`: the axes of `indices` stand in for `axis`."""
+
+        def shape(of: ShapeOf) -> Shape:
+            return _shapes.replace(of(x), axis, *of(indices))
+
+        op = Op("index_select", {"x": x, "indices": indices}, {"axis": axis}, shape)
+        return self._apply(op, options)[0]
+
+    def take_along(
+        self, x: Operand, indices: Operand, *, axis: int = -1, **options: Unpack[Options]
+    ) -> _T:
+        """NumPy's `take_along_axis`, which PyTorch calls `gather`."""
+
+        def shape(of: ShapeOf) -> Shape:
+            return _shapes.broadcast(_shapes.replace(of(x), axis, 1), of(indices))
+
+        op = Op("take_along", {"x": x, "indices": indices}, {"axis": axis}, shape)
+        return self._apply(op, options)[0]
+
+    def concat(self, parts: Sequence[Operand], *, axis: int = -1, **options: Unpack[Options]) -> _T:
+        def shape(of: ShapeOf) -> Shape:
+            return _shapes.replace(of(parts[0]), axis, _shapes.total(of(p)[axis] for p in parts))
+
+        return self._apply(Op("concat", {"parts": parts}, {"axis": axis}, shape), options)[0]
+
+    def pad(
+        self,
+        x: Operand,
+        widths: Sequence[tuple[Extent, Extent]],
+        value: float = 0,
+        **options: Unpack[Options],
+    ) -> _T:
+        """`widths` has how many go before and after, for each of x's last axes."""
+
+        def shape(of: ShapeOf) -> Shape:
+            added = [()] * (len(of(x)) - len(widths)) + list(widths)
+            pairs = zip(of(x), added, strict=True)
+            return tuple(_shapes.total((n, *more)) if any(more) else n for n, more in pairs)
+
+        attributes = {
+            "before": [w[0] for w in widths],
+            "after": [w[1] for w in widths],
+            "value": value,
+        }
+        return self._apply(Op("pad", {"x": x}, attributes, shape), options)[0]
+
+    def reshape(self, x: Operand, shape: Sequence[Extent], **options: Unpack[Options]) -> _T:
+        """One dimension may be -1. If x has a tokens axis, it goes there."""
+        op = Op("reshape", {"x": x}, {"shape": shape}, lambda of: _shapes.reshaped(of(x), shape))
+        return self._apply(op, options)[0]
+
+    def slice(
+        self,
+        x: Operand,
+        start: Extent = 0,
+        stop: Extent | None = None,
+        step: int | None = None,
+        *,
+        axis: int = -1,
+        **options: Unpack[Options],
+    ) -> _T:
+        """x[start:stop:step] along `axis`. Both ends must lie within it."""
+
+        def shape(of: ShapeOf) -> Shape:
+            return _shapes.replace(of(x), axis, _shapes.sliced(of(x)[axis], start, stop, step or 1))
+
+        attributes = {"axis": axis, "start": start, "stop": stop, "step": step}
+        return self._apply(Op("slice", {"x": x}, attributes, shape), options)[0]
+
+    def select(self, x: Operand, index: Extent, *, axis: int = 0, **options: Unpack[Options]) -> _T:
+        """x[index] along `axis`, which it removes."""
+        attributes = {"axis": axis, "index": index}
+        op = Op("select", {"x": x}, attributes, lambda of: _shapes.replace(of(x), axis))
+        return self._apply(op, options)[0]
+
+    def unsqueeze(self, x: Operand, axis: int, **options: Unpack[Options]) -> _T:
+        """Adds an axis of size 1, which is `axis` of the result."""
+
+        def shape(of: ShapeOf) -> Shape:
+            place = axis % (len(of(x)) + 1)
+            return (*of(x)[:place], 1, *of(x)[place:])
+
+        return self._apply(Op("unsqueeze", {"x": x}, {"axis": axis}, shape), options)[0]
+
+    def transpose(
+        self, x: Operand, first: int = -2, second: int = -1, **options: Unpack[Options]
+    ) -> _T:
+        """Exchanges two axes."""
+
+        def shape(of: ShapeOf) -> Shape:
+            sizes = list(of(x))
+            sizes[first], sizes[second] = sizes[second], sizes[first]
+            return tuple(sizes)
+
+        op = Op("transpose", {"x": x}, {"first": first, "second": second}, shape)
+        return self._apply(op, options)[0]
+
+    def permute(self, x: Operand, axes: Sequence[int], **options: Unpack[Options]) -> _T:
+        """Axis i of the result is axes[i] of x."""
+        op = Op("permute", {"x": x}, {"axes": axes}, lambda of: tuple(of(x)[i] for i in axes))
+        return self._apply(op, options)[0]
+
+    def expand(self, x: Operand, shape: Sequence[Extent], **options: Unpack[Options]) -> _T:
+        """Broadcasts x to `shape`, which may have `TOKENS`."""
+        op = Op(
+            "expand", {"x": x}, {"shape": shape}, lambda of: _shapes.broadcast(of(x), (*shape,))
+        )
+        return self._apply(op, options)[0]
+
+    def unfold(
+        self, x: Operand, size: Extent, step: int = 1, *, axis: int = -1, **options: Unpack[Options]
+    ) -> _T:
+        """Windows along `axis`, which comes to count them. A new last axis runs within each."""
+
+        def shape(of: ShapeOf) -> Shape:
+            return (*_shapes.replace(of(x), axis, _shapes.windows(of(x)[axis], size, step)), size)
+
+        op = Op("unfold", {"x": x}, {"axis": axis, "size": size, "step": step}, shape)
+        return self._apply(op, options)[0]

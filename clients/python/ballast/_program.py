@@ -2,80 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from types import EllipsisType
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from ballast import _tensors
 from ballast._errors import invalid
 from ballast._ops import Op, Operand, Ops, Options
 from ballast._records import TensorType
+from ballast._shapes import TOKENS, Extent, Shape, Size, SizeTable, UnknownWeightError, on_wire
 from ballast._tensors import dtype_number, wire_type
+from ballast._value import Value
 from ballast.v1 import program_pb2
 
-TOKENS = -1
-"""As an input's first dimension: the axis whose size each run chooses."""
+if TYPE_CHECKING:
+    from ballast._client import Client
 
-
-def _unary(function: str) -> Callable[[Value], Value]:
-    return lambda x: x._program.elementwise(function, x)
-
-
-def _binary(function: str) -> Callable[[Value, Operand], Value]:
-    return lambda a, b: a._program.elementwise(function, a, b)
-
-
-def _reflected(function: str) -> Callable[[Value, Operand], Value]:
-    return lambda b, a: b._program.elementwise(function, a, b)
-
-
-class Value:
-    """An input or a result in a `Program`. Its operators and methods add ops to that program."""
-
-    __array_ufunc__ = None  # NumPy's operators then defer to ours.
-    __iter__ = None  # Or Python would iterate by indexing.
-
-    def __init__(self, program: Program, name: str) -> None:
-        self._program = program
-        self._name = name
-
-    def __repr__(self) -> str:
-        return f"<ballast.Value {self._name}>"
-
-    __add__, __radd__ = _binary("add"), _reflected("add")
-    __sub__, __rsub__ = _binary("sub"), _reflected("sub")
-    __mul__, __rmul__ = _binary("mul"), _reflected("mul")
-    __truediv__, __rtruediv__ = _binary("div"), _reflected("div")
-    __pow__, __rpow__ = _binary("pow"), _reflected("pow")
-    __neg__ = _unary("neg")
-    __abs__ = _unary("abs")
-    exp = _unary("exp")
-    log = _unary("log")
-    sqrt = _unary("sqrt")
-    rsqrt = _unary("rsqrt")
-    tanh = _unary("tanh")
-    sigmoid = _unary("sigmoid")
-    relu = _unary("relu")
-    silu = _unary("silu")
-    gelu = _unary("gelu")
-    gelu_tanh = _unary("gelu_tanh")
-
-    def astype(self, dtype: str) -> Value:
-        return self._program.elementwise("cast", self, dtype=dtype)
-
-    def reshape(self, *shape: int) -> Value:
-        return self._program.reshape(self, shape)
-
-    def __getitem__(self, index: slice | tuple[slice | EllipsisType, ...]) -> Value:
-        """Slices with a step of 1, and at most one ellipsis: `x[..., :64]`."""
-        items = index if isinstance(index, tuple) else (index,)
-        result, shift = self, 0
-        for axis, item in enumerate(items):
-            if item is Ellipsis and shift == 0:
-                shift = -len(items)
-            elif not isinstance(item, slice) or item.step not in (None, 1):
-                raise invalid(f"a value takes slices with a step of 1 and one ..., not {item!r}")
-            elif item != slice(None):
-                result = self._program.slice(result, item.start or 0, item.stop, axis=axis + shift)
-        return result
+__all__ = ["TOKENS", "Program", "Value"]
 
 
 class Program(Ops[Value]):
@@ -86,22 +31,48 @@ class Program(Ops[Value]):
         p.output(y=x + p.linear(p.linear(x, "up").gelu(), "down"))
         y = client.run(p, {"x": array})["y"]
 
-    Shapes are checked by the server, when the program is first registered or run.
+    Shapes are checked by the server, when the program is first registered or run. With a
+    `client`, `Value.shape` can ask it for the shapes of weights.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, client: Client | None = None) -> None:
+        self._client = client
         self._message = program_pb2.Program()
         self._inputs: dict[str, TensorType] = {}
         self._outputs: dict[str, str] = {}  # From the caller's name to the value's.
         self._has_cache = False
         self._id: str | None = None  # As a server derived it from the content.
+        self._sizes = SizeTable()
+        self._shapes: dict[str, Shape | Exception] = {}
+        self._unshaped: list[tuple[Op, list[str]]] = []  # Shapes are found only when asked for.
 
-    def input(self, name: str, dtype: str, shape: Sequence[int]) -> Value:
-        """Declares an input. Its first dimension may be `TOKENS`."""
+    @classmethod
+    def parse(cls, serialized: bytes) -> Program:
+        """The program that `serialize` gave, to be run as it is."""
+        program = cls()
+        message = program._message
+        message.ParseFromString(serialized)
+        for declared in message.inputs:
+            dtype = _tensors.dtype_name(declared.type.dtype)
+            program._inputs[declared.name] = TensorType(dtype, tuple(declared.type.shape))
+        program._outputs = {name: name for name in message.outputs}
+        program._sizes.messages = list(message.sizes)
+        program._has_cache = any(op.attention.HasField("cache") for op in message.ops)
+        message.ClearField("outputs")
+        message.ClearField("sizes")
+        return program
+
+    def axis(self, name: str, example: int, *, least: int = 0, most: int | None = None) -> Size:
+        """A dimension for inputs that each run chooses. `register` checks it at `example`."""
+        return self._sizes.axis(name, example, least, most)
+
+    def input(self, name: str, dtype: str, shape: Sequence[Extent]) -> Value:
+        """Declares an input. Its first dimension may be `TOKENS`, and any may be a `Size`."""
         if name in self._inputs:
             raise invalid(f"the program has an input {name!r} already")
-        self._message.inputs.add(name=name, type=wire_type(dtype, shape))
-        self._inputs[name] = TensorType(dtype, tuple(shape))
+        self._message.inputs.add(name=name, type=wire_type(dtype, on_wire(list(shape))))
+        self._inputs[name] = TensorType(dtype, tuple(on_wire(list(shape))))
+        self._shapes[name] = tuple(shape)
         self._id = None
         return Value(self, name)
 
@@ -121,7 +92,24 @@ class Program(Ops[Value]):
 
     def positions(self) -> Value:
         """I32 [tokens]: each token's index in its sequence, plus the run's position."""
-        return self._apply(Op("positions", {}, {}), {})[0]
+        return self._apply(Op("positions", {}, {}, lambda _: (TOKENS,)), {})[0]
+
+    def arange(self, count: Extent) -> Value:
+        """I64 [count]: 0, 1, ..."""
+        return self._apply(Op("arange", {}, {"count": count}, lambda _: (count,)), {})[0]
+
+    def constant(self, data: _tensors.Array) -> Value:
+        """A small array that the program holds. An array that is an operand becomes one."""
+        array = _tensors.as_value(data)
+        kind = wire_type(_tensors.dtype_of(array), array.shape)
+        attributes = {"type": kind, "data": bytes(_tensors.raw_bytes(array))}
+        shape = array.shape
+        return self._apply(Op("constant", {}, attributes, lambda _: shape), {})[0]
+
+    def bind(self, versions: Mapping[str, str]) -> None:
+        """Has runs fail with `weight_replaced` unless these weights have these versions."""
+        self._message.weight_versions.update(versions)
+        self._id = None
 
     def serialize(self) -> bytes:
         """The program as a `ballast.v1.Program` message, which a client in any language can run."""
@@ -130,16 +118,50 @@ class Program(Ops[Value]):
     def _apply(self, op: Op, options: Options) -> Sequence[Value]:
         if options:
             raise TypeError(f"an op in a program takes no {', '.join(options)}")
+        fields = op.fields(lambda operand: {"value": self._as_value(operand)._name})
         stem = f"{op.kind}.{len(self._message.ops)}"
         names = [stem] if len(op.results) == 1 else [f"{stem}.{part}" for part in op.results]
-        fields = op.fields(lambda operand: {"value": self._own(operand)._name})
         added = self._message.ops.add(
             outputs=names, output_dtype=dtype_number(op.dtype), **{op.kind: fields}
         )
         getattr(added, op.kind).SetInParent()
         self._has_cache |= fields.get("cache") is not None
+        self._unshaped.append((op, names))
         self._id = None
         return [Value(self, name) for name in names]
+
+    def _as_value(self, operand: Operand) -> Value:
+        is_array = isinstance(operand, np.ndarray) or hasattr(operand, "__dlpack__")
+        return self.constant(operand) if is_array else self._own(operand)
+
+    def _shape_of(self, value: Value) -> Shape:
+        for op, names in self._unshaped:
+            shape: Shape | Exception
+            try:
+                shape = op.shape(self._operand_shape)
+            except (LookupError, ValueError, ZeroDivisionError) as error:
+                shape = error
+            self._shapes.update(dict.fromkeys(names, shape))
+        self._unshaped.clear()
+        try:
+            return self._operand_shape(value)
+        except UnknownWeightError as error:
+            why = f"depends on weight {error}: make the program with Program(client)"
+        except (LookupError, ValueError, ZeroDivisionError):
+            why = "is undefined, since operands disagree: client.register(program) says where"
+        raise invalid(f"the shape of {value._name!r} {why}")
+
+    def _operand_shape(self, operand: Any) -> Shape:
+        if operand is None or isinstance(operand, numbers.Real | Size):
+            return ()
+        if isinstance(operand, str):
+            if self._client is None:
+                raise UnknownWeightError(operand)
+            return self._client.weight(operand).shape
+        shape = self._shapes[operand._name] if isinstance(operand, Value) else tuple(operand.shape)
+        if isinstance(shape, Exception):
+            raise shape
+        return shape
 
     def _own(self, operand: object) -> Value:
         if not isinstance(operand, Value):
@@ -151,7 +173,7 @@ class Program(Ops[Value]):
 
     def _to_proto(self) -> program_pb2.Program:
         """The message, in which outputs go by the caller's names."""
-        message = program_pb2.Program(outputs=self._outputs)
+        message = program_pb2.Program(outputs=self._outputs, sizes=self._sizes.messages)
         message.MergeFrom(self._message)
         renamed = {value: name for name, value in self._outputs.items()}
         for op in message.ops:
