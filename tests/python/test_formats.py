@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ballast import _quantize
-from checks import EXACT, LINEAR, assert_within, normal
+from checks import EXACT, LINEAR, assert_within, fails, normal
 from reference import f64
 
 IN_GGUF_PACKAGE = """f32 f16 bf16 q4_0 q4_1 q5_0 q5_1 q8_0 q2_k q3_k q4_k q5_k q6_k iq4_nl iq4_xs
@@ -69,12 +69,16 @@ def test_matrices_of_real_files(client, files, rng, file):
 
 
 @pytest.mark.parametrize(("dtype", "steps"), [("q8_0", 127), ("q4_0", 7)])
-def test_quantizer_rounds_to_the_nearest_step(rng, dtype, steps):
-    gguf = pytest.importorskip("gguf")
+def test_quantizer_rounds_to_the_nearest_step(client, rng, dtype, steps):
     matrix = normal(rng, 9, 32)
     matrix[3] = 0
-    blocks = _quantize.quantize(matrix, dtype)
-    raw = np.frombuffer(blocks.data, np.uint8).reshape(9, -1)
-    values = gguf.dequantize(raw, gguf.GGMLQuantizationType[dtype.upper()])
-    np.testing.assert_array_equal(_quantize.dequantize(blocks), values)
-    assert np.all(np.abs(values - matrix) <= np.abs(matrix).max(axis=1, keepdims=True) / steps)
+    client.upload("w", *_quantize.quantize(matrix, dtype))
+    error = np.abs(client.dequantize("w") - matrix)
+    assert np.all(error <= np.abs(matrix).max(axis=1, keepdims=True) / steps)
+
+
+@pytest.mark.parametrize("dtype", _quantize.FORMATS)
+@pytest.mark.parametrize("value", [np.nan, -np.inf, 1e7])
+def test_quantizer_refuses_what_a_block_cannot_hold(dtype, value):
+    with fails("INVALID_ARGUMENT", dtype, "cannot hold"):
+        _quantize.quantize(np.full((1, 32), value, np.float32), dtype)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import http.client
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 
-_SAMPLE = re.compile(r"^(\w+)(?:\{(.*)\})? (\S+)", re.MULTILINE)
-_LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
+from prometheus_client.parser import text_string_to_metric_families
+
+_Labels = tuple[tuple[str, str], ...]
+
 _TIMEOUT_SECONDS = 10
 
 
@@ -19,14 +20,15 @@ class Metrics:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self._series: defaultdict[str, dict[str, float]] = defaultdict(dict)
-        for name, labels, value in _SAMPLE.findall(text):
-            self._series[name][labels] = float(value)
+        self._series: defaultdict[str, dict[_Labels, float]] = defaultdict(dict)
+        for family in text_string_to_metric_families(text):
+            for sample in family.samples:
+                self._series[sample.name][tuple(sample.labels.items())] = float(sample.value)
 
     def samples(self, name: str, **labels: str) -> Iterator[tuple[dict[str, str], float]]:
         """The labels and the value of each."""
-        for text, value in self._series[name].items():
-            if labels.items() <= (own := dict(_LABEL.findall(text))).items():
+        for pairs, value in self._series[name].items():
+            if labels.items() <= (own := dict(pairs)).items():
                 yield own, value
 
     def total(self, name: str, **labels: str) -> float:
@@ -57,15 +59,16 @@ class Metrics:
 
 
 def scrape(address: str) -> Metrics:
-    """The metrics at HOST:PORT. Raises OSError if there are none."""
+    """The metrics at HOST:PORT, never through a proxy. Raises OSError if there are none."""
     try:
         with closing(http.client.HTTPConnection(address, timeout=_TIMEOUT_SECONDS)) as connection:
             connection.request("GET", "/metrics")
-            metrics = Metrics(connection.getresponse().read().decode(errors="replace"))
+            page = connection.getresponse().read().decode(errors="replace")
     except http.client.BadStatusLine as error:
         raise OSError(f"{address} does not speak HTTP. Is it the server's gRPC port?") from error
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise OSError(f"cannot read http://{address}/metrics: {error}") from error
-    if not metrics.total("ballast_build_info"):
-        raise OSError(f"http://{address}/metrics is not a Ballast server's")
-    return metrics
+    with suppress(ValueError):
+        if (metrics := Metrics(page)).total("ballast_build_info"):
+            return metrics
+    raise OSError(f"http://{address}/metrics is not a Ballast server's")
