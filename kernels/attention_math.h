@@ -77,6 +77,11 @@ class HeadGroup {
            Query(row) * strides[2];
   }
 
+  // The logit of the row's sink. The op has sinks.
+  BALLAST_HOST_DEVICE float Sink(unsigned row) const {
+    return LoadFloat(op_->sinks.data, op_->sinks.dtype, kv_head_ * group_ + Member(row));
+  }
+
   // What the sequence's length, the causal mask and the window leave. Neither end ever falls from
   // one row to the next.
   BALLAST_HOST_DEVICE KeyRange VisibleTo(unsigned row) const {

@@ -94,7 +94,8 @@ BALLAST_HOST_DEVICE float GeluTanh(float x) {
   return x * Sigmoid(x * (kLinear + kLinear * 0.044715F * x * x));
 }
 
-// A unary function ignores `b`. kCast is the identity: between floats, storing does the cast.
+// A function that IsTuned(). A unary one ignores `b`. kCast is the identity: between floats,
+// storing does the cast.
 template <Function kFunction>
 BALLAST_HOST_DEVICE float Apply(float a, float b) {
   using enum Function;
@@ -122,13 +123,13 @@ BALLAST_HOST_DEVICE float Apply(float a, float b) {
     case kSilu: return a * Sigmoid(a);
     case kGelu: return a * NormalCdf(a);
     case kGeluTanh: return GeluTanh(a);
-    case kCast: break;
+    default: break;
       // clang-format on
   }
   return a;
 }
 
-// Calls `body` with `function` as a std::integral_constant.
+// Calls `body` with `function`, which IsTuned(), as a std::integral_constant.
 template <Function kCandidate = Function::kAdd, class Body>
 BALLAST_HOST_DEVICE void WithFunction(Function function, Body&& body) {
   if (function == kCandidate) {
@@ -140,21 +141,37 @@ BALLAST_HOST_DEVICE void WithFunction(Function function, Body&& body) {
   }
 }
 
+// Where an array with `strides` keeps element `index` of `shape`, counting in row-major order.
+BALLAST_HOST_DEVICE int64_t OffsetOf(int64_t index, int rank, const Extents& shape,
+                                     const Extents& strides) {
+  int64_t offset = 0;
+  for (int axis = rank - 1; axis > 0; --axis) {
+    offset += index % shape[axis] * strides[axis];
+    index /= shape[axis];
+  }
+  return offset + index * strides[0];
+}
+
 // Where `operand` keeps the value for element `index` of the output.
 BALLAST_HOST_DEVICE int64_t OperandOffset(const Elementwise& op,
                                           const Elementwise::Operand& operand, int64_t index) {
-  int64_t offset = 0;
-  for (int axis = op.rank - 1; axis > 0; --axis) {
-    offset += index % op.shape[axis] * operand.strides[axis];
-    index /= op.shape[axis];
-  }
-  return offset + index * operand.strides[0];
+  return OffsetOf(index, op.rank, op.shape, operand.strides);
 }
 
-inline int64_t ElementCount(const Elementwise& op) {
+inline int64_t ElementCount(int rank, const Extents& shape) {
   int64_t count = 1;
-  for (int axis = 0; axis < op.rank; ++axis) count *= op.shape[axis];
+  for (int axis = 0; axis < rank; ++axis) count *= shape[axis];
   return count;
+}
+
+inline int64_t ElementCount(const Elementwise& op) { return ElementCount(op.rank, op.shape); }
+
+// Calls `body` with an unsigned integer of the size of `dtype`, which IsValueType().
+template <class Body>
+auto WithBitsType(DType dtype, Body&& body) {
+  if (dtype == DType::kBool) return body(uint8_t{});
+  if (dtype == DType::kF16 || dtype == DType::kBF16) return body(uint16_t{});
+  return dtype == DType::kI64 ? body(uint64_t{}) : body(uint32_t{});
 }
 
 // For I32, I64 and BOOL.

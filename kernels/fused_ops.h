@@ -40,16 +40,21 @@ struct RotateAndAppend {
   std::optional<Rope> queries;
   Rope keys;  // Its out is inner, and is the append's k, with the same tokens and heads.
   AppendToCache append;
+  // kRms over each head, with a weight and no bias. The out of each is inner, and is its Rope's x.
+  std::optional<Normalize> query_norm, key_norm;
 
   template <class Visit>
   void ForEachMember(Visit visit) const {
+    if (query_norm) visit(*query_norm);
     if (queries) visit(*queries);
+    if (key_norm) visit(*key_norm);
     visit(keys);
     visit(append);
   }
 };
 
 using Op = std::variant<Linear, Gather, Elementwise, Copy, Normalize, BatchNormalize, Softmax, Rope,
-                        Pool, TopK, AppendToCache, Attention, FusedLinears, RotateAndAppend>;
+                        Pool, TopK, AppendToCache, Attention, FusedLinears, RotateAndAppend, Map,
+                        Reduce, CumulativeSum, Take, Product, Convolution>;
 
 }  // namespace ballast::kernels

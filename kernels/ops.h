@@ -2,7 +2,7 @@
 //
 // The planner has checked everything, so kernels check nothing but the indices they read.
 //  - Pointers are the executing device's. Arrays are row-major, dense unless strides are given, and
-//    start on a 256-byte boundary, except for the two ends of a Copy.
+//    start on a 256-byte boundary, except for a Strided, a Map's out and the ends of a Copy.
 //  - An output overlaps no input, starts as garbage, and is written whole. Any count may be zero.
 //  - Arithmetic is F32 or better, whatever the storage type. The same op gives the same bits.
 //  - Rows (tokens) and sequences are independent: a NaN in one never reaches another.
@@ -31,6 +31,19 @@ struct In {
 struct Out {
   void* data = nullptr;
   DType dtype = DType::kF32;
+};
+
+// A view of an array. It is aligned only to its element.
+struct Strided {
+  In array;
+  Extents strides{};  // In elements, and not negative.
+};
+
+// One of `count` shares of an op's outputs, of roughly equal work, so that a long op need not hold
+// the device. Together the parts write what the whole does. Some may be empty.
+struct Part {
+  int32_t index = 0;
+  int32_t count = 1;
 };
 
 // A resident weight, its leading dimensions flattened into rows. Quantized formats are in the
@@ -70,17 +83,38 @@ struct Gather {
   int32_t tag = 0;
 };
 
-// The values are those of ballast.v1.ElementwiseFunction on the wire.
+// The values below kConstant are those of ballast.v1.ElementwiseFunction on the wire.
 // clang-format off
 enum class Function : uint8_t {
   kAdd = 1, kSub, kMul, kDiv, kMin, kMax, kPow,  // Min and max propagate NaN.
   kSwiGlu, kGeGlu, kGeGluTanh,                   // silu(a) * b, gelu(a) * b, gelu_tanh(a) * b.
+  kEq, kNe, kLt, kLe, kGt, kGe,
+  kAnd, kOr, kXor,                               // Bitwise on integers; floats count as x != 0.
+  kFloorDiv, kMod,                               // With Python's signs.
   kNeg = 32, kAbs, kExp, kLog, kSqrt, kRsqrt, kTanh, kSigmoid, kRelu, kSilu, kGelu, kGeluTanh,
   kCast,
+  kSin, kCos, kErf, kSoftplus,
+  kNot,                                          // x == 0
+  kFloor, kCeil, kRound,                         // Halves round to even.
+  kSign, kLog1p, kExpm1,
+  kWhere = 64, kClamp,                           // a != 0 ? b : c, and min(max(a, b), c).
+  kConstant = 128, kIndex,                       // The element's coordinate along the last axis.
 };
 // clang-format on
 
-constexpr bool IsBinary(Function function) { return function < Function::kNeg; }
+constexpr int Arity(Function function) {
+  if (function < Function::kNeg) return 2;
+  if (function < Function::kWhere) return 1;
+  return function < Function::kConstant ? 3 : 0;
+}
+
+constexpr bool IsBinary(Function function) { return Arity(function) == 2; }
+
+// Whether Elementwise computes it. Map computes them all.
+constexpr bool IsTuned(Function function) {
+  return function <= Function::kGeGluTanh ||
+         (function >= Function::kNeg && function <= Function::kCast);
+}
 
 // out = function(a, b) over `shape`. Operands are floats, each of its own type; only kCast takes
 // and gives any IsValueType(). Float to integer truncates and saturates, and NaN gives 0.
@@ -90,11 +124,112 @@ struct Elementwise {
     float scalar = 0;
     Extents strides{};  // In elements; 0 along a broadcast axis.
   };
-  Function function = Function::kAdd;
+  Function function = Function::kAdd;  // One that IsTuned().
   int rank = 1;  // At least 1. Axes that can be merged already are, so a dense op has rank 1.
   Extents shape{};
   Operand a, b;
   Out out;
+};
+
+inline constexpr int kMaxMapInputs = 8;
+inline constexpr int kMaxMapInstructions = 24;
+
+// One function of a Map. Its operands are converted to I64 if `integer` and else to F32, and its
+// result to `dtype`, both as kCast does; I64 to I32 saturates. The condition of a kWhere or kNot is
+// tested before conversion. Integers wrap, their kDiv truncates, and dividing one by 0 gives 0.
+struct Instruction {
+  Function function = Function::kCast;
+  bool integer = false;
+  DType dtype = DType::kF32;
+  // Below kMaxMapInputs an input, and from there on the results of earlier instructions.
+  std::array<uint8_t, 3> operands{};
+  double real = 0;    // The value of a kConstant,
+  int64_t whole = 0;  // or this if `integer`.
+
+  bool operator==(const Instruction&) const = default;
+};
+
+// A chain of elementwise functions of any IsValueType(), over `shape`. `out` takes the last
+// instruction's result and has its dtype; elements outside its strides are untouched. A lone kCast
+// between equal types keeps bits, and so is the general copy.
+struct Map {
+  int rank = 1;  // At least 1. Axes that can be merged already are.
+  Extents shape{};
+  int input_count = 0;
+  std::array<Strided, kMaxMapInputs> inputs{};
+  int instruction_count = 0;  // At least 1.
+  std::array<Instruction, kMaxMapInstructions> instructions{};
+  Out out;
+  Extents out_strides{};
+};
+
+enum class Reduction : uint8_t { kSum, kMean, kMax, kMin };
+
+// out[outer, inner] from x[outer, length, inner]. Both are floats, or both I32 or I64, which have
+// no kMean and are added as wrapping I64. NaN propagates. Only a sum's length may be 0.
+struct Reduce {
+  Reduction reduction = Reduction::kSum;
+  In x;
+  int64_t outer = 0;
+  int64_t length = 0;
+  int64_t inner = 0;
+  Out out;
+};
+
+// out[o, i, j] = x[o, 0, j] + ... + x[o, i, j], with the types of a Reduce.
+struct CumulativeSum {
+  In x;
+  int64_t outer = 0;
+  int64_t length = 0;
+  int64_t inner = 0;
+  Out out;
+};
+
+// out[c] = x[c . x.strides + indices[c . indices.strides] * axis_stride] for each coordinate c of
+// `shape`. x and out have one IsValueType(). An index outside [0, axis_size) raises `fault` and
+// gives zero.
+struct Take {
+  int rank = 1;
+  Extents shape{};
+  Strided x;
+  int64_t axis_stride = 0;
+  int64_t axis_size = 0;
+  Strided indices;  // I32 or I64.
+  Out out;
+  IndexFault* fault = nullptr;
+  int32_t tag = 0;
+};
+
+// out[batch..., m, n] = a[batch..., m, k] b[batch..., k, n], each of its own float type.
+struct Product {
+  int rank = 0;  // Of the batch, up to 6. The matrices' strides are at `rank` and `rank + 1`.
+  Extents batch{};
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  Strided a, b;
+  Out out;
+  Part part;
+};
+
+// Correlates x[batch, in_channels, size...] with weight[out_channels, in_channels / groups,
+// kernel...] into out[batch, out_channels, out_size...], each of its own float type. Pairs are
+// height and width, and one dimension is a height of 1.
+struct Convolution {
+  In x, weight;
+  In bias;  // Optional, [out_channels].
+  int64_t batch = 0;
+  int64_t in_channels = 0;
+  int64_t out_channels = 0;
+  int64_t groups = 1;
+  std::array<int64_t, 2> size{};
+  std::array<int64_t, 2> kernel{};
+  std::array<int64_t, 2> stride{1, 1};
+  std::array<int64_t, 2> padding{};  // Zeros before x. After it there are all that out_size needs.
+  std::array<int64_t, 2> dilation{1, 1};
+  std::array<int64_t, 2> out_size{};
+  Out out;
+  Part part;
 };
 
 // `rows` runs of `row_bytes` bytes, each a pitch after the last: slice and concat.
@@ -156,8 +291,10 @@ struct Rope {
   bool split_halves = false;  // Pair i is (i, i + rotary_size / 2) instead of (2i, 2i + 1).
   double base = 10000;
   double frequency_scale = 1;
-  In positions;  // I32 or I64, [tokens].
-  In factors;    // Optional, [rotary_size / 2].
+  In positions;         // I32 or I64, [tokens].
+  In factors;           // Optional, [rotary_size / 2].
+  In frequencies;       // Optional, [rotary_size / 2], in place of the powers of `base`.
+  float amplitude = 1;  // Multiplies the rotated values.
   Out out;
 };
 
@@ -249,7 +386,9 @@ struct Attention {
   int64_t window = 0;  // If positive, only keys less than this far from the query are seen.
   In mask;             // Optional. BOOL (true is seen), or a float type that is added.
   std::array<int64_t, 4> mask_strides{};  // In elements, by sequence, head, query and key.
+  In sinks;  // Optional, [heads]: one more logit, neither scaled nor capped, that has no value.
   Out out;
+  Part part;
 };
 
 }  // namespace ballast::kernels

@@ -111,11 +111,19 @@ class RopeAngles {
  public:
   explicit RopeAngles(const Rope& op)
       : first_(op.frequency_scale / (2 * std::numbers::pi)),
-        log2_ratio_(-2 * std::log2(op.base) / static_cast<double>(op.rotary_size)) {}
+        log2_ratio_(op.frequencies.data != nullptr
+                        ? 0
+                        : -2 * std::log2(op.base) / static_cast<double>(op.rotary_size)) {}
 
-  // Turns for each step of position, before the pair's factor divides it.
+  // Turns for each step of position, before the op's tables have their say.
   BALLAST_HOST_DEVICE double Frequency(int64_t pair) const {
     return first_ * std::exp2(log2_ratio_ * static_cast<double>(pair));
+  }
+
+  static BALLAST_HOST_DEVICE double ApplyTables(const Rope& op, int64_t pair, double frequency) {
+    if (op.frequencies.data != nullptr) frequency *= LoadOr(op.frequencies, pair, 1);
+    if (op.factors.data != nullptr) frequency /= LoadOr(op.factors, pair, 1);
+    return frequency;
   }
 
  private:
@@ -127,7 +135,7 @@ class Rotation {
  public:
   Rotation() = default;
 
-  BALLAST_HOST_DEVICE explicit Rotation(double turns) {
+  BALLAST_HOST_DEVICE Rotation(double turns, float amplitude) {
     const double fraction = turns - std::rint(turns);
 #ifdef __CUDA_ARCH__
     sincospif(static_cast<float>(2 * fraction), &sine_, &cosine_);
@@ -136,6 +144,8 @@ class Rotation {
     sine_ = std::sin(radians);
     cosine_ = std::cos(radians);
 #endif
+    sine_ *= amplitude;
+    cosine_ *= amplitude;
   }
 
   BALLAST_HOST_DEVICE float First(float a, float b) const { return a * cosine_ - b * sine_; }

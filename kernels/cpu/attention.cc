@@ -10,6 +10,7 @@
 #include "kernels/attention_math.h"
 #include "kernels/cpu/convert.h"
 #include "kernels/cpu/cpu.h"
+#include "kernels/cpu/multiply.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/functions.h"
 
@@ -17,42 +18,9 @@ namespace ballast::kernels::cpu {
 namespace {
 
 constexpr int kTileRows = 32;
-constexpr int kStripRows = 4;  // A strip of sums stays in registers.
-constexpr int kStripColumns = 2 * kLanes;
 static_assert(kMaxHeadSize % kStripColumns == 0 && kPageTokens % kStripColumns == 0);
 
 int64_t HeadOffset(int kv_head, int size) { return int64_t{kv_head} * kPageTokens * size; }
-
-// c[kRows, columns] += a[kRows, depth] b[depth, columns], for whole strips of columns.
-template <int kRows>
-void MultiplyRows(const float* a, int a_pitch, const float* b, int depth, int columns, float* c) {
-  for (int column = 0; column < columns; column += kStripColumns) {
-    Floats left[kRows] = {};
-    Floats right[kRows] = {};
-    for (int i = 0; i < depth; ++i) {
-      const Floats b_left = LoadLanes(b + i * columns + column);
-      const Floats b_right = LoadLanes(b + i * columns + column + kLanes);
-      for (int row = 0; row < kRows; ++row) {
-        left[row] += a[row * a_pitch + i] * b_left;
-        right[row] += a[row * a_pitch + i] * b_right;
-      }
-    }
-    for (int row = 0; row < kRows; ++row) {
-      float* strip = c + row * columns + column;
-      StoreLanes(strip, LoadLanes(strip) + left[row]);
-      StoreLanes(strip + kLanes, LoadLanes(strip + kLanes) + right[row]);
-    }
-  }
-}
-
-template <int kRows = kStripRows>
-void Multiply(const float* a, int a_pitch, int rows, const float* b, int depth, int columns,
-              float* c) {
-  for (; rows >= kRows; rows -= kRows, a += kRows * a_pitch, c += kRows * columns) {
-    Vectorized([=] { MultiplyRows<kRows>(a, a_pitch, b, depth, columns, c); });
-  }
-  if constexpr (kRows > 1) Multiply<kRows - 1>(a, a_pitch, rows, b, depth, columns, c);
-}
 
 // Lives on its thread's stack, so that no task allocates.
 class Tile {
@@ -84,7 +52,7 @@ class Tile {
     }
 
     for (int row = 0; row < rows_; ++row) {
-      ScaleSums(row, Normalizer(totals_[row]));
+      ScaleSums(row, Normalizer(totals_[row] + SinkWeight(row)));
       StoreFloats(&sums_[row * sum_pitch_], op_.value_size, op_.out,
                   group_.QueryRow(first_row_ + row) * op_.value_size);
     }
@@ -162,6 +130,12 @@ class Tile {
     });
   }
 
+  float SinkWeight(int row) const {
+    if (op_.sinks.data == nullptr || totals_[row] == 0) return 0;
+    const float scale = AdjustsScores(op_) ? 1 : op_.scale;
+    return Exp(group_.Sink(first_row_ + row) - largest_[row] * scale);
+  }
+
   // Weights too small to matter become zero: arithmetic on subnormals is many times slower.
   static float Weight(float exponent) {
     constexpr float kLeastExponent = -64;
@@ -227,6 +201,7 @@ void AppendToken(const AppendToCache& op, int64_t token) {
 
 }  // namespace
 
+template <>
 void Run(const AppendToCache& op, ThreadPool& pool) {
   // A page's tokens share cache lines, so they are better left to one thread.
   pool.ParallelFor(op.tokens, kPageTokens, [&](int64_t begin, int64_t end) {
@@ -234,18 +209,17 @@ void Run(const AppendToCache& op, ThreadPool& pool) {
   });
 }
 
+template <>
 void Run(const Attention& op, ThreadPool& pool) {
   if (op.sequences == 0 || op.queries == 0 || op.heads == 0 || op.value_size == 0) return;
   const int64_t slots = FirstSlot(op, op.sequences);
   const int64_t grain = GrainFor(op.keys * (op.head_size + op.value_size));
-  pool.ParallelFor(op.kv_heads * slots, grain, [&](int64_t begin, int64_t end) {
-    for (int64_t task = begin; task < end; ++task) {
-      const int64_t slot = task % slots;
-      const int sequence = SequenceOf(op, slot);
-      const HeadGroup group(op, sequence, static_cast<int>(task / slots));
-      const int64_t first_row = (slot - FirstSlot(op, sequence)) * kTileRows;
-      if (first_row < group.rows()) Tile(op, group, static_cast<int>(first_row)).Solve();
-    }
+  ForEachTask(op.kv_heads * slots, grain, op.part, pool, [&](int64_t task) {
+    const int64_t slot = task % slots;
+    const int sequence = SequenceOf(op, slot);
+    const HeadGroup group(op, sequence, static_cast<int>(task / slots));
+    const int64_t first_row = (slot - FirstSlot(op, sequence)) * kTileRows;
+    if (first_row < group.rows()) Tile(op, group, static_cast<int>(first_row)).Solve();
   });
 }
 

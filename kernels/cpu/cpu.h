@@ -10,20 +10,9 @@
 
 namespace ballast::kernels::cpu {
 
-void Run(const Linear& op, ThreadPool& pool);
-void Run(const Gather& op, ThreadPool& pool);
-void Run(const Elementwise& op, ThreadPool& pool);
-void Run(const Copy& op, ThreadPool& pool);
-void Run(const Normalize& op, ThreadPool& pool);
-void Run(const BatchNormalize& op, ThreadPool& pool);
-void Run(const Softmax& op, ThreadPool& pool);
-void Run(const Rope& op, ThreadPool& pool);
-void Run(const Pool& op, ThreadPool& pool);
-void Run(const TopK& op, ThreadPool& pool);
-void Run(const AppendToCache& op, ThreadPool& pool);
-void Run(const Attention& op, ThreadPool& pool);
-void Run(const FusedLinears& op, ThreadPool& pool);
-void Run(const RotateAndAppend& op, ThreadPool& pool);
+// Each alternative of Op specializes it, in that op's own file.
+template <class AnyOp>
+void Run(const AnyOp& op, ThreadPool& pool);
 
 // Decodes `values` values (whole blocks) of any IsWeightFormat() from the file's layout.
 void Decode(DType dtype, const void* blocks, int64_t values, float* out);

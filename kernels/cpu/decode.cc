@@ -1,8 +1,8 @@
 #include <algorithm>
-#include <atomic>
 
 #include "kernels/cpu/convert.h"
 #include "kernels/cpu/cpu.h"
+#include "kernels/cpu/fault.h"
 #include "kernels/cpu/groups.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/functions.h"
@@ -26,10 +26,7 @@ void GatherRow(const Gather& op, int64_t i) {
   const Matrix& table = op.table;
   const int64_t row = LoadInteger(op.indices, i);
   const bool valid = row >= 0 && row < table.rows;
-  if (!valid && std::atomic_ref(op.fault->raised).exchange(1) == 0) {
-    op.fault->tag = op.tag;
-    op.fault->index = row;
-  }
+  if (!valid) Raise(*op.fault, op.tag, row);
   float values[kPiece];
   for (int64_t column = 0; column < table.columns; column += kPiece) {
     const int64_t size = std::min(kPiece, table.columns - column);
@@ -55,6 +52,7 @@ void Decode(DType dtype, const void* blocks, int64_t values, float* out) {
   });
 }
 
+template <>
 void Run(const Gather& op, ThreadPool& pool) {
   pool.ParallelFor(op.count, GrainFor(op.table.columns), [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) GatherRow(op, i);

@@ -17,24 +17,7 @@ const float* ViewOperand(const Elementwise& op, const Elementwise::Operand& oper
     std::fill_n(buffer, count, operand.scalar);
     return buffer;
   }
-  const int64_t columns = op.shape[op.rank - 1];
-  const int64_t stride = operand.strides[op.rank - 1];
-  for (int64_t done = 0; done < count;) {
-    const int64_t run = std::min(count - done, columns - (start + done) % columns);
-    const int64_t offset = OperandOffset(op, operand, start + done);
-    if (stride == 1 && run == count) return ViewFloats(array, offset, count, buffer);
-    if (stride == 1) {
-      LoadFloats(array, offset, run, buffer + done);
-    } else if (stride == 0) {
-      std::fill_n(buffer + done, run, LoadFloat(array.data, array.dtype, offset));
-    } else {
-      for (int64_t i = 0; i < run; ++i) {
-        buffer[done + i] = LoadFloat(array.data, array.dtype, offset + i * stride);
-      }
-    }
-    done += run;
-  }
-  return buffer;
+  return ViewStrided({array, operand.strides}, op.rank, op.shape, start, count, buffer);
 }
 
 void ComputePiece(const Elementwise& op, int64_t start, int64_t count) {
@@ -53,6 +36,7 @@ void ComputePiece(const Elementwise& op, int64_t start, int64_t count) {
 
 }  // namespace
 
+template <>
 void Run(const Elementwise& op, ThreadPool& pool) {
   pool.ParallelFor(ElementCount(op), GrainFor(1), [&](int64_t begin, int64_t end) {
     if (IsIntegerCast(op)) {
@@ -63,6 +47,7 @@ void Run(const Elementwise& op, ThreadPool& pool) {
   });
 }
 
+template <>
 void Run(const Copy& op, ThreadPool& pool) {
   if (op.row_bytes == 0) return;
   pool.ParallelFor(op.rows, GrainFor(op.row_bytes / 4), [&](int64_t begin, int64_t end) {

@@ -3,10 +3,12 @@
 
 namespace ballast::kernels::cpu {
 
+template <>
 void Run(const FusedLinears& op, ThreadPool& pool) {
   op.ForEachMember([&](const auto& member) { Run(member, pool); });
 }
 
+template <>
 void Run(const RotateAndAppend& op, ThreadPool& pool) {
   op.ForEachMember([&](const auto& member) { Run(member, pool); });
 }

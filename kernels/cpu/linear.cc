@@ -203,6 +203,7 @@ void RunTiled(const Linear& op, ThreadPool& pool) {
 
 }  // namespace
 
+template <>
 void Run(const Linear& op, ThreadPool& pool) {
   if (op.n == 0) return;
   if (op.m <= kMostDirectTokens) {

@@ -115,10 +115,17 @@ void ForEachRow(const RowOp& op, ThreadPool& pool) {
 
 }  // namespace
 
-void Run(const Normalize& op, ThreadPool& pool) { ForEachRow<NormalizeRow>(op, pool); }
+template <>
+void Run(const Normalize& op, ThreadPool& pool) {
+  ForEachRow<NormalizeRow>(op, pool);
+}
 
-void Run(const Softmax& op, ThreadPool& pool) { ForEachRow<SoftmaxRow>(op, pool); }
+template <>
+void Run(const Softmax& op, ThreadPool& pool) {
+  ForEachRow<SoftmaxRow>(op, pool);
+}
 
+template <>
 void Run(const BatchNormalize& op, ThreadPool& pool) {
   if (op.outer == 0 || op.inner == 0) return;
   pool.ParallelFor(

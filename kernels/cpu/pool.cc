@@ -24,6 +24,7 @@ void PoolSequence(const Pool& op, int64_t sequence) {
 
 }  // namespace
 
+template <>
 void Run(const Pool& op, ThreadPool& pool) {
   pool.ParallelFor(op.sequences, 1, [&](int64_t begin, int64_t end) {
     for (int64_t sequence = begin; sequence < end; ++sequence) PoolSequence(op, sequence);

@@ -15,7 +15,7 @@ void RotateToken(const Rope& op, const std::vector<double>& frequencies, int64_t
   To* out = static_cast<To*>(op.out.data) + token * size;
   const auto position = static_cast<double>(LoadInteger(op.positions, token));
   for (int64_t pair = 0; pair < std::ssize(frequencies); ++pair) {
-    const Rotation rotation(position * frequencies[pair]);
+    const Rotation rotation(position * frequencies[pair], op.amplitude);
     const auto [first, second] = RotatedPair(op, pair);
     for (int64_t head = 0; head < size; head += op.head_size) {
       const auto a = static_cast<float>(x[head + first]);
@@ -33,12 +33,13 @@ void RotateToken(const Rope& op, const std::vector<double>& frequencies, int64_t
 
 }  // namespace
 
+template <>
 void Run(const Rope& op, ThreadPool& pool) {
   if (op.tokens == 0 || op.heads == 0) return;
   const RopeAngles angles(op);
   std::vector<double> frequencies(op.rotary_size / 2);
   for (int64_t pair = 0; pair < std::ssize(frequencies); ++pair) {
-    frequencies[pair] = angles.Frequency(pair) / LoadOr(op.factors, pair, 1);
+    frequencies[pair] = RopeAngles::ApplyTables(op, pair, angles.Frequency(pair));
   }
   const auto rotate = WithFloatType(op.x.dtype, [&]<class From>(From) {
     return WithFloatType(op.out.dtype, []<class To>(To) { return &RotateToken<From, To>; });

@@ -56,7 +56,7 @@ BALLAST_HOST_DEVICE void Prefetch(const void* array, uintptr_t offset) {
 // Folds term(0) .. term(count - 1) into `identity`. Compilers do not reorder floating-point sums,
 // so the lanes are spelt out.
 template <class T, class Term, class Combine>
-T Reduce(int64_t count, T identity, Term term, Combine combine) {
+T Fold(int64_t count, T identity, Term term, Combine combine) {
   constexpr int kWidth = 32;
   T result = identity;
   int64_t done = 0;
@@ -75,13 +75,13 @@ T Reduce(int64_t count, T identity, Term term, Combine combine) {
 template <class Term>
 auto Sum(int64_t count, Term term) {
   using T = decltype(term(0));
-  return Reduce(count, T{0}, term, [](T a, T b) { return a + b; });
+  return Fold(count, T{0}, term, [](T a, T b) { return a + b; });
 }
 
 // Ignores NaN.
 template <class Term>
 float Max(int64_t count, Term term) {
-  return Reduce(count, -__builtin_inff(), term, [](float a, float b) { return b > a ? b : a; });
+  return Fold(count, -__builtin_inff(), term, [](float a, float b) { return b > a ? b : a; });
 }
 
 // The conversions of kLanes values that compilers do not find the instruction for.

@@ -30,6 +30,7 @@ void SelectRow(const TopK& op, int64_t row) {
 
 }  // namespace
 
+template <>
 void Run(const TopK& op, ThreadPool& pool) {
   if (op.k == 0) return;
   pool.ParallelFor(op.rows, GrainFor(op.columns), [&](int64_t begin, int64_t end) {

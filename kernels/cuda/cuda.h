@@ -25,6 +25,8 @@ struct Scratch {
 // speed for memory stays within context.scratch_allowance(), or else takes the least that it can.
 int64_t ScratchBytes(const Linear& op, const Context& context);
 int64_t ScratchBytes(const BatchNormalize& op, const Context& context);
+int64_t ScratchBytes(const Reduce& op, const Context& context);
+int64_t ScratchBytes(const Product& op, const Context& context);
 int64_t ScratchBytes(const TopK& op, const Context& context);
 int64_t ScratchBytes(const Attention& op, const Context& context);
 int64_t ScratchBytes(const FusedLinears& op, const Context& context);
@@ -33,19 +35,8 @@ int64_t ScratchBytes(const OtherOp& /*op*/, const Context& /*context*/) {
   return 0;
 }
 
-cudaError_t Launch(const Linear& op, Context& context, Scratch scratch);
-cudaError_t Launch(const Gather& op, Context& context, Scratch scratch);
-cudaError_t Launch(const Elementwise& op, Context& context, Scratch scratch);
-cudaError_t Launch(const Copy& op, Context& context, Scratch scratch);
-cudaError_t Launch(const Normalize& op, Context& context, Scratch scratch);
-cudaError_t Launch(const BatchNormalize& op, Context& context, Scratch scratch);
-cudaError_t Launch(const Softmax& op, Context& context, Scratch scratch);
-cudaError_t Launch(const Rope& op, Context& context, Scratch scratch);
-cudaError_t Launch(const Pool& op, Context& context, Scratch scratch);
-cudaError_t Launch(const TopK& op, Context& context, Scratch scratch);
-cudaError_t Launch(const AppendToCache& op, Context& context, Scratch scratch);
-cudaError_t Launch(const Attention& op, Context& context, Scratch scratch);
-cudaError_t Launch(const FusedLinears& op, Context& context, Scratch scratch);
-cudaError_t Launch(const RotateAndAppend& op, Context& context, Scratch scratch);
+// Each alternative of Op specializes it, in that op's own file.
+template <class AnyOp>
+cudaError_t Launch(const AnyOp& op, Context& context, Scratch scratch);
 
 }  // namespace ballast::kernels::cuda

@@ -99,12 +99,14 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 }  // namespace attention
 
+template <>
 cudaError_t Launch(const AppendToCache& op, Context& context, Scratch /*scratch*/) {
   using namespace attention;
   const int64_t blocks = CeilDiv(Chunks(op, std::max(op.head_size, op.value_size)), kThreads);
   return LaunchKernel(Append, {dim3(blocks, 2), dim3(kThreads)}, context, op);
 }
 
+template <>
 cudaError_t Launch(const RotateAndAppend& op, Context& context, Scratch /*scratch*/) {
   using namespace attention;
   const Rotator queries(op.queries.value_or(Rope{}));

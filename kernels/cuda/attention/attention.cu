@@ -111,6 +111,7 @@ int64_t ScratchBytes(const Attention& op, const Context& context) {
   return bytes;
 }
 
+template <>
 cudaError_t Launch(const Attention& op, Context& context, Scratch scratch) {
   using namespace attention;
   return ForEachLaunch(op, context, [&](const Kernel& kernel, Work work) {

@@ -79,6 +79,7 @@ int64_t ScratchBytes(const FusedLinears& op, const Context& context) {
   return bytes;
 }
 
+template <>
 cudaError_t Launch(const FusedLinears& op, Context& context, Scratch scratch) {
   const Launches launches = Divide(op, context);
   if (launches.norm) BALLAST_CUDA_TRY(Launch(*launches.norm, context, scratch));

@@ -27,6 +27,7 @@ __global__ void __launch_bounds__(kGatherThreads)
 
 }  // namespace
 
+template <>
 cudaError_t Launch(const Gather& op, Context& context, Scratch /*scratch*/) {
   const Matrix& table = op.table;
   // Indices are checked even if rows are empty.

@@ -86,6 +86,7 @@ int64_t ScratchBytes(const Linear& op, const Context& context) {
   return ScratchBytes(Products{.linears = {op}}, context);
 }
 
+template <>
 cudaError_t Launch(const Linear& op, Context& context, Scratch scratch) {
   return Launch(Products{.linears = {op}}, context, scratch);
 }

@@ -133,6 +133,7 @@ int64_t ScratchBytes(const BatchNormalize& op, const Context& context) {
   return op.channels * GridOf(op, context).blocks.y * int64_t{sizeof(ShiftedSums)};
 }
 
+template <>
 cudaError_t Launch(const BatchNormalize& op, Context& context, Scratch scratch) {
   if (IsEmpty(op)) return cudaSuccess;
   const Variant variant = VariantOf(op);

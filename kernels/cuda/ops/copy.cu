@@ -44,6 +44,7 @@ cudaError_t LaunchWidest(const Copy& op, Context& context) {
 
 }  // namespace
 
+template <>
 cudaError_t Launch(const Copy& op, Context& context, Scratch /*scratch*/) {
   if (op.row_bytes == 0) return cudaSuccess;
   return LaunchWidest<uint4, uint32_t, uint16_t, uint8_t>(op, context);

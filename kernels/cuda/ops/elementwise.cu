@@ -191,6 +191,7 @@ bool IsDense(const Elementwise& op, const Elementwise::Operand& operand) {
 
 }  // namespace
 
+template <>
 cudaError_t Launch(const Elementwise& op, Context& context, Scratch /*scratch*/) {
   const int64_t count = ElementCount(op);
   if (count == 0) return cudaSuccess;

@@ -248,10 +248,12 @@ cudaError_t LaunchRows(const RowOp& op, Context& context) {
 
 }  // namespace
 
+template <>
 cudaError_t Launch(const Normalize& op, Context& context, Scratch /*scratch*/) {
   return LaunchRows(op, context);
 }
 
+template <>
 cudaError_t Launch(const Softmax& op, Context& context, Scratch /*scratch*/) {
   return LaunchRows(op, context);
 }

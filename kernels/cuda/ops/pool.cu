@@ -33,6 +33,7 @@ __global__ void PoolRows(Pool op, Divisor column_tiles) {
 
 }  // namespace
 
+template <>
 cudaError_t Launch(const Pool& op, Context& context, Scratch /*scratch*/) {
   if (op.columns == 0) return cudaSuccess;
   const int64_t tiles = CeilDiv(op.columns, kWarpSize);

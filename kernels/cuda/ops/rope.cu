@@ -8,6 +8,7 @@ __global__ void Rotate(const __grid_constant__ Rotator rotator) { rotator.Run(bl
 
 }  // namespace
 
+template <>
 cudaError_t Launch(const Rope& op, Context& context, Scratch /*scratch*/) {
   const Rotator rotator(op);
   return LaunchKernel(Rotate, {Blocks(rotator.blocks()), Rotator::kThreads}, context, rotator);

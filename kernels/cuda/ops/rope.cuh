@@ -48,8 +48,8 @@ class Rotator {
       seconds[h].Fetch(op_.x, start + columns.second);
     });
     const int64_t position = LoadInteger(op_.positions, token);
-    if (rotated && op_.factors.data != nullptr) frequency /= LoadOr(op_.factors, pair, 1);
-    const Rotation rotation(static_cast<double>(position) * frequency);
+    if (rotated) frequency = RopeAngles::ApplyTables(op_, pair, frequency);
+    const Rotation rotation(static_cast<double>(position) * frequency, op_.amplitude);
 
     for_each_head([&](int h, int64_t head) {
       const float a = firsts[h].Widen(op_.x.dtype).at[0];

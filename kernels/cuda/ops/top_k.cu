@@ -145,6 +145,7 @@ int64_t ScratchBytes(const TopK& op, const Context& context) {
   return RowsAtOnce(op, context) * BytesPerRow(op);
 }
 
+template <>
 cudaError_t Launch(const TopK& op, Context& context, Scratch scratch) {
   if (op.k == 0) return cudaSuccess;
   const int64_t at_once = RowsAtOnce(op, context);
