@@ -1,5 +1,6 @@
 """Runs PyTorch modules on a server. It needs the `torch` extra."""
 
-from ballast.torch._offload import RemoteLinear, offload
+from ballast.torch._offload import LeftLocalWarning, offload
+from ballast.torch._remote_linear import RemoteLinear
 
-__all__ = ["RemoteLinear", "offload"]
+__all__ = ["LeftLocalWarning", "RemoteLinear", "offload"]
