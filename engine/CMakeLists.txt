@@ -2,6 +2,7 @@ find_package(absl REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(ZLIB REQUIRED)
+find_library(ISAL_LIBRARY isal REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 if(NOT BALLAST_HAS_CUDA)
@@ -11,8 +12,10 @@ endif()
 add_library(ballast_engine STATIC ${sources})
 target_link_libraries(ballast_engine
   PUBLIC ballast_kernels absl::status absl::statusor absl::strings absl::str_format
-  PRIVATE absl::time nlohmann_json::nlohmann_json OpenSSL::Crypto ZLIB::ZLIB)
+  PRIVATE absl::time nlohmann_json::nlohmann_json OpenSSL::Crypto ZLIB::ZLIB ${ISAL_LIBRARY})
 ballast_compile_by_folder(ballast_engine)
+# A fused multiply-add would round differently from every other quantizer.
+set_source_files_properties(weights/quantize.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
 if(BALLAST_HAS_CUDA)
   # Only backends/ sees CUDA, so the rest compiles the same with and without it.

@@ -5,7 +5,10 @@
 #include <bit>
 
 #include "absl/strings/cord.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
+#include "engine/base/text.h"
 
 namespace ballast {
 namespace {
@@ -29,26 +32,20 @@ absl::StatusCode CodeFor(Reason reason) {
       return absl::StatusCode::kResourceExhausted;
     case Reason::kDeviceFailed:
       return absl::StatusCode::kUnavailable;
+    case Reason::kNameTaken:
+      return absl::StatusCode::kAlreadyExists;
     case Reason::kNone:
       break;
   }
   return absl::StatusCode::kUnknown;
 }
 
-// The length of the well-formed, printable character that `text` starts with, or 0.
-size_t PrintableLength(std::string_view text) {
-  const auto lead = static_cast<uint8_t>(text[0]);
-  if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
-  const size_t length = std::countl_one(lead);
-  if (length < 2 || length > 4 || length > text.size()) return 0;
-  uint32_t code = lead & (0x7fU >> length);
-  for (const char byte : text.substr(1, length - 1)) {
-    if ((byte & 0xc0) != 0x80) return 0;
-    code = code << 6 | (byte & 0x3f);
-  }
-  constexpr std::array<uint32_t, 3> kSmallest = {0xa0, 0x800, 0x10000};  // Under 0xa0: controls.
-  const bool surrogate = code >= 0xd800 && code < 0xe000;
-  return code >= kSmallest[length - 2] && code <= 0x10ffff && !surrogate ? length : 0;
+// U+0080 to U+009F, which a terminal may act on.
+bool HasWideControl(std::string_view text) {
+  const auto is_control = [](uint8_t first, uint8_t second) {
+    return first == 0xc2 && second < 0xa0;
+  };
+  return std::ranges::adjacent_find(text, is_control) != text.end();
 }
 
 }  // namespace
@@ -78,14 +75,10 @@ absl::Status InContext(std::string_view context, const absl::Status& status) {
 
 std::string Quote(std::string_view text) {
   constexpr size_t kLongest = 300;
-  std::string quoted = "'";
-  while (!text.empty() && quoted.size() < kLongest) {
-    const size_t length = PrintableLength(text);
-    if (length == 0) absl::StrAppendFormat(&quoted, "\\x%02x", static_cast<uint8_t>(text[0]));
-    quoted += text.substr(0, length);
-    text.remove_prefix(std::max<size_t>(length, 1));
-  }
-  return quoted + (text.empty() ? "'" : "'...");
+  const std::string shown(Shortened(text, kLongest));
+  const bool printable = IsUtf8(shown) && !HasWideControl(shown);
+  const std::string escaped = printable ? absl::Utf8SafeCHexEscape(shown) : absl::CHexEscape(shown);
+  return Cat("'", absl::StrReplaceAll(escaped, {{"\\\"", "\""}}), shown == text ? "'" : "'...");
 }
 
 std::string ByteCount(int64_t bytes) {

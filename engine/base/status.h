@@ -40,6 +40,7 @@ enum class Reason : uint8_t {
   kOverBudget,
   kOverloaded,
   kDeviceFailed,
+  kNameTaken,
 };
 
 // An error that a program can act on. `subject` names the weight, workspace or such.

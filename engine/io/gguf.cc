@@ -7,8 +7,8 @@
 #include <unordered_set>
 
 #include "absl/strings/numbers.h"
+#include "engine/base/text.h"
 #include "engine/io/byte_order.h"
-#include "engine/io/text.h"
 #include "kernels/common.h"
 #include "kernels/ops.h"
 
@@ -187,7 +187,7 @@ class GgufReader {
     // A control character takes six bytes.
     BALLAST_RETURN_IF_ERROR(
         CheckRoom(text.size() + 5 * std::ranges::count_if(text, [](uint8_t c) { return c < 32; })));
-    AppendJsonString(text, json_);
+    json_ += JsonString(text);
     return absl::OkStatus();
   }
 

@@ -9,15 +9,11 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "engine/base/text.h"
 #include "engine/io/safetensors.h"
-#include "engine/io/text.h"
 
 namespace ballast {
 namespace {
-
-constexpr auto kDocuments = std::to_array({"config.json", "tokenizer.json", "modules.json",
-                                           "sentence_bert_config.json", "1_Pooling/config.json"});
-constexpr int64_t kMaxDocumentBytes = int64_t{128} << 20;
 
 // What a folder's model is looked for as, in order. The last few are there for their errors, which
 // say what such a file is.
@@ -189,12 +185,13 @@ absl::StatusOr<Model> ReadShards(const Roots& roots, const File& index_file) {
 }
 
 absl::Status AddDocumentsBeside(const Roots& roots, const std::string& path, Model& model) {
-  for (const char* name : kDocuments) {
-    const absl::StatusOr<File> file = roots.Open(Beside(path, name));
-    if (absl::IsNotFound(file.status())) continue;
-    BALLAST_RETURN_IF_ERROR(file.status());
-    BALLAST_ASSIGN_OR_RETURN(const std::string text, file->ReadAll(kMaxDocumentBytes));
-    model.documents.push_back({name, std::string(WithoutBom(text))});
+  BALLAST_ASSIGN_OR_RETURN(auto documents, ReadDocuments(roots, Beside(path, "")));
+  std::ranges::move(documents, std::back_inserter(model.documents));
+  for (const ModelFile& read : model.files) {
+    BALLAST_ASSIGN_OR_RETURN(const File file, roots.Open(read.path));
+    BALLAST_ASSIGN_OR_RETURN(const FileStamp stamp, file.Stamp());
+    if (stamp == read.stamp) continue;
+    return Error(Reason::kSourceChanged, path, Cat(Quote(read.path), " changed while it was read"));
   }
   return absl::OkStatus();
 }
@@ -217,6 +214,9 @@ absl::StatusOr<Model> ReadModel(const Roots& roots, std::string_view path) {
   } else {
     BALLAST_ASSIGN_OR_RETURN(model.files.emplace_back(), ReadFile(roots, file.path(), format));
   }
+  BALLAST_ASSIGN_OR_RETURN(const Roots::Located first,
+                           roots.Locate(model.files.empty() ? file.path() : model.files[0].path));
+  model.source = first.resolved;
   model.documents.push_back(
       {"metadata", model.files.empty() ? "{}" : std::move(model.files[0].contents.metadata)});
   if (format != FileFormat::kGguf) {

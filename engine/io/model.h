@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "engine/io/documents.h"
 #include "engine/io/roots.h"
 #include "engine/io/tensor_file.h"
 
@@ -17,17 +18,14 @@ struct ModelFile {
   TensorFile contents;
 };
 
-struct ModelDocument {
-  std::string name;
-  std::string json;
-};
-
 struct Model {
+  std::string source;                    // The path of its first file, without links.
   std::vector<ModelFile> files;          // No tensor's name is in two of them.
   std::vector<ModelDocument> documents;  // "metadata", then those that lie beside safetensors.
 };
 
-// `path` is any shard of a GGUF set, a safetensors file or index, or a folder with one model.
+// `path` is any shard of a GGUF set, a safetensors file or index, or a folder with one model. The
+// headers and the documents are of one moment, or it fails with Reason::kSourceChanged.
 absl::StatusOr<Model> ReadModel(const Roots& roots, std::string_view path);
 
 }  // namespace ballast

@@ -11,7 +11,7 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "engine/io/text.h"
+#include "engine/base/text.h"
 
 namespace ballast {
 namespace {
@@ -87,7 +87,7 @@ absl::StatusOr<Roots::Located> Roots::Locate(std::string_view path) const {
     const std::string absolute = fs::path(folder) / path;  // An absolute `path` stands alone.
     const absl::StatusOr<std::string> resolved = Resolve(absolute);
     std::error_code ignored;
-    if (resolved.ok()) return Located{absolute, fs::is_directory(*resolved, ignored)};
+    if (resolved.ok()) return Located{absolute, *resolved, fs::is_directory(*resolved, ignored)};
     if (&folder == &folders_.front()) failure = resolved.status();
   }
   return failure;

@@ -20,6 +20,7 @@ class Roots {
 
   struct Located {
     std::string path;  // Absolute, with its links unresolved: a model's other files lie beside it.
+    std::string resolved;  // Without them.
     bool is_folder = false;
   };
 

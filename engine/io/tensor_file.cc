@@ -5,10 +5,10 @@
 #include <string_view>
 #include <unordered_set>
 
+#include "engine/base/text.h"
 #include "engine/io/cursor.h"
 #include "engine/io/gguf.h"
 #include "engine/io/safetensors.h"
-#include "engine/io/text.h"
 
 namespace ballast {
 namespace {

@@ -69,8 +69,9 @@ std::optional<WeightCache::Found> WeightCache::Find(std::string_view name) const
                         .restorable = spec.origin.has_value(),
                         .generation = entry->generation,
                         .path = spec.path,
-                        .sha256 = spec.sha256},
-               .origin = spec.origin,
+                        .sha256 = spec.sha256,
+                        .version = spec.Version()},
+               .spec = spec,
                .loss = entry->loss};
 }
 
@@ -93,16 +94,31 @@ std::vector<std::string> WeightCache::Names(std::string_view prefix, std::string
   return names;
 }
 
+std::vector<std::string> WeightCache::NamesEndingWith(std::string_view suffix) const {
+  std::vector<std::string> names;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [name, entry] : table_.entries()) {
+    if (name.ends_with(suffix)) names.push_back(name);
+  }
+  return names;
+}
+
 void WeightCache::Apply(std::span<StagedChange> changes) {
   using Kind = WeightChange::Kind;
   std::vector<WeightTable::Resident> retired;  // Freed after the lock is released.
   const std::scoped_lock lock(mutex_);
   latest_ = nullptr;
-  for (auto& [change, staged] : changes) {
+  for (auto& [change, staged, if_generation, same_bytes] : changes) {
     if (change.device != device() || change.kind == Kind::kKeep) continue;
     WeightTable::Entry* entry = table_.Find(change.spec.name);
     if (change.kind == Kind::kPin || change.kind == Kind::kUnpin) {
       if (entry) table_.SetPinned(*entry, change.kind == Kind::kPin);
+      continue;
+    }
+    if (entry && same_bytes) {
+      const uint64_t generation = entry->generation;
+      WeightTable::Resident resident = table_.Erase(*entry);
+      table_.SetResident(table_.Insert(change.spec, generation), std::move(resident));
       continue;
     }
     if (entry) retired.push_back(table_.Erase(*entry));
@@ -115,6 +131,7 @@ void WeightCache::Publish(WeightTable::Entry& entry, StagedWeight& staged) {
   staged_bytes_ -= staged.weight_->buffer.bytes();
   staged.weight_->generation = entry.generation;
   staged.weight_->residency = NextSerial();
+  staged.weight_->version = entry.spec.Version();
   table_.SetResident(entry, WeightTable::Resident(staged.weight_.release()));
   entry.loss = absl::OkStatus();
 }

@@ -53,6 +53,12 @@ class StagedWeight {
 struct StagedChange {
   WeightChange change;
   StagedWeight staged;  // For a put.
+
+  // If set, the change is only good while the name has this generation. Zero: while it has none.
+  std::optional<uint64_t> if_generation;
+
+  // A put of the bytes that the weight has already: it keeps its generation and its memory.
+  bool same_bytes = false;
 };
 
 class WeightCache {
@@ -86,7 +92,7 @@ class WeightCache {
 
   struct Found {
     WeightInfo info;
-    std::optional<Origin> origin;
+    WeightSpec spec;
     absl::Status loss;  // If not OK, it could not be restored, and is hidden until it can.
   };
 
@@ -99,11 +105,15 @@ class WeightCache {
   // In order, from `first` on.
   std::vector<std::string> Names(std::string_view prefix, std::string_view first, size_t limit,
                                  bool with_lost) const;
+  std::vector<std::string> NamesEndingWith(std::string_view suffix) const;
 
   // What such a weight takes of the budget, and how much there would be if all that can be evicted
   // were.
   int64_t ChargeOf(const TensorType& type) const;
   int64_t Room() const;
+
+  // Reason::kOverBudget if `types` could not be resident together, whatever was evicted.
+  absl::Status CheckFits(std::span<const TensorType> types) const;
 
   // Room for all of `types` or none. It waits and fails as Lease() does.
   absl::StatusOr<std::vector<StagedWeight>> Stage(std::span<const TensorType> types,

@@ -1,6 +1,7 @@
 // How the cache leases, restores and makes room.
 #include <algorithm>
 #include <thread>
+#include <tuple>
 #include <unordered_set>
 #include <utility>
 
@@ -108,7 +109,7 @@ absl::Status WeightCache::Restore(Lock& lock, std::span<const std::string> names
   int64_t held_bytes = 0;
   std::vector<WeightSpec> specs;
   std::vector<TensorType> types;
-  std::vector<uint64_t> generations;
+  std::vector<std::pair<uint64_t, Origin>> sources;  // Generations and origins, before the read.
   std::unordered_set<const WeightTable::Entry*> seen;
   for (const std::string& name : names) {
     const WeightTable::Entry* entry = table_.Find(name);
@@ -119,7 +120,7 @@ absl::Status WeightCache::Restore(Lock& lock, std::span<const std::string> names
     } else {
       specs.push_back(entry->spec);
       types.push_back(entry->spec.type);
-      generations.push_back(entry->generation);
+      sources.emplace_back(entry->generation, *entry->spec.origin);
     }
   }
   misses += std::ssize(specs);
@@ -136,7 +137,8 @@ absl::Status WeightCache::Restore(Lock& lock, std::span<const std::string> names
 
   for (size_t i = 0; i < specs.size(); ++i) {
     WeightTable::Entry* entry = table_.Find(specs[i].name);
-    const bool current = entry && entry->generation == generations[i];
+    const bool current = entry && std::tie(entry->generation, entry->spec.origin) ==
+                                      std::tie(sources[i].first, sources[i].second);
     if (jobs[i].lost && !current) return absl::OkStatus();  // Its file went with it.
     if (jobs[i].lost && std::exchange(entry->loss, filled).ok()) {
       lock.unlock();
@@ -146,6 +148,7 @@ absl::Status WeightCache::Restore(Lock& lock, std::span<const std::string> names
     }
     if (filled.ok() && current) {
       entry->spec.origin = specs[i].origin;
+      entry->spec.crc = specs[i].crc;
       Publish(*entry, staged[i]);
     }
   }
@@ -189,6 +192,12 @@ absl::StatusOr<std::vector<StagedWeight>> WeightCache::MakeRoom(Lock& lock,
   if (std::exchange(draining_, false)) turn_ended_.notify_all();
   if (!status.ok()) return status;
   return staged;
+}
+
+absl::Status WeightCache::CheckFits(std::span<const TensorType> types) const {
+  const std::scoped_lock lock(mutex_);
+  const absl::Status status = CheckRoom(types, 0);
+  return ReasonOf(status) == Reason::kOverBudget ? status : absl::OkStatus();
 }
 
 absl::Status WeightCache::CheckRoom(std::span<const TensorType> types, int64_t own_bytes) const {

@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "engine/base/log.h"
-#include "engine/io/text.h"
+#include "engine/base/text.h"
 
 namespace ballast {
 namespace {
@@ -104,8 +104,8 @@ void Catalog::Recover() {
       continue;
     }
     Origin& origin = *put.spec.origin;
-    origin.source = put.spec.path.empty() ? store_ : referenced_files_;
-    if (!put.spec.path.empty() && files.insert(origin.file).second) {
+    origin.source = put.spec.is_upload() ? store_ : referenced_files_;
+    if (!put.spec.is_upload() && files.insert(origin.file).second) {
       ReportIfChanged(*origin.source, origin);
     }
     if (put.spec.pinned) pins[put.device].push_back(put.spec.name);
@@ -170,10 +170,13 @@ absl::StatusOr<std::vector<WeightInfo>> Catalog::Commit(std::vector<StagedChange
   const std::scoped_lock lock(commit_mutex_);
   std::vector<const WeightChange*> effective;
   std::map<const WeightCache*, std::vector<std::string>> put_names;
-  for (auto& [change, staged] : changes) {
+  for (auto& [change, staged, if_generation, same_bytes] : changes) {
     const WeightCache* cache = FindCache(change.device);
     const std::optional<WeightCache::Found> old =
         cache ? cache->Find(change.spec.name) : std::nullopt;
+    if (if_generation && *if_generation != (old ? old->info.generation : 0)) {
+      return absl::AbortedError(Cat("another call changed weight ", Quote(change.spec.name)));
+    }
     const bool pinned = old && old->info.pinned;
     if (change.kind == Kind::kPut) {
       change.spec.pinned |= pinned;
@@ -193,11 +196,13 @@ absl::StatusOr<std::vector<WeightInfo>> Catalog::Commit(std::vector<StagedChange
   BALLAST_RETURN_IF_ERROR(status);
 
   std::vector<WeightInfo> weights;
-  for (const auto& [change, staged] : changes) {
+  for (const StagedChange& made : changes) {
+    const WeightChange& change = made.change;
     const WeightCache* cache = FindCache(change.device);
     if (!cache) {
       dormant_.erase({change.device, change.spec.name});
     } else if (auto found = cache->Find(change.spec.name)) {
+      if (change.kind == Kind::kPut) deletions_.Forget(change.spec.name);
       weights.push_back(std::move(found->info));
     }
   }

@@ -13,6 +13,7 @@
 
 #include "engine/io/roots.h"
 #include "engine/weights/cache.h"
+#include "engine/weights/deletions.h"
 #include "engine/weights/store.h"
 
 namespace ballast {
@@ -41,13 +42,16 @@ class Catalog {
   absl::Status CheckCount(const WeightCache& cache, std::span<const std::string> names) const;
 
   // Makes `changes` durable and then visible, or fails and does neither. A weight that is replaced
-  // keeps its pin. Returns each weight that they name as they left it.
+  // keeps its pin. Returns each weight that they name as they left it. ABORTED if one of them
+  // counted on a generation that has changed.
   absl::StatusOr<std::vector<WeightInfo>> Commit(std::vector<StagedChange> changes,
                                                  const StoreDraft* draft = nullptr);
 
   // What the store keeps for devices that this server does not have. It can only be deleted.
   using DevicesAndNames = std::set<std::pair<std::string, std::string>>;
   DevicesAndNames StoredOnAbsentDevices() const;
+
+  Deletions& deletions() { return deletions_; }
 
   // Held while a file is loaded, so that clients who all ask for it at once share one copy.
   using FileClaim = std::shared_ptr<void>;
@@ -64,6 +68,7 @@ class Catalog {
   const std::shared_ptr<FileSource> referenced_files_;
   const int max_weights_;
   std::shared_ptr<Store> store_;
+  Deletions deletions_;
 
   mutable std::mutex commit_mutex_;  // So that the store and the caches see one order of changes.
   DevicesAndNames dormant_;

@@ -1,5 +1,5 @@
-// The two checksums: SHA-256 names an upload's contents, and CRC-32, which can be taken of pieces
-// in parallel, guards everything that is read back from a disk.
+// The two checksums: SHA-256 names an upload's file and a model's settings. CRC-32, which can be
+// taken of pieces in parallel, gives each weight its version and guards what is read from a disk.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +9,7 @@
 #include <string>
 #include <string_view>
 
-#include "engine/base/tensor.h"
+#include "engine/base/status.h"
 
 struct evp_md_ctx_st;
 
@@ -19,14 +19,13 @@ namespace ballast {
 uint32_t Crc32(std::span<const std::byte> data, uint32_t before = 0);
 uint32_t JoinCrc32(uint32_t first, uint32_t second, int64_t second_bytes);
 
-// SHA-256 of the type's text, a newline and the bytes.
-class UploadChecksum {
+class Sha256 {
  public:
   static constexpr size_t kDigits = 64;
 
   static bool IsWellFormed(std::string_view text);
 
-  explicit UploadChecksum(const TensorType& type);
+  Sha256();
 
   void Add(std::span<const std::byte> data);
   absl::StatusOr<std::string> Finish();  // In lower-case hex.

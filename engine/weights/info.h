@@ -21,6 +21,7 @@ struct WeightInfo {
   uint64_t generation = 0;
   std::string path;
   std::string sha256;
+  std::string version;
 };
 
 struct WeightSelector {

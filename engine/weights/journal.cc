@@ -39,8 +39,8 @@ std::string ToJson(const WeightChange& change) {
   json["file"] = origin.file;
   json["size"] = origin.stamp.size;
   json["offset"] = origin.offset;
-  if (origin.crc) json["crc32"] = *origin.crc;
-  if (spec.path.empty()) {
+  if (spec.crc) json["crc32"] = *spec.crc;
+  if (spec.is_upload()) {
     json["sha256"] = spec.sha256;
   } else {
     json["path"] = spec.path;
@@ -48,6 +48,8 @@ std::string ToJson(const WeightChange& change) {
     json["mtime_ns"] = origin.stamp.modified_ns;
     json["ctime_ns"] = origin.stamp.changed_ns;
     json["inode"] = origin.stamp.inode;
+    if (!spec.preloaded) json["by_client"] = true;
+    if (origin.quantized_from) json["quantized_from"] = Info(*origin.quantized_from).name;
   }
   return json.dump();
 }
@@ -72,13 +74,15 @@ std::optional<WeightChange> FromJson(const Json& json) {
   json.at("file").get_to(origin.file);
   json.at("size").get_to(origin.stamp.size);
   json.at("offset").get_to(origin.offset);
-  if (json.contains("crc32")) origin.crc = json.at("crc32").get<uint32_t>();
+  if (json.contains("crc32")) spec.crc = json.at("crc32").get<uint32_t>();
   if (json.contains("path")) {
     json.at("path").get_to(spec.path);
     json.at("big_endian").get_to(origin.big_endian);
     json.at("mtime_ns").get_to(origin.stamp.modified_ns);
     json.at("ctime_ns").get_to(origin.stamp.changed_ns);
     json.at("inode").get_to(origin.stamp.inode);
+    spec.preloaded = !json.value("by_client", false);
+    origin.quantized_from = DTypeFromName(json.value("quantized_from", ""));
   } else {
     json.at("sha256").get_to(spec.sha256);
   }

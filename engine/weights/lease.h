@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 
 #include "engine/backends/device_memory.h"
 #include "engine/base/tensor.h"
@@ -18,6 +19,7 @@ struct ResidentWeight {
   kernels::Matrix matrix;
   uint64_t generation = 0;
   uint64_t residency = 0;
+  std::string version;
 };
 
 // Move-only. The device must be done with the weight when it is destroyed.
@@ -30,7 +32,10 @@ class WeightLease {
   const TensorType& type() const { return weight_->type; }
   const kernels::Matrix& matrix() const { return weight_->matrix; }
 
-  // Names the contents: it changes on replacement only. Never zero, nor reused in this process.
+  // Names the type and the bytes: the same in every process, however they got here.
+  const std::string& version() const { return weight_->version; }
+
+  // Changes on replacement only. Never zero, nor reused in this process.
   uint64_t generation() const { return weight_->generation; }
 
   // Names the allocation: it changes on restoring too. Never zero, nor reused in this process.

@@ -1,232 +1,188 @@
 #include "engine/weights/load.h"
 
 #include <algorithm>
-#include <filesystem>
-#include <map>
 
 #include "engine/base/log.h"
 #include "engine/io/model.h"
-#include "engine/io/text.h"
+#include "engine/weights/checksum.h"
+#include "engine/weights/device_load.h"
+#include "engine/weights/ownership.h"
+#include "engine/weights/selection.h"
 
 namespace ballast {
 namespace {
 
-using Kind = WeightChange::Kind;
+absl::StatusOr<std::string> SettingsVersion(const Model& model) {
+  Sha256 digest;
+  const auto add = [&](std::string_view text) {
+    digest.Add(BytesOf(Cat(text.size(), " ")));
+    digest.Add(BytesOf(text));
+  };
+  for (const ModelFile& file : model.files) {
+    for (const FileTensor& tensor : file.contents.tensors) {
+      add(tensor.name);
+      add(tensor.type.ToString());
+    }
+  }
+  for (const ModelDocument& document : model.documents) {
+    add(document.name);
+    add(document.data);
+  }
+  return digest.Finish();
+}
 
-// Each is tried on each tensor. Plain names are looked up instead, and have no limit.
-constexpr size_t kMaxPatterns = 1000;
+// Hands the documents over, or checks that they are those that the caller has.
+absl::Status TakeSettings(Model& model, const LoadRequest& request, LoadResult& result) {
+  if (request.validate_only || !request.settings_version.empty()) {
+    BALLAST_ASSIGN_OR_RETURN(result.settings_version, SettingsVersion(model));
+  }
+  if (request.settings_version.empty()) {
+    for (auto& [name, data] : model.documents) result.documents.push_back({name, std::move(data)});
+  } else if (request.settings_version != result.settings_version) {
+    return Error(Reason::kSourceChanged, request.path,
+                 Cat(Quote(request.path), " has changed since it was opened: open it again"));
+  }
+  return absl::OkStatus();
+}
 
-// The tensors that a request asks for.
-class TensorFilter {
+// One call's tensors, on their way to its devices.
+class ModelLoad {
  public:
-  static absl::StatusOr<TensorFilter> Create(std::span<const std::string> items) {
-    TensorFilter filter;
-    for (const std::string& item : items) {
-      const bool added = filter.matched_.emplace(item, false).second;
-      if (added && item.find_first_of("*?") != std::string::npos) filter.patterns_.push_back(item);
-    }
-    if (filter.patterns_.size() <= kMaxPatterns) return filter;
-    return InvalidArgument("a load has ", filter.patterns_.size(), " patterns, and the most is ",
-                           kMaxPatterns);
+  ModelLoad(Catalog& catalog, const Model& model, const LoadRequest& request,
+            std::vector<WeightSpec> specs, std::vector<WeightCache*> targets, const Caller& caller)
+      : catalog_(catalog),
+        request_(request),
+        caller_(caller),
+        ownership_(catalog, model, request),
+        specs_(std::move(specs)),
+        targets_(std::move(targets)) {
+    for (const WeightSpec& spec : specs_) bytes_ += spec.type.bytes();
   }
 
-  bool Names(const std::string& tensor) const { return matched_.contains(tensor); }
+  int64_t total_bytes() const { return bytes_ * std::ssize(targets_); }
 
-  bool Takes(const std::string& tensor) {
-    bool taken = matched_.empty();
-    if (Names(tensor)) taken = matched_[tensor] = true;
-    for (const std::string& pattern : patterns_) {
-      if (MatchesPattern(tensor, pattern)) taken = matched_[pattern] = true;
+  absl::Status Validate(LoadResult& result) {
+    BALLAST_RETURN_IF_ERROR(ownership_.Checksum(specs_, caller_));
+    for (const WeightCache* cache : targets_) {
+      for (const WeightSpec& spec : specs_) {
+        const std::optional<WeightCache::Found> held = cache->Find(spec.name);
+        const bool current = held && !held->spec.doubted && held->info.version == spec.Version();
+        result.weights.push_back({.name = spec.name,
+                                  .device = cache->device(),
+                                  .type = spec.type,
+                                  .restorable = true,
+                                  .path = spec.path,
+                                  .version = current ? held->info.version : ""});
+      }
     }
-    return taken;
-  }
-
-  absl::Status CheckAllMatched(std::string_view path) const {
-    for (const auto& [item, matched] : matched_) {
-      if (!matched) return absl::NotFoundError(Cat(Quote(path), " has no tensor ", Quote(item)));
-    }
+    result.prefixes =
+        ownership_.LoadedPrefixes(request_.devices.empty() ? catalog_.caches() : targets_, specs_);
     return absl::OkStatus();
+  }
+
+  // `progress` is told how many bytes are done, on all devices together. ABORTED if another call
+  // changed one of the names meanwhile.
+  absl::StatusOr<std::vector<WeightInfo>> Run(const std::function<void(int64_t)>& progress) {
+    BALLAST_ASSIGN_OR_RETURN(std::vector<DeviceLoad> loads, Plan());
+    for (DeviceLoad& load : loads) {
+      BALLAST_RETURN_IF_ERROR(catalog_.Commit(load.TakeRefreshes()).status());
+      BALLAST_RETURN_IF_ERROR(load.Stage(caller_));
+    }
+    int64_t done = 0;
+    for (DeviceLoad& load : loads) {
+      BALLAST_RETURN_IF_ERROR(load.Read(caller_, [&](int64_t read) { progress(done + read); }));
+      done += bytes_;
+    }
+    std::vector<std::vector<WeightLease>> leases;
+    std::vector<StagedChange> changes;
+    for (DeviceLoad& load : loads) {
+      BALLAST_ASSIGN_OR_RETURN(leases.emplace_back(), load.Lease(caller_));
+      std::ranges::move(load.TakeChanges(), std::back_inserter(changes));
+    }
+    BALLAST_RETURN_IF_ERROR(caller_.Check());
+    return catalog_.Commit(std::move(changes));
   }
 
  private:
-  std::map<std::string, bool> matched_;
-  std::vector<std::string> patterns_;
-};
-
-absl::StatusOr<std::vector<WeightSpec>> Select(const Catalog& catalog, const Model& model,
-                                               const LoadRequest& request, const Caller& caller,
-                                               std::vector<LoadResult::Skipped>& skipped) {
-  BALLAST_ASSIGN_OR_RETURN(TensorFilter filter, TensorFilter::Create(request.tensors));
-  std::vector<WeightSpec> specs;
-  for (const ModelFile& file : model.files) {
-    for (const FileTensor& tensor : file.contents.tensors) {
-      BALLAST_RETURN_IF_ERROR(caller.Check());
-      if (const absl::Status named = CheckWeightName(tensor.name); !named.ok()) {
-        return InContext(Quote(file.path), named);
+  // A name is another's even if that is on a device that the load is not for.
+  absl::StatusOr<std::vector<DeviceLoad>> Plan() {
+    BALLAST_RETURN_IF_ERROR(ownership_.Checksum(specs_, caller_));
+    std::vector<DeviceLoad> loads;
+    for (WeightCache* cache : catalog_.caches()) {
+      BALLAST_ASSIGN_OR_RETURN(DeviceLoad load, PlanOn(*cache));
+      if (std::ranges::count(targets_, cache) == 0) continue;
+      if (const absl::Status fits = load.CheckFits(); request_.must_fit && !fits.ok()) {
+        return InContext(Cat(Quote(request_.path), " does not fit"), fits);
       }
-      if (!filter.Takes(tensor.name)) continue;
-      if (!tensor.unusable.empty()) {
-        if (filter.Names(tensor.name)) {
-          return InvalidArgument(Quote(file.path), ": tensor ", Quote(tensor.name),
-                                 " cannot be loaded: ", tensor.unusable);
-        }
-        skipped.push_back({tensor.name, tensor.unusable});
-        continue;
-      }
-      specs.push_back({.name = request.prefix + tensor.name,
-                       .type = tensor.type,
-                       .pinned = request.pin,
-                       .path = request.path,
-                       .origin = Origin{.source = catalog.referenced_files(),
-                                        .file = file.path,
-                                        .stamp = file.stamp,
-                                        .offset = tensor.offset,
-                                        .big_endian = file.contents.big_endian}});
-      BALLAST_RETURN_IF_ERROR(CheckWeightName(specs.back().name));
+      loads.push_back(std::move(load));
     }
+    return loads;
   }
-  BALLAST_RETURN_IF_ERROR(filter.CheckAllMatched(request.path));
-  return specs;
-}
 
-std::string Normal(const std::string& path) {
-  return std::filesystem::path(path).lexically_normal();
-}
-
-bool IsUnchanged(const WeightCache::Found& old, const WeightSpec& spec) {
-  return old.loss.ok() && old.origin && old.origin->stamp == spec.origin->stamp &&
-         old.origin->offset == spec.origin->offset && old.info.type == spec.type &&
-         Normal(old.origin->file) == Normal(spec.origin->file);
-}
-
-// One device's part of a load.
-struct DeviceLoad {
-  WeightCache* cache;
-  std::vector<StagedChange> changes;  // One for each tensor.
-  std::vector<size_t> to_read;        // Of `changes`: new weights that are to be resident.
-  std::vector<std::string> to_lease;  // Unchanged weights that are to be resident.
-  int64_t deferred = 0;               // How many there is no room for now.
-
-  // A weight that must be resident, or could never be, is read regardless, so that Stage() refuses.
-  void Plan(std::span<const WeightSpec> specs) {
-    const int64_t all_room = cache->Room();
-    int64_t room = all_room;
-    for (const WeightSpec& spec : specs) {
-      const std::optional<WeightCache::Found> old = cache->Find(spec.name);
-      const bool unchanged = old && IsUnchanged(*old, spec);
-      const bool pinned = old && old->info.pinned;
-      const bool in_place = unchanged && pinned && old->info.resident;
-      const int64_t charge = in_place ? 0 : cache->ChargeOf(spec.type);
-      const bool required = spec.pinned || (!unchanged && (pinned || charge > all_room));
-      if (!required && charge > std::max<int64_t>(room, 0)) {
-        ++deferred;
-      } else if (unchanged) {
-        room -= charge;
-        to_lease.push_back(spec.name);
+  absl::StatusOr<DeviceLoad> PlanOn(WeightCache& cache) {
+    DeviceLoad load(cache);
+    std::vector<std::string> yielded;
+    for (WeightSpec spec : specs_) {
+      const std::optional<WeightCache::Found> held = cache.Find(spec.name);
+      NameAction action = NameAction::kPut;
+      if (held) {
+        BALLAST_ASSIGN_OR_RETURN(action, ownership_.Decide(*held, spec));
+        if (ownership_.Owns(held->spec, spec)) spec.preloaded = held->spec.preloaded;
+      }
+      if (action == NameAction::kYield) {
+        yielded.push_back(std::move(spec.name));
       } else {
-        room -= charge;
-        to_read.push_back(changes.size());
+        load.Add(std::move(spec), held, action);
       }
-      const Kind kind_if_unchanged = spec.pinned ? Kind::kPin : Kind::kKeep;
-      changes.push_back({{unchanged ? kind_if_unchanged : Kind::kPut, cache->device(), spec}});
     }
+    if (!yielded.empty()) {
+      Log(Level::kWarning, yielded.size(), " tensors of ", Quote(request_.path),
+          " are not preloaded, since the store has other weights of their names on ",
+          cache.device(), ", such as ", Quote(yielded.front()));
+    }
+    return load;
   }
 
-  absl::Status Stage(const Caller& caller) {
-    std::vector<TensorType> types;
-    types.reserve(to_read.size());
-    for (const size_t i : to_read) types.push_back(changes[i].change.spec.type);
-    BALLAST_ASSIGN_OR_RETURN(std::vector<StagedWeight> staged, cache->Stage(types, caller));
-    for (size_t i = 0; i < staged.size(); ++i) changes[to_read[i]].staged = std::move(staged[i]);
-    return absl::OkStatus();
-  }
-
-  absl::Status Read(const Caller& caller, const std::function<void(int64_t)>& progress) {
-    std::vector<FillJob> jobs;
-    jobs.reserve(to_read.size());
-    for (const size_t i : to_read)
-      jobs.push_back({&changes[i].change.spec, changes[i].staged.matrix()});
-    return cache->transfer().Fill(jobs, caller, progress);
-  }
+  Catalog& catalog_;
+  const LoadRequest& request_;
+  const Caller& caller_;
+  Ownership ownership_;
+  std::vector<WeightSpec> specs_;
+  const std::vector<WeightCache*> targets_;
+  int64_t bytes_ = 0;
 };
-
-// `progress` is told how many bytes are done, on all devices together.
-absl::StatusOr<std::vector<WeightInfo>> LoadOnto(Catalog& catalog,
-                                                 std::span<WeightCache* const> targets,
-                                                 std::span<const WeightSpec> specs, int64_t bytes,
-                                                 const Caller& caller,
-                                                 const std::function<void(int64_t)>& progress) {
-  std::vector<DeviceLoad> loads;
-  for (WeightCache* cache : targets) {
-    loads.push_back({cache});
-    loads.back().Plan(specs);
-    BALLAST_RETURN_IF_ERROR(loads.back().Stage(caller));
-  }
-  int64_t done = 0;
-  for (DeviceLoad& load : loads) {
-    BALLAST_RETURN_IF_ERROR(load.Read(caller, [&](int64_t read) { progress(done + read); }));
-    done += bytes;
-  }
-
-  std::vector<std::vector<WeightLease>> leases;  // Until any pins hold them instead.
-  std::vector<StagedChange> changes;
-  for (DeviceLoad& load : loads) {
-    BALLAST_ASSIGN_OR_RETURN(leases.emplace_back(), load.cache->Lease(load.to_lease, caller));
-    std::ranges::move(load.changes, std::back_inserter(changes));
-    if (load.deferred == 0) continue;
-    Log(Level::kWarning, Quote(specs.front().path), " does not fit ", load.cache->device(),
-        " all at once: ", load.deferred, " of its ", specs.size(), " weights start out evicted");
-  }
-  BALLAST_RETURN_IF_ERROR(caller.Check());
-  return catalog.Commit(std::move(changes));
-}
 
 }  // namespace
 
 absl::StatusOr<LoadResult> LoadModel(Catalog& catalog, const LoadRequest& request,
                                      const Caller& caller, const LoadProgress& progress) {
   BALLAST_ASSIGN_OR_RETURN(Model model, ReadModel(catalog.roots(), request.path));
-  LoadResult result;
-  BALLAST_ASSIGN_OR_RETURN(const std::vector<WeightSpec> specs,
-                           Select(catalog, model, request, caller, result.skipped));
-  for (ModelDocument& document : model.documents) {
-    result.documents.push_back({std::move(document.name), std::move(document.json)});
-  }
+  LoadResult result{.source = model.source};
+  BALLAST_RETURN_IF_ERROR(TakeSettings(model, request, result));
+  BALLAST_ASSIGN_OR_RETURN(std::vector<WeightSpec> specs,
+                           SelectTensors(catalog, model, request, caller, result.skipped));
   std::vector<std::string> names;
-  int64_t bytes = 0;
-  for (const WeightSpec& spec : specs) {
-    names.push_back(spec.name);
-    bytes += spec.type.bytes();
-  }
+  for (const WeightSpec& spec : specs) names.push_back(spec.name);
   BALLAST_ASSIGN_OR_RETURN(const std::vector<WeightCache*> targets,
                            catalog.Targets(request.devices, names));
-  result.total_bytes = bytes * std::ssize(targets);
-
+  ModelLoad load(catalog, model, request, std::move(specs), targets, caller);
+  result.total_bytes = load.total_bytes();
   if (request.validate_only) {
-    for (const WeightCache* cache : targets) {
-      for (const WeightSpec& spec : specs) {
-        result.weights.push_back({.name = spec.name,
-                                  .device = cache->device(),
-                                  .type = spec.type,
-                                  .restorable = true,
-                                  .path = spec.path});
-      }
-    }
+    BALLAST_RETURN_IF_ERROR(load.Validate(result));
     return result;
   }
 
-  for (const WeightCache* cache : targets)
+  for (const WeightCache* cache : targets) {
     BALLAST_RETURN_IF_ERROR(catalog.CheckCount(*cache, names));
+  }
   const auto report = [&](int64_t done) {
     if (progress) progress(done, result.total_bytes);
   };
   report(0);
-  if (!specs.empty()) {
-    BALLAST_ASSIGN_OR_RETURN(const Catalog::FileClaim claim,
-                             catalog.ClaimFile(Normal(model.files.front().path), caller));
-    BALLAST_ASSIGN_OR_RETURN(result.weights,
-                             LoadOnto(catalog, targets, specs, bytes, caller, report));
-  }
+  BALLAST_ASSIGN_OR_RETURN(const Catalog::FileClaim claim, catalog.ClaimFile(model.source, caller));
+  absl::StatusOr<std::vector<WeightInfo>> weights = load.Run(report);
+  while (absl::IsAborted(weights.status())) weights = load.Run(report);
+  BALLAST_ASSIGN_OR_RETURN(result.weights, std::move(weights));
   report(result.total_bytes);
   return result;
 }

@@ -28,15 +28,17 @@ class FileSource {
                             std::string_view why) = 0;
 };
 
-// A weight's other copy. It is trusted if its CRC matches; or, until it has first been read, while
-// the file's stamp does. So a file that was only touched or copied still serves.
+// A weight's other copy. It is trusted if the weight's CRC matches; or, until it has first been
+// read, while the file's stamp does. So a file that was only touched or copied still serves.
 struct Origin {
   std::shared_ptr<FileSource> source;
   std::string file;
   FileStamp stamp;
   int64_t offset = 0;
   bool big_endian = false;
-  std::optional<uint32_t> crc;  // Of the tensor's bytes as they are in the file.
+  std::optional<DType> quantized_from;  // What the file holds, if not the weight's own dtype.
+
+  bool operator==(const Origin&) const = default;
 };
 
 struct WeightSpec {
@@ -46,6 +48,14 @@ struct WeightSpec {
   std::string path;    // That it was loaded by. Empty for an upload.
   std::string sha256;  // Of an upload, if it is known.
   std::optional<Origin> origin;
+  std::optional<uint32_t> crc;  // Of the bytes as they were sent, or as they are in the file.
+  bool preloaded = false;       // By the server's flags, which may therefore replace it.
+  bool doubted = false;         // A change to it may have been lost, so it must not be served.
+
+  bool is_upload() const { return path.empty(); }
+
+  // As in ballast.v1.Weight. Empty while there is no CRC.
+  std::string Version() const;
 };
 
 struct WeightChange {

@@ -24,8 +24,6 @@ constexpr int kVersion = 1;
 // The journal is rewritten when it has this many more lines than twice the weights.
 constexpr int64_t kSpareJournalLines = 1000;
 
-bool IsUpload(const WeightSpec& spec) { return spec.path.empty(); }
-
 // GGUF has every quantized type, and safetensors every other.
 std::string FileNameOf(const TensorType& type, std::string_view sha256) {
   return Cat(sha256, IsQuantized(type.dtype()) ? ".gguf" : ".safetensors");
@@ -99,7 +97,6 @@ StoreDraft::~StoreDraft() {
 
 absl::Status StoreDraft::Append(std::span<const std::byte> data) {
   BALLAST_RETURN_IF_ERROR(file_.Write(origin_.offset + written_, data));
-  origin_.crc = Crc32(data, *origin_.crc);
   written_ += std::ssize(data);
   return absl::OkStatus();
 }
@@ -141,7 +138,7 @@ absl::Status Store::Recover() {
   bool dropped = false;
   for (auto weight = weights_.begin(); weight != weights_.end();) {
     const WeightChange& put = (weight++)->second;
-    if (!IsUpload(put.spec) || IsSound(put.spec)) continue;
+    if (!put.spec.is_upload() || IsSound(put.spec)) continue;
     Apply({Kind::kDelete, put.device, {put.spec.name}});
     dropped = true;
   }
@@ -187,7 +184,7 @@ std::vector<WeightChange> Store::Contents() const {
 
 absl::StatusOr<std::unique_ptr<StoreDraft>> Store::Draft(const TensorType& type) {
   // A header's size does not depend on the checksum, so it can be written last.
-  const auto offset = std::ssize(HeaderOf(type, std::string(UploadChecksum::kDigits, '0')));
+  const auto offset = std::ssize(HeaderOf(type, std::string(Sha256::kDigits, '0')));
   const int64_t bytes = offset + type.bytes();
   std::unique_lock lock(mutex_);
   if (bytes > limit_bytes_ - used_bytes_) {
@@ -199,9 +196,9 @@ absl::StatusOr<std::unique_ptr<StoreDraft>> Store::Draft(const TensorType& type)
   const std::string path = Cat(folder_, "/drafts/", ++drafts_);
   lock.unlock();
 
-  std::unique_ptr<StoreDraft> draft(new StoreDraft(
-      shared_from_this(), type,
-      {.source = shared_from_this(), .stamp = {.size = bytes}, .offset = offset, .crc = 0}));
+  std::unique_ptr<StoreDraft> draft(
+      new StoreDraft(shared_from_this(), type,
+                     {.source = shared_from_this(), .stamp = {.size = bytes}, .offset = offset}));
   BALLAST_ASSIGN_OR_RETURN(draft->file_, File::Open(path, O_WRONLY | O_CREAT | O_TRUNC));
   return draft;
 }
@@ -270,7 +267,7 @@ void Store::Apply(const WeightChange& change) {
 }
 
 void Store::CountUse(const WeightSpec& spec, int users) {
-  if (!IsUpload(spec)) return;
+  if (!spec.is_upload()) return;
   const Origin& origin = *spec.origin;
   const auto [file, added] = files_.try_emplace(origin.file, StoredFile{origin.stamp.size});
   if (added) used_bytes_ += origin.stamp.size;

@@ -8,6 +8,7 @@
 
 #include "engine/io/byte_order.h"
 #include "engine/weights/checksum.h"
+#include "engine/weights/quantize.h"
 
 namespace ballast {
 namespace {
@@ -21,6 +22,13 @@ constexpr int64_t kMaxFillThreads = 12;
 // The shares of the host pool that one piece, and all the pieces of one fill, may take.
 constexpr int64_t kPiecesInPool = 32;
 constexpr int64_t kFillsInPool = 4;
+
+// How much of a file lies behind `bytes` of its weight, which are whole blocks.
+int64_t FileBytes(const WeightSpec& spec, int64_t bytes) {
+  if (!spec.origin->quantized_from) return bytes;
+  const DTypeInfo& info = Info(spec.type.dtype());
+  return ByteSize(*spec.origin->quantized_from, bytes / info.block_bytes * info.block_values);
+}
 
 // One call of Fill(): a list of pieces that its threads take in turn.
 class ParallelFill {
@@ -69,13 +77,12 @@ class ParallelFill {
       uint32_t crc = 0;
       FileStamp stamp = job.spec->origin->stamp;
       for (; piece != pieces_.end() && piece->job == &job; ++piece) {
-        crc = JoinCrc32(crc, piece->crc, piece->bytes);
+        crc = JoinCrc32(crc, piece->crc, FileBytes(*job.spec, piece->bytes));
         stamp = piece->stamp;
       }
-      Origin& origin = *job.spec->origin;
-      if (origin.crc.value_or(crc) != crc) return Lost(job, stamp, "has other contents now");
-      origin.crc = crc;
-      origin.stamp = stamp;  // So that loading a file that was only touched replaces nothing.
+      if (job.spec->crc.value_or(crc) != crc) return Lost(job, stamp, "has other contents now");
+      job.spec->crc = crc;
+      job.spec->origin->stamp = stamp;  // So that the next load need not compare its bytes.
     }
     return absl::OkStatus();
   }
@@ -102,21 +109,52 @@ class ParallelFill {
       if (!file.ok()) return Unreadable(*piece.job, file.status());
       open = {&origin, *std::move(file)};
     }
-    const absl::Status read = open.file.Read(origin.offset + piece.offset, data);
+    const absl::Status read = origin.quantized_from ? ReadAndQuantize(open.file, piece, data)
+                                                    : Read(open.file, piece, piece.offset, data);
     // After the read, so that it speaks for what was read.
     BALLAST_ASSIGN_OR_RETURN(const FileStamp stamp, open.file.Stamp());
     if (stamp.size != origin.stamp.size) {
       return Lost(*piece.job, stamp,
                   Cat("had ", origin.stamp.size, " bytes and now has ", stamp.size));
     }
-    if (!origin.crc && stamp != origin.stamp) return Lost(*piece.job, stamp, "has been modified");
+    if (!piece.job->spec->crc && stamp != origin.stamp)
+      return Lost(*piece.job, stamp, "has been modified");
     BALLAST_RETURN_IF_ERROR(read);
 
-    piece.crc = Crc32(data);
     piece.stamp = stamp;
-    if (origin.big_endian) SwapBytes(piece.job->target.dtype, data);
-    BALLAST_RETURN_IF_ERROR(transfer_.Write(piece.job->target, piece.offset, data));
+    if (piece.job->target) {
+      BALLAST_RETURN_IF_ERROR(transfer_.Write(*piece.job->target, piece.offset, data));
+    }
     done_bytes_ += piece.bytes;
+    return absl::OkStatus();
+  }
+
+  // The next of the piece's bytes in its file, which are at `offset` in the tensor.
+  static absl::Status Read(const File& file, Piece& piece, int64_t offset,
+                           std::span<std::byte> data) {
+    const WeightSpec& spec = *piece.job->spec;
+    BALLAST_RETURN_IF_ERROR(file.Read(spec.origin->offset + offset, data));
+    piece.crc = Crc32(data, piece.crc);
+    if (spec.origin->big_endian) {
+      SwapBytes(spec.origin->quantized_from.value_or(spec.type.dtype()), data);
+    }
+    return absl::OkStatus();
+  }
+
+  static absl::Status ReadAndQuantize(const File& file, Piece& piece, std::span<std::byte> data) {
+    constexpr size_t kBlocksAtATime = 2048;  // Whose values stay in the processor's cache.
+    const WeightSpec& spec = *piece.job->spec;
+    const size_t step = kBlocksAtATime * Info(spec.type.dtype()).block_bytes;
+    std::vector<std::byte> values;
+    for (size_t done = 0; done < data.size(); done += step) {
+      const std::span<std::byte> blocks = data.subspan(done, std::min(step, data.size() - done));
+      values.resize(FileBytes(spec, std::ssize(blocks)));
+      BALLAST_RETURN_IF_ERROR(Read(file, piece, FileBytes(spec, piece.offset + done), values));
+      if (!Quantize(*spec.origin->quantized_from, values, spec.type.dtype(), blocks)) {
+        return InvalidArgument(Quote(spec.name), " has a value that is not finite, or too large ",
+                               "for ", Info(spec.type.dtype()).name, ": name it in `keep`");
+      }
+    }
     return absl::OkStatus();
   }
 
@@ -210,7 +248,10 @@ absl::Status WeightTransfer::Fill(std::span<FillJob> jobs, const Caller& caller,
     });
   }
   BALLAST_RETURN_IF_ERROR(fill.Finish());
-  CountLoads(std::ssize(jobs), Clock::now() - start);
+  const auto is_written = [](const FillJob& job) { return job.target.has_value(); };
+  if (const int64_t written = std::ranges::count_if(jobs, is_written)) {
+    CountLoads(written, Clock::now() - start);
+  }
   return absl::OkStatus();
 }
 

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 
 #include "engine/backends/backend.h"
@@ -17,8 +18,8 @@ namespace ballast {
 
 // A weight to be read from its origin.
 struct FillJob {
-  WeightSpec* spec = nullptr;  // Its origin gains a CRC, and the stamp that was found.
-  kernels::Matrix target;
+  WeightSpec* spec = nullptr;  // It gains a CRC, and its origin the stamp that was found.
+  std::optional<kernels::Matrix> target;  // Without one, it is only read for its CRC.
   bool lost = false;  // Set if the error was that this origin has changed or is gone.
 };
 

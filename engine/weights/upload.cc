@@ -57,7 +57,9 @@ class SentUpload : public WeightUpload {
     if (catalog_.store()) {
       BALLAST_ASSIGN_OR_RETURN(draft_, catalog_.store()->Draft(header_.type));
     }
-    if (draft_ || !header_.sha256.empty()) checksum_.emplace(header_.type);
+    if (draft_ || !header_.sha256.empty()) {
+      checksum_.emplace().Add(BytesOf(header_.type.ToString() + "\n"));
+    }
     for (DeviceWriter& writer : writers_) {
       BALLAST_ASSIGN_OR_RETURN(std::vector<StagedWeight> staged,
                                writer.cache->Stage({&header_.type, 1}, caller));
@@ -75,7 +77,7 @@ class SentUpload : public WeightUpload {
     BALLAST_RETURN_IF_ERROR(
         std::exchange(status_, absl::FailedPreconditionError("the upload is over")));
     if (received_ != header_.type.bytes()) return WrongSize();
-    WeightSpec spec{.name = header_.name, .type = header_.type, .pinned = header_.pin};
+    WeightSpec spec{.name = header_.name, .type = header_.type, .pinned = header_.pin, .crc = crc_};
     if (checksum_) {
       BALLAST_ASSIGN_OR_RETURN(spec.sha256, checksum_->Finish());
     }
@@ -102,6 +104,7 @@ class SentUpload : public WeightUpload {
   absl::Status Write(std::span<const std::byte> data) {
     received_ += std::ssize(data);
     if (received_ > header_.type.bytes()) return WrongSize();
+    crc_ = Crc32(data, crc_);
     if (checksum_) checksum_->Add(data);
     if (draft_) BALLAST_RETURN_IF_ERROR(draft_->Append(data));
     for (DeviceWriter& writer : writers_) BALLAST_RETURN_IF_ERROR(writer.Append(data));
@@ -118,7 +121,8 @@ class SentUpload : public WeightUpload {
   const UploadHeader header_;
   std::vector<DeviceWriter> writers_;
   std::unique_ptr<StoreDraft> draft_;
-  std::optional<UploadChecksum> checksum_;
+  std::optional<Sha256> checksum_;
+  uint32_t crc_ = 0;
   int64_t received_ = 0;
   absl::Status status_;
 };
@@ -201,9 +205,9 @@ class ReusedUpload : public WeightUpload {
 absl::StatusOr<std::unique_ptr<WeightUpload>> BeginUpload(Catalog& catalog, UploadHeader header,
                                                           const Caller& caller) {
   BALLAST_RETURN_IF_ERROR(CheckWeightName(header.name));
-  if ((header.reuse || !header.sha256.empty()) && !UploadChecksum::IsWellFormed(header.sha256)) {
-    return InvalidArgument("sha256 must be ", UploadChecksum::kDigits,
-                           " lower-case hex digits, and is ", Quote(header.sha256));
+  if ((header.reuse || !header.sha256.empty()) && !Sha256::IsWellFormed(header.sha256)) {
+    return InvalidArgument("sha256 must be ", Sha256::kDigits, " lower-case hex digits, and is ",
+                           Quote(header.sha256));
   }
   BALLAST_ASSIGN_OR_RETURN(std::vector<WeightCache*> targets,
                            catalog.Targets(header.devices, {&header.name, 1}));

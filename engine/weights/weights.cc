@@ -127,6 +127,16 @@ absl::StatusOr<Holder> FirstHolder(const Catalog& catalog, std::string_view name
   return WeightNotFound(name, device);
 }
 
+// Only the names that no device has any more.
+void RememberDeleted(Catalog& catalog, std::span<const Selection> selections) {
+  for (const Selection& selection : selections) {
+    for (const std::string& name : selection.names) {
+      catalog.deletions().Remember(name);  // First, so that a put at this moment is not missed.
+      if (FirstHolder(catalog, name, "").ok()) catalog.deletions().Forget(name);
+    }
+  }
+}
+
 }  // namespace
 
 Weights::Weights(std::unique_ptr<Catalog> catalog) : catalog_(std::move(catalog)) {}
@@ -149,7 +159,8 @@ absl::StatusOr<LoadResult> Weights::Load(const LoadRequest& request, const Calle
 }
 
 absl::StatusOr<WeightPage> Weights::List(std::string_view prefix, std::string_view device,
-                                         int page_size, std::string_view page_token) const {
+                                         int page_size, std::string_view page_token,
+                                         bool with_deleted) const {
   if (page_size < 0) return InvalidArgument("page_size is ", page_size, ", which is negative");
   const size_t limit = page_size == 0 ? kMaxPageSize : std::min(page_size, kMaxPageSize);
   BALLAST_ASSIGN_OR_RETURN(const ListKey first, ParseToken(page_token));
@@ -162,11 +173,20 @@ absl::StatusOr<WeightPage> Weights::List(std::string_view prefix, std::string_vi
       keys.emplace(ListKey(std::move(name), cache->device()), cache);
     }
   }
+  if (with_deleted) {
+    for (std::string& name : catalog_->deletions().Names(prefix, first.first, limit + 2)) {
+      keys.emplace(ListKey(std::move(name), ""), nullptr);
+    }
+  }
   WeightPage page;
   size_t text_bytes = 0;
   auto key = keys.lower_bound(first);
   for (size_t i = 0; i < limit && text_bytes < kMaxPageTextBytes && key != keys.end(); ++i, ++key) {
-    if (auto found = key->second->Find(key->first.first)) {
+    const std::string& name = key->first.first;
+    if (!key->second) {
+      text_bytes += name.size();
+      page.deleted.push_back(name);
+    } else if (auto found = key->second->Find(name)) {
       text_bytes += found->info.name.size() + found->info.path.size();
       page.weights.push_back(std::move(found->info));
     }
@@ -187,9 +207,11 @@ absl::StatusOr<std::unique_ptr<WeightReader>> Weights::Read(std::string_view nam
   return OpenReader(*holder.cache, std::move(holder.found.info), decode);
 }
 
-absl::StatusOr<int64_t> Weights::Delete(const WeightSelector& selector) {
+absl::StatusOr<int64_t> Weights::Delete(const WeightSelector& selector, bool remember) {
   BALLAST_ASSIGN_OR_RETURN(const auto selections, Select(*catalog_, selector, /*to_delete=*/true));
-  return Change(*catalog_, selections, Kind::kDelete);
+  BALLAST_ASSIGN_OR_RETURN(const int64_t count, Change(*catalog_, selections, Kind::kDelete));
+  if (remember) RememberDeleted(*catalog_, selections);
+  return count;
 }
 
 absl::StatusOr<int64_t> Weights::Pin(const WeightSelector& selector, const Caller& caller) {

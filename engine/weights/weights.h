@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -49,6 +50,15 @@ struct LoadRequest {
   std::vector<std::string> devices;
   bool pin = false;
   bool validate_only = false;
+  bool replace = false;
+  std::optional<DType> quantize;
+  std::vector<std::string> keep;
+  bool must_fit = false;
+  std::string settings_version;
+
+  // For the server's own flags. It replaces what an earlier preload put, and leaves any other
+  // weight of one of its names in place, with a warning.
+  bool preload = false;
 };
 
 struct LoadResult {
@@ -58,13 +68,18 @@ struct LoadResult {
   };
   struct Document {
     std::string name;
-    std::string json;  // May be many megabytes.
+    std::string data;  // May be many megabytes.
   };
 
   std::vector<WeightInfo> weights;
   std::vector<Skipped> skipped;
   std::vector<Document> documents;
   int64_t total_bytes = 0;
+  std::string source;  // The model's first file, without links.
+
+  // For `validate_only`.
+  std::string settings_version;
+  std::vector<std::string> prefixes;
 };
 
 // Called on the loading thread, with no lock or lease held: first with nothing loaded, then about
@@ -73,6 +88,7 @@ using LoadProgress = std::function<void(int64_t loaded_bytes, int64_t total_byte
 
 struct WeightPage {
   std::vector<WeightInfo> weights;
+  std::vector<std::string> deleted;
   std::string next_page_token;
 };
 
@@ -105,13 +121,13 @@ class Weights {
 
   // A page holds at most 1000 weights, and about 1 MiB of names and paths.
   absl::StatusOr<WeightPage> List(std::string_view prefix, std::string_view device, int page_size,
-                                  std::string_view page_token) const;
+                                  std::string_view page_token, bool with_deleted = false) const;
   absl::StatusOr<WeightInfo> Get(std::string_view name, std::string_view device) const;
   absl::StatusOr<std::unique_ptr<WeightReader>> Read(std::string_view name, std::string_view device,
                                                      bool decode);
 
   // Each returns how many weights the selector took.
-  absl::StatusOr<int64_t> Delete(const WeightSelector& selector);
+  absl::StatusOr<int64_t> Delete(const WeightSelector& selector, bool remember = false);
   absl::StatusOr<int64_t> Pin(const WeightSelector& selector, const Caller& caller);
   absl::StatusOr<int64_t> Unpin(const WeightSelector& selector);
   absl::StatusOr<int64_t> Prefetch(const WeightSelector& selector, const Caller& caller);

@@ -1,5 +1,7 @@
 #include "engine/weights/weights.h"
 
+#include <ranges>
+
 #include "ballast/v1/weights.pb.h"
 #include "server/services/services.h"
 #include "server/wire/common.h"
@@ -20,6 +22,7 @@ v1::Weight ToProto(const WeightInfo& info) {
   weight.set_generation(info.generation);
   weight.set_path(info.path);
   weight.set_sha256(info.sha256);
+  weight.set_version(info.version);
   return weight;
 }
 
@@ -82,14 +85,21 @@ absl::Status SendLoadResult(const LoadResult& result, const v1::LoadWeightsRespo
     BALLAST_RETURN_IF_ERROR(added(tensor));
   }
   for (const LoadResult::Document& document : result.documents) {
-    for (size_t start = 0; start < document.json.size();) {
+    size_t start = 0;
+    do {
       v1::DocumentPart& piece = *part.add_documents();
       piece.set_name(document.name);
-      piece.set_data(document.json.substr(start, framing::kFrameDataBytes - bytes));
+      piece.set_data(document.data.substr(start, framing::kFrameDataBytes - bytes));
       start += piece.data().size();
       BALLAST_RETURN_IF_ERROR(added(piece));
-    }
+    } while (start < document.data.size());
   }
+  // A client needs few, and this many fit one message.
+  constexpr size_t kMaxPrefixes = 1000;
+  for (const std::string& prefix : result.prefixes | std::views::take(kMaxPrefixes)) {
+    part.add_prefixes(prefix);
+  }
+  part.set_settings_version(result.settings_version);
   return call.Write(part);
 }
 
@@ -97,12 +107,19 @@ absl::Status LoadWeights(Weights& weights, Call& call) {
   v1::LoadWeightsRequest proto;
   BALLAST_RETURN_IF_ERROR(call.ReadRequest(proto));
   if (!proto.validate_only()) BALLAST_RETURN_IF_ERROR(call.Require(Role::kManage));
-  const LoadRequest request{.path = proto.path(),
-                            .prefix = proto.prefix(),
-                            .tensors = wire::ToVector(proto.tensors()),
-                            .devices = wire::ToVector(proto.devices()),
-                            .pin = proto.pin(),
-                            .validate_only = proto.validate_only()};
+  LoadRequest request{.path = proto.path(),
+                      .prefix = proto.prefix(),
+                      .tensors = wire::ToVector(proto.tensors()),
+                      .devices = wire::ToVector(proto.devices()),
+                      .pin = proto.pin(),
+                      .validate_only = proto.validate_only(),
+                      .replace = proto.replace(),
+                      .keep = wire::ToVector(proto.keep()),
+                      .must_fit = proto.must_fit(),
+                      .settings_version = proto.settings_version()};
+  if (proto.quantize() != v1::DATA_TYPE_UNSPECIFIED) {
+    BALLAST_ASSIGN_OR_RETURN(request.quantize, wire::ToDType(proto.quantize()));
+  }
   // A write fails only if the call is over, which the load then learns from its caller.
   const auto report = [&](int64_t loaded, int64_t total) {
     call.Write(Progress(loaded, total)).IgnoreError();
@@ -129,11 +146,12 @@ absl::Status ReadWeight(Weights& weights, Call& call) {
 absl::StatusOr<v1::ListWeightsResponse> ListWeights(Weights& weights,
                                                     const v1::ListWeightsRequest& request,
                                                     Call& /*call*/) {
-  BALLAST_ASSIGN_OR_RETURN(
-      const WeightPage page,
-      weights.List(request.prefix(), request.device(), request.page_size(), request.page_token()));
+  BALLAST_ASSIGN_OR_RETURN(const WeightPage page,
+                           weights.List(request.prefix(), request.device(), request.page_size(),
+                                        request.page_token(), request.with_deleted()));
   v1::ListWeightsResponse response;
   for (const WeightInfo& info : page.weights) *response.add_weights() = ToProto(info);
+  for (const std::string& name : page.deleted) response.add_deleted(name);
   response.set_next_page_token(page.next_page_token);
   return response;
 }
@@ -158,6 +176,8 @@ Method Selecting(std::string name, Weights& weights, Action action) {
     absl::StatusOr<int64_t> count;
     if constexpr (std::is_invocable_v<Action, Weights&, WeightSelector>) {
       count = (weights.*action)(selector);
+    } else if constexpr (std::is_same_v<Request, v1::DeleteWeightsRequest>) {
+      count = (weights.*action)(selector, request.remember());
     } else {
       count = (weights.*action)(selector, call.caller());
     }

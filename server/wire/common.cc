@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "absl/strings/escaping.h"
-#include "engine/io/text.h"
+#include "engine/base/text.h"
 
 namespace ballast::wire {
 namespace {
@@ -17,9 +17,7 @@ std::string FitText(std::string text, size_t max_bytes) {
   if (!IsUtf8(text)) text = absl::CHexEscape(text);
   if (text.size() <= max_bytes) return text;
   constexpr std::string_view kEllipsis = "...";
-  text.resize(max_bytes - kEllipsis.size());
-  while (!IsUtf8(text)) text.pop_back();
-  return text.append(kEllipsis);
+  return Cat(Shortened(text, max_bytes - kEllipsis.size()), kEllipsis);
 }
 
 v1::NamedTensorType NamedProto(const std::string& name, v1::TensorType type) {

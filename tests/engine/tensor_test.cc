@@ -31,7 +31,7 @@ TEST(TensorType, UnsoundShapesAreRefusedWithTheNumbers) {
 }
 
 TEST(Quote, ControlCharactersAndBrokenTextAreEscaped) {
-  EXPECT_EQ(Quote("a\n\x1b[2J\xff\xc2\x9b"), "'a\\x0a\\x1b[2J\\xff\\xc2\\x9b'");
+  EXPECT_EQ(Quote("a\n\x1b[2J\xff\xc2\x9b"), "'a\\n\\x1b[2J\\xff\\xc2\\x9b'");
   EXPECT_EQ(Quote("größe/重"), "'größe/重'");
   EXPECT_LT(Quote(std::string(100000, 'x')).size(), 400);
 }

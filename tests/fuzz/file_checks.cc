@@ -8,9 +8,9 @@
 #include <nlohmann/json.hpp>
 #include <vector>
 
+#include "engine/base/text.h"
 #include "engine/io/byte_order.h"
 #include "engine/io/safetensors.h"
-#include "engine/io/text.h"
 
 namespace ballast {
 namespace {

@@ -28,6 +28,7 @@ TENSOR_COUNTS = {
 
 
 def contents(client, path) -> dict:
+    client.delete(prefix="")
     return {w.name: (w.dtype, w.shape, client.read(w.name)) for w in client.load(path)}
 
 
@@ -54,7 +55,8 @@ def test_every_real_file_loads_and_reads_back(client, files):
         if path.suffix == ".safetensors":
             assert contents(client, path) == parse_safetensors(path), path
         else:
-            assert all(len(client.read(w.name)) == w.size_bytes for w in client.load(path)), path
+            loaded = client.load(path, replace=True)
+            assert all(len(client.read(w.name)) == w.size_bytes for w in loaded), path
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, TypeVar
 
 from ballast._tensors import dtype_name
@@ -34,6 +36,7 @@ class WeightInfo:
     generation: int
     path: str
     sha256: str
+    version: str
 
 
 class Loaded(list[WeightInfo]):
@@ -41,21 +44,27 @@ class Loaded(list[WeightInfo]):
 
     Attributes:
         metadata: The file's own keys and values.
-        documents: The JSON files beside a safetensors model, such as "config.json", as text.
+        files: The configuration and tokenizer files beside a safetensors model, by name.
         skipped: Why each tensor of an unknown type was left out.
+        settings_version, prefixes: As in `ballast.v1.LoadWeightsResponse`.
     """
 
-    def __init__(
-        self,
-        weights: Iterable[WeightInfo],
-        metadata: dict[str, Any],
-        documents: dict[str, str],
-        skipped: dict[str, str],
-    ) -> None:
-        super().__init__(weights)
-        self.metadata = metadata
-        self.documents = documents
-        self.skipped = skipped
+    def __init__(self) -> None:
+        super().__init__()
+        self.metadata: dict[str, Any] = {}
+        self.files: dict[str, bytes] = {}
+        self.skipped: dict[str, str] = {}
+        self.settings_version = ""
+        self.prefixes: list[str] = []
+
+    @cached_property
+    def documents(self) -> dict[str, str]:
+        """Those of `files` that are text, such as "config.json"."""
+        return {
+            name: data.decode(json.detect_encoding(data), "replace")
+            for name, data in self.files.items()
+            if not name.endswith(".model")
+        }
 
 
 @dataclass(frozen=True)

@@ -78,18 +78,20 @@ def _upload_messages(
 
 
 def _collect(parts: Iterator[weights_pb2.LoadWeightsResponse], progress: Progress | None) -> Loaded:
-    weights: list[WeightInfo] = []
-    skipped: dict[str, str] = {}
+    loaded = Loaded()
     documents: defaultdict[str, bytearray] = defaultdict(bytearray)
     for part in parts:
         if progress and part.total_bytes:
             progress(part.loaded_bytes, part.total_bytes)
-        weights += map(weight_info, part.weights)
-        skipped.update((tensor.name, tensor.reason) for tensor in part.skipped)
+        loaded += map(weight_info, part.weights)
+        loaded.skipped.update((tensor.name, tensor.reason) for tensor in part.skipped)
+        loaded.prefixes += part.prefixes
+        loaded.settings_version += part.settings_version
         for document in part.documents:
             documents[document.name] += document.data
-    texts = {name: data.decode("utf-8-sig", "replace") for name, data in documents.items()}
-    return Loaded(weights, json.loads(texts.pop("metadata", "{}")) or {}, texts, skipped)
+    loaded.metadata = json.loads(documents.pop("metadata", b"{}")) or {}
+    loaded.files = {name: bytes(data) for name, data in documents.items()}
+    return loaded
 
 
 class Weights:
@@ -149,6 +151,9 @@ class Weights:
         tensors: str | Sequence[str] | None = None,
         pin: bool = False,
         device: str | Sequence[str] | None = None,
+        replace: bool = False,
+        quantize: str | None = None,
+        keep: str | Sequence[str] | None = None,
         validate_only: bool = False,
         progress: Progress | None = None,
     ) -> Loaded:
@@ -159,6 +164,9 @@ class Weights:
             prefix: Put before each tensor's name.
             tensors: Names, or patterns with * and ?. By default all.
             device: As for `upload`.
+            replace: Take names over from another file or an upload, instead of failing.
+            quantize: "q8_0" or "q4_0", for each float matrix whose rows are a multiple of 32.
+            keep: Names or patterns of tensors that `quantize` leaves as they are.
             validate_only: Only report what the file holds.
         """
         request = weights_pb2.LoadWeightsRequest(
@@ -167,14 +175,19 @@ class Weights:
             tensors=_listed(tensors),
             devices=_listed(device),
             pin=pin,
+            replace=replace,
+            quantize=_tensors.dtype_number(quantize),
+            keep=_listed(keep),
             validate_only=validate_only,
         )
+        return self._load(request, progress)
 
+    def _load(self, request: weights_pb2.LoadWeightsRequest, progress: Progress | None) -> Loaded:
         def attempt(connection: Connection) -> Loaded:
             return _collect(connection.receive(request, weights_pb2.LoadWeightsResponse), progress)
 
         replicas = self._replicas
-        return replicas.on_any(attempt) if validate_only else replicas.on_all(attempt)[0]
+        return replicas.on_any(attempt) if request.validate_only else replicas.on_all(attempt)[0]
 
     def weights(self, prefix: str = "", *, device: str | None = None) -> list[WeightInfo]:
         """The weights whose names start with `prefix`, by name and then device."""

@@ -43,7 +43,7 @@ class ModelTest : public ::testing::Test {
   // The name has no extension: formats are told by content.
   std::string TensorsOf(const std::string& bytes) const { return Tensors(Write("file", bytes)); }
   std::string MetadataOf(const std::string& bytes) const {
-    return Read(Write("file", bytes)).value().documents.at(0).json;
+    return Read(Write("file", bytes)).value().documents.at(0).data;
   }
   ::testing::AssertionResult Refused(const std::string& bytes, const std::string& text) const {
     return FailsWith(Read(Write("file", bytes)), StatusCode::kInvalidArgument, text);
@@ -270,7 +270,7 @@ TEST_F(ModelTest, HuggingFaceCacheIsReadThroughItsLinks) {
   EXPECT_EQ(Tensors("snapshots/main"), kIndexed);
   const Model model = Read("snapshots/main/").value();
   ASSERT_EQ(model.documents.size(), 2);
-  EXPECT_EQ(model.documents[1].name + model.documents[1].json, "config.json{\"n\":1}");
+  EXPECT_EQ(model.documents[1].name + model.documents[1].data, "config.json{\"n\":1}");
 }
 
 TEST_F(ModelTest, FolderMustHoldOneModel) {

@@ -6,7 +6,7 @@
 #include <cstdio>
 #include <thread>
 
-#include "engine/io/text.h"
+#include "engine/base/text.h"
 #include "tests/engine/io/sample_files.h"
 #include "tests/engine/matchers.h"
 

@@ -207,7 +207,7 @@ TEST_F(RealFilesTest, EveryFileLoadsWhole) {
   for (const auto& entry : fs::recursive_directory_iterator(options_.roots[0])) {
     const fs::path& path = entry.path();
     if (path.extension() == ".tsv") continue;
-    const absl::StatusOr<LoadResult> result = Load({fs::absolute(path)});
+    const absl::StatusOr<LoadResult> result = Load({.path = fs::absolute(path), .replace = true});
     ASSERT_OK(result);
     EXPECT_TRUE(result->skipped.empty()) << path;
   }

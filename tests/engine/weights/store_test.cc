@@ -96,7 +96,7 @@ TEST_F(StoreTest, UploadOfEveryDtypeIsAnOrdinaryModelFile) {
     ASSERT_OK(Restart());
     EXPECT_TRUE(Holds("w", data));
     ASSERT_OK_AND_ASSIGN(const LoadResult result, Load({"v1/weights"}));
-    EXPECT_THAT(result.documents.at(0).json, HasSubstr(Get("w").sha256));
+    EXPECT_THAT(result.documents.at(0).data, HasSubstr(Get("w").sha256));
     EXPECT_EQ(Get("weight").type, type);
     EXPECT_TRUE(Holds("weight", data));
   }

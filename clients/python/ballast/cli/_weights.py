@@ -42,11 +42,26 @@ def load(
     ] = None,
     device: Devices = None,
     pin: Pin = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Take names over from another file or an upload.")
+    ] = False,
+    quantize: Annotated[str | None, typer.Option(help="Matrices become q8_0 or q4_0.")] = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(help="A name or pattern not to quantize. May be repeated.")
+    ] = None,
 ) -> None:
     """Load a GGUF file, a safetensors file or a model's folder."""
     with progress_bar(path) as progress:
         loaded = run.client.load(
-            path, prefix, tensors=tensor, device=device, pin=pin, progress=progress
+            path,
+            prefix,
+            tensors=tensor,
+            device=device,
+            pin=pin,
+            replace=replace,
+            quantize=quantize,
+            keep=keep,
+            progress=progress,
         )
     notes = [f"Skipped {name!r}: {why}" for name, why in loaded.skipped.items()]
     result = {"weights": loaded, "skipped": loaded.skipped}

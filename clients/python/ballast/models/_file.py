@@ -1,16 +1,25 @@
-"""A model's file on the server: what it says, and the names of its weights."""
+"""A model's file or folder on the server: what it says, and the weights that go with that."""
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
-from typing import Any
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
 
 import grpc
 
 from ballast._client import Client
 from ballast._errors import Error, invalid
+from ballast._program import Program
+from ballast._records import Loaded
+from ballast._tensors import dtype_number
 from ballast._weights import Progress
+from ballast.v1 import weights_pb2
+
+_Result = TypeVar("_Result")
 
 
 def unsupported(message: str) -> Error:
@@ -18,64 +27,174 @@ def unsupported(message: str) -> Error:
 
 
 class ModelFile:
-    """Only looks at the file until `load` is called, so that an unusable model loads nothing."""
+    """One version of a model: the settings read here and the weights bound here go together.
+
+    It only looks at the file until `load` is called, so that an unusable model loads nothing.
+
+    Attributes:
+        metadata: The file's own keys and values.
+        shapes, dtypes: Of each tensor, as the file has it.
+        skipped: Why each tensor of an unknown type cannot be used.
+        documents: The names of the files beside the weights, such as "1_Pooling/config.json".
+        settings_version: A digest of all of those, with the documents' contents.
+        versions: Of each weight, by its name on the server. Empty until `load`.
+    """
 
     def __init__(
-        self, client: Client, path: str | os.PathLike[str], prefix: str | None, device: str | None
+        self,
+        client: Client,
+        path: str | os.PathLike[str],
+        prefix: str | None = None,
+        device: str | None = None,
+        *,
+        quantize: str | None = None,
     ) -> None:
         self.path = os.fspath(path)
         self._client = client
+        self._given_prefix = prefix
         self._device = device
-        self._contents = client.load(path, validate_only=True)
+        self._quantize = quantize
+        self._kept: set[str] = set()
+        self._contents = client.load(path, device=device, validate_only=True)
         self.metadata = self._contents.metadata
         self.shapes = {tensor.name: tensor.shape for tensor in self._contents}
-        loaded = self._loaded_prefixes()
-        self.prefix = prefix if prefix is not None else next(iter(loaded), f"{self.path}/")
-        self._is_loaded = self.prefix in loaded
+        self.dtypes = {tensor.name: tensor.dtype for tensor in self._contents}
+        self.skipped = self._contents.skipped
+        self.documents = frozenset(self._contents.files)
+        self.settings_version = self._contents.settings_version
+        self.versions: dict[str, str] = {}
 
-    def load(self, progress: Progress | None) -> None:
-        """Even weights that are there are asked for, in case the file has changed since."""
+    def data(self, name: str) -> bytes | None:
+        """A file from beside the weights, or None."""
+        data = self._contents.files.get(name)
+        if data == b"":
+            raise invalid(f"{name} of {self.path} is empty, like an unfinished download")
+        return data
+
+    def text(self, name: str) -> str | None:
+        """The same as text, with its lines ending in "\\n"."""
+        if (data := self.data(name)) is None:
+            return None
         try:
-            self._client.load(self.path, self.prefix, device=self._device, progress=progress)
-        except Error as error:
-            if not (self._is_loaded and error.code is grpc.StatusCode.PERMISSION_DENIED):
-                raise
+            return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        except UnicodeError as error:
+            raise invalid(f"{name} of {self.path} is not UTF-8 or UTF-16: {error}") from None
+
+    def document(self, name: str) -> Any:
+        """The same as JSON."""
+        if (data := self.data(name)) is None:
+            return None
+        try:
+            document = json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise invalid(f"{name} of {self.path} is not JSON: {error}") from None
+        if not isinstance(document, dict | list):
+            raise invalid(f"{name} of {self.path} is {json.dumps(document):.40}, not a JSON object")
+        return document
+
+    def keep(self, *tensors: str) -> None:
+        """Exempts tensors from `quantize`. Call it before asking for any weight's name."""
+        if self._quantize and not self._kept.issuperset(tensors):
+            if "_planned" in vars(self):
+                raise RuntimeError("keep() must come before the first use of a weight's name")
+            self._kept.update(tensors)
+
+    @cached_property
+    def prefix(self) -> str:
+        """Of the weights' names. By default one that the file is loaded under, by whatever path."""
+        loaded = self._planned.prefixes
+        if self._given_prefix is not None:
+            return self._given_prefix
+        if loaded:
+            return loaded[0]
+        return self._quantized_prefix() if self._quantize else f"{self.path}/"
+
+    def loaded_dtype(self, tensor: str) -> str:
+        """What one of the file's tensors is on the server."""
+        return self._loaded_dtypes[tensor]
 
     def weight(self, tensor: str) -> str:
         """The name on the server of one of the file's tensors."""
         if tensor not in self.shapes:
-            why = self._contents.skipped.get(tensor, "there is no such tensor")
+            why = self.skipped.get(tensor, "there is no such tensor")
             raise invalid(f"the model needs {tensor!r} from {self.path}, but {why}")
         return self.prefix + tensor
 
     def optional_weight(self, tensor: str) -> str | None:
-        present = tensor in self.shapes or tensor in self._contents.skipped
+        present = tensor in self.shapes or tensor in self.skipped
         return self.weight(tensor) if present else None
 
-    def document(self, name: str) -> Any:
-        """A JSON file from beside the weights, or None."""
+    def load(self, progress: Progress | None = None) -> None:
+        """Makes sure that the server has the weights. A later call wants the same ones again."""
         try:
-            return json.loads(self._contents.documents.get(name, "null"))
-        except ValueError as error:
-            raise invalid(f"{name} of {self.path} is not JSON: {error}") from None
+            weights = self._ask(self.prefix, progress, validate_only=False)
+        except Error as error:
+            if error.code is not grpc.StatusCode.PERMISSION_DENIED:
+                raise
+            weights = self._already_loaded(error)
+        versions = {weight.name: weight.version for weight in weights}
+        if self.versions and versions != self.versions:
+            raise self._changed("has changed since it was opened: open it again")
+        self.versions = versions
 
-    def _loaded_prefixes(self) -> list[str]:
-        """Those under which every tensor has been loaded from this file."""
-        if not self._contents:
-            return []
-        paths = {self.path, self._contents[0].path}
-        held = {
-            weight.name: (weight.dtype, weight.shape)
-            for weight in self._client.weights(device=self._device)
-            if any(_same_file(weight.path, path) for path in paths)
-        }
-        first = self._contents[0].name
-        return [
-            prefix
-            for prefix in (name.removesuffix(first) for name in held if name.endswith(first))
-            if all(held.get(prefix + t.name) == (t.dtype, t.shape) for t in self._contents)
-        ]
+    def bind(self, program: Program) -> Program:
+        """Makes `program` fail rather than run with any other version of these weights."""
+        if not self.versions:
+            self.load()
+        program.bind(self.versions)
+        return program
 
+    def retrying(self, call: Callable[[], _Result]) -> _Result:
+        """`call()`, once more after loading again if the server has lost the weights."""
+        try:
+            return call()
+        except Error as error:
+            if error.reason != "weight_not_found" or error.subject not in self.versions:
+                raise
+        self.load()
+        return call()
 
-def _same_file(a: str, b: str) -> bool:
-    return bool(a) and os.path.normpath(a) == os.path.normpath(b)
+    @cached_property
+    def _planned(self) -> Loaded:
+        """The tensors as they will be on the server."""
+        return self._ask("", validate_only=True) if self._quantize else self._contents
+
+    @cached_property
+    def _loaded_dtypes(self) -> dict[str, str]:
+        return {tensor.name: tensor.dtype for tensor in self._planned}
+
+    def _quantized_prefix(self) -> str:
+        """Such as "PATH@q8_0/", unless that is a load which kept other tensors."""
+        prefix = f"{self.path}@{self._quantize}/"
+        for weight in self._client.weights(prefix):
+            planned = self._loaded_dtypes.get(weight.name.removeprefix(prefix), weight.dtype)
+            if (weight.dtype == self._quantize) != (planned == self._quantize):
+                kept = hashlib.sha256(json.dumps(sorted(self._kept)).encode()).hexdigest()
+                return f"{self.path}@{self._quantize}-{kept[:8]}/"
+        return prefix
+
+    def _already_loaded(self, refusal: Error) -> Loaded:
+        """For a token that may not load: the server's weights, if they are the file's as it is."""
+        weights = self._ask(self.prefix, validate_only=True)
+        if all(weight.version for weight in weights):
+            return weights
+        if self.prefix in weights.prefixes:
+            raise self._changed("has changed since it was loaded, and this token may not load it")
+        raise refusal
+
+    def _ask(self, prefix: str, progress: Progress | None = None, *, validate_only: bool) -> Loaded:
+        request = weights_pb2.LoadWeightsRequest(
+            path=self.path,
+            prefix=prefix,
+            devices=[self._device] if self._device else [],
+            validate_only=validate_only,
+            quantize=dtype_number(self._quantize),
+            keep=sorted(self._kept),
+            must_fit=True,
+            settings_version=self.settings_version,
+        )
+        return self._client._load(request, progress)
+
+    def _changed(self, how: str) -> Error:
+        code = grpc.StatusCode.FAILED_PRECONDITION
+        return Error(code, f"{self.path} {how}", "source_changed", self.path)
