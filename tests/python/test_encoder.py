@@ -1,10 +1,12 @@
 """Sentence embeddings of small random models, against float64."""
 
 import json
+import signal
 
 import numpy as np
 import pytest
 
+import ballast
 from ballast.models import Encoder
 from checks import EXACT, assert_within, fails
 from reference import normalize
@@ -61,3 +63,30 @@ def test_what_it_cannot_compute_is_refused(client, tmp_path):
         encoder.embed(["text"])
     with fails("INVALID_ARGUMENT", "list"):
         encoder.embed("text")
+    for text in (b"text", None, ["a", "pair"], [0.5], "\ud800"):
+        with fails("INVALID_ARGUMENT", "a text"):
+            encoder.embed([text])
+
+
+def test_tensor_that_is_not_understood_is_refused(client, tmp_path):
+    tiny = Bert()
+    tiny.tensors.draw("linear.weight", 8, WIDTH)
+    with fails("UNIMPLEMENTED", "linear.weight"):
+        Encoder(client, tiny.write(tmp_path))
+
+
+def test_program_alone_has_robertas_positions(client, tmp_path):
+    tiny = Bert("roberta")
+    program = Encoder(client, tiny.write(tmp_path)).program
+    got = client.run(program, {"tokens": [4, 5, 6, 7, 8]}, lengths=[3, 2])["embeddings"]
+    assert_within(got, [tiny.hidden_states(t).mean(0) for t in ([4, 5, 6], [7, 8])], EXACT)
+
+
+def test_open_encoder_carries_on_after_a_restart(start_server, tmp_path):
+    server = start_server()
+    with ballast.Client(server.address) as client:
+        encoder = Encoder(client, Bert().write(tmp_path))
+        want = encoder.embed([[4, 5]])
+        server.stop(signal.SIGKILL)
+        start_server(listen=server.address)
+        np.testing.assert_array_equal(encoder.embed([[4, 5]]), want)

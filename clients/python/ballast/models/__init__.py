@@ -2,6 +2,7 @@
 
 from ballast.models._causal_lm import CausalLM
 from ballast.models._encoder import Encoder
+from ballast.models._reranker import Reranker
 from ballast.models._tokenizer import Tokenizer
 
-__all__ = ["CausalLM", "Encoder", "Tokenizer"]
+__all__ = ["CausalLM", "Encoder", "Reranker", "Tokenizer"]

@@ -1,123 +1,150 @@
-"""The BERT family of encoders, from a Hugging Face config.json and tensor names."""
+"""The BERT family as a `Network`, whose texts are packed along the tokens axis with no padding.
+
+Opening one accounts for every tensor of the folder.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ballast._errors import invalid
 from ballast._program import TOKENS, Program, Value
-from ballast.models._file import ModelFile, unsupported
+from ballast.models._bert_config import read_config
+from ballast.models._file import ModelFile
+from ballast.models._network import Batch, States, Text, packed_runs, packed_states
+from ballast.models._settings import Settings
 
-
-class _Names(NamedTuple):
-    """What a family calls its settings, and the parts of a layer."""
-
-    layers: str = "num_hidden_layers"
-    heads: str = "num_attention_heads"
-    activation: str = "hidden_act"
-    layer: str = "encoder.layer"
-    qkv: tuple[str, ...] = ("attention.self.query", "attention.self.key", "attention.self.value")
-    attention_out: str = "attention.output.dense"
-    attention_norm: str = "attention.output.LayerNorm"
-    up: str = "intermediate.dense"
-    down: str = "output.dense"
-    output_norm: str = "output.LayerNorm"
-
-
-_FAMILIES = {
-    "bert": _Names(),
-    "roberta": _Names(),
-    "xlm-roberta": _Names(),
-    "distilbert": _Names(
-        layers="n_layers",
-        heads="n_heads",
-        activation="activation",
-        layer="transformer.layer",
-        qkv=("attention.q_lin", "attention.k_lin", "attention.v_lin"),
-        attention_out="attention.out_lin",
-        attention_norm="sa_layer_norm",
-        up="ffn.lin1",
-        down="ffn.lin2",
-        output_norm="output_layer_norm",
-    ),
-}
-_ACTIVATIONS = {
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-    "silu": "silu",
-}
 _WORDS = "embeddings.word_embeddings.weight"
 _POSITIONS = "embeddings.position_embeddings.weight"
+_TYPES = "embeddings.token_type_embeddings.weight"
+_BUFFERS = ("embeddings.position_ids", "embeddings.token_type_ids")  # Of 0, 1, ... and of zeros.
+_HEADS = ("cls.*", "lm_head.*", "vocab_*", "qa_outputs.*", "classifier.*", "pre_classifier.*")
 
 
 class Bert:
-    """An encoder's settings, and the ops that it consists of.
+    """With `classifies` it gives logits, and its program takes "types" beside "tokens"."""
 
-    Attributes:
-        first_position: The row of the position table that a sequence starts at.
-        max_tokens: The longest sequence that the table allows.
-    """
-
-    def __init__(self, file: ModelFile) -> None:
+    def __init__(self, file: ModelFile, config: Settings, *, classifies: bool) -> None:
         self._file = file
-        self._config = file.document("config.json")
-        if not self._config:
-            raise invalid(f"there is no config.json beside {file.path}")
-        family = self._setting("model_type", choices=_FAMILIES)
-        self._setting("position_embedding_type", "absolute", choices=["absolute"])
-        self._names = _FAMILIES[family]
-        self._activation = _ACTIVATIONS[self._setting(self._names.activation, choices=_ACTIVATIONS)]
+        self._config = read_config(config)
+        self._family = family = self._config.family
+        self.inputs = ["tokens", "types"] if classifies and family.has_types else ["tokens"]
+        self._tensors = Settings({**file.skipped, **file.shapes}, file.path)
         # A checkpoint with a task's head keeps the encoder under a name such as "bert.".
         self._root = next((n.removesuffix(_WORDS) for n in file.shapes if n.endswith(_WORDS)), "")
-        self._words, self._positions = self._weight(_WORDS), self._weight(_POSITIONS)
-        rows, self.width = file.shapes[self._root + _POSITIONS]
-        self.first_position = self._setting("pad_token_id", 1) + 1 if "roberta" in family else 0
-        self.max_tokens: int = rows - self.first_position
+        self._head = [part.format(root=self._root) for part in family.head]
+        file.keep(self._root + _POSITIONS, self._root + _TYPES, f"{self._head[-1]}.weight")
 
-    def hidden_states(self, p: Program) -> Value:
-        """Adds the whole model to `p`, with its input "tokens"."""
-        names = self._names
-        x = p.gather(p.input("tokens", "i32", (TOKENS,)), self._words)
-        x = x + p.gather(p.positions(), self._positions)
-        if segments := self._optional_weight("embeddings.token_type_embeddings.weight"):
-            x = x + p.slice(segments, 0, 1, axis=0)
-        x = self._norm(p, x, "embeddings.LayerNorm")
-        for index in range(self._setting(names.layers)):
-            layer = f"{names.layer}.{index}"
-            x = self._norm(p, x + self._attention(p, x, layer), f"{layer}.{names.attention_norm}")
-            hidden = p.elementwise(self._activation, self._linear(p, x, f"{layer}.{names.up}"))
-            x = x + self._linear(p, hidden, f"{layer}.{names.down}")
-            x = self._norm(p, x, f"{layer}.{names.output_norm}")
-        return x
+        rows, self._width = self._shape(self._root + _POSITIONS)
+        self._check_sizes(config)
+        config.finish()
+        padding_id = self._config.padding_id
+        self.max_tokens = rows - (0 if padding_id is None else padding_id + 1)
+        self.width = self._shape(f"{self._head[-1]}.weight")[0] if classifies else self._width
+
+        (self.logits if classifies else self.states)(Program(), ())  # Takes what it uses.
+        self._tensors.ignore(*_HEADS, *(self._root + name for name in (*_BUFFERS, "pooler.*")))
+        self._tensors.finish("tensor")
+
+    def states(self, p: Program, inputs: Collection[str]) -> States:
+        family = self._family
+        x = self._embeddings(p, inputs)
+        for number in range(self._config.layers):
+            layer = f"{self._root}{family.layer}.{number}"
+            x = self._norm(p, x + self._attention(p, x, layer), f"{layer}.{family.attention_norm}")
+            up = self._linear(p, x, f"{layer}.{family.up}")
+            hidden = p.elementwise(self._config.activation, up)
+            x = x + self._linear(p, hidden, f"{layer}.{family.down}")
+            x = self._norm(p, x, f"{layer}.{family.output_norm}")
+        return packed_states(p, x)
+
+    def logits(self, p: Program, inputs: Collection[str]) -> Value:
+        first, activation, second = self._head
+        x = self._linear(p, p.pool("first", self.states(p, inputs).values), first)
+        return self._linear(p, p.elementwise(activation, x), second)
+
+    def batches(self, texts: Sequence[Text], tokens: int) -> Iterator[Batch]:
+        return (self._batch(texts, places) for places in packed_runs(texts, tokens))
+
+    def _batch(self, texts: Sequence[Text], places: Sequence[int]) -> Batch:
+        chosen = [texts[place] for place in places]
+        inputs = {"tokens": [token for text in chosen for token in text.ids]}
+        if "types" in self.inputs:
+            inputs["types"] = [kind for text in chosen for kind in text.types]
+        padding_id = self._config.padding_id
+        if padding_id is not None and any(t.is_tokenized and padding_id in t.ids for t in chosen):
+            positions = (_positions_around_padding(text, padding_id) for text in chosen)
+            inputs["positions"] = [position for each in positions for position in each]
+        return Batch(places, inputs, [len(text.ids) for text in chosen])
+
+    def _embeddings(self, p: Program, inputs: Collection[str]) -> Value:
+        tokens = p.input("tokens", "i32", (TOKENS,))
+        x = p.gather(tokens, self._weight(self._root + _WORDS))
+        x = x + p.gather(self._positions(p, inputs), self._weight(self._root + _POSITIONS))
+        if self._family.has_types:
+            table = self._weight(self._root + _TYPES)
+            if "types" in self.inputs:
+                x = x + p.gather(p.input("types", "i32", (TOKENS,)), table)
+            else:
+                x = x + p.slice(table, 0, 1, axis=0)
+        return self._norm(p, x, f"{self._root}embeddings.LayerNorm")
+
+    def _positions(self, p: Program, inputs: Collection[str]) -> Value:
+        if "positions" in inputs:
+            return p.input("positions", "i32", (TOKENS,))
+        if (padding_id := self._config.padding_id) is None:
+            return p.positions()
+        return (p.positions().astype("f32") + float(padding_id + 1)).astype("i32")
 
     def _attention(self, p: Program, x: Value, layer: str) -> Value:
-        heads = self._setting(self._names.heads)
-        projections = [self._linear(p, x, f"{layer}.{part}") for part in self._names.qkv]
-        q, k, v = (each.reshape(TOKENS, heads, self.width // heads) for each in projections)
-        mixed = p.attention(q, k, v).reshape(TOKENS, self.width)
-        return self._linear(p, mixed, f"{layer}.{self._names.attention_out}")
+        heads = self._config.heads
+        projections = [self._linear(p, x, f"{layer}.{part}") for part in self._family.qkv]
+        q, k, v = (each.reshape(TOKENS, heads, self._width // heads) for each in projections)
+        mixed = p.attention(q, k, v, causal=self._config.causal).reshape(TOKENS, self._width)
+        return self._linear(p, mixed, f"{layer}.{self._family.attention_out}")
 
     def _linear(self, p: Program, x: Value, name: str) -> Value:
-        return p.linear(x, self._weight(f"{name}.weight"), self._optional_weight(f"{name}.bias"))
+        return p.linear(x, self._weight(f"{name}.weight"), self._weight(f"{name}.bias"))
 
     def _norm(self, p: Program, x: Value, name: str) -> Value:
         # The oldest checkpoints say gamma and beta.
-        weight = self._optional_weight(f"{name}.gamma") or self._weight(f"{name}.weight")
-        bias = self._optional_weight(f"{name}.beta") or self._weight(f"{name}.bias")
-        return p.normalize("layer", x, self._setting("layer_norm_eps", 1e-12), weight, bias)
+        parts = ("gamma", "beta") if f"{name}.gamma" in self._tensors else ("weight", "bias")
+        weight, bias = (self._weight(f"{name}.{part}") for part in parts)
+        return p.normalize("layer", x, self._config.epsilon, weight, bias)
 
-    def _weight(self, name: str) -> str:
-        return self._file.weight(self._root + name)
+    def _weight(self, tensor: str) -> str:
+        self._tensors.get(tensor, object)
+        return self._file.weight(tensor)
 
-    def _optional_weight(self, name: str) -> str | None:
-        return self._file.optional_weight(self._root + name)
+    def _shape(self, tensor: str) -> tuple[int, int]:
+        self._file.weight(tensor)
+        match self._file.shapes[tensor]:
+            case (rows, columns):
+                return rows, columns
+        raise invalid(f"{tensor!r} of {self._file.path} is not a matrix")
 
-    def _setting(self, key: str, default: object = None, choices: Any = None) -> Any:
-        value = self._config.get(key, default)
-        if value is None:
-            raise invalid(f"config.json of {self._file.path} lacks {key}")
-        if choices is not None and value not in choices:
-            raise unsupported(f"{self._file.path} has {key} {value!r}, not {', '.join(choices)}")
-        return value
+    def _check_sizes(self, config: Settings) -> None:
+        family = self._family
+        rows = {
+            "vocab_size": _WORDS,
+            "max_position_embeddings": _POSITIONS,
+            family.inner_width: f"{family.layer}.0.{family.up}.weight",
+        }
+        if self._family.has_types:
+            rows["type_vocab_size"] = _TYPES
+        sizes = {key: self._shape(self._root + tensor)[0] for key, tensor in rows.items()}
+        for key, size in (sizes | {family.width: self._width}).items():
+            if config.get(key, int, size) != size:
+                raise config.malformed(key, f"the {size} of the tensors")
+        config.choice("embedding_size", self._width)
+        if self._config.heads < 1 or self._width % self._config.heads:
+            raise config.malformed(family.heads, f"a divisor of the width, {self._width}")
+
+
+def _positions_around_padding(text: Text, padding_id: int) -> NDArray[np.int64]:
+    """RoBERTa does not count a padding token that a text spells out."""
+    counts = np.not_equal(text.ids, padding_id) | (not text.is_tokenized)
+    return np.where(counts, counts.cumsum(), 0) + padding_id

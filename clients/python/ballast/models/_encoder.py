@@ -1,12 +1,9 @@
-"""Sentence embeddings: packed batches with no padding, pooled on the server."""
+"""Sentence embeddings, equal to those of sentence-transformers and pooled on the server."""
 
 from __future__ import annotations
 
-import functools
-import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,50 +12,26 @@ from ballast._client import Client
 from ballast._errors import invalid
 from ballast._program import Program
 from ballast._weights import Progress
-from ballast.models._bert import Bert
-from ballast.models._file import ModelFile, unsupported
-from ballast.models._tokenizer import import_tokenizers
-
-# By sentence-transformers' two spellings of each.
-_POOLINGS = {
-    "mean": "mean",
-    "mean_tokens": "mean",
-    "cls": "first",
-    "cls_token": "first",
-    "lasttoken": "last",
-}
-_MODULES = ("Transformer", "Pooling", "Normalize")
-
-
-def _configured_pooling(file: ModelFile) -> str:
-    config = file.document("1_Pooling/config.json") or {}
-    flags = [key for key, on in config.items() if key.startswith("pooling_mode_") and on]
-    mode = config.get("pooling_mode") or "+".join(f.removeprefix("pooling_mode_") for f in flags)
-    if mode and str(mode) not in _POOLINGS:
-        raise unsupported(f"{file.path} pools by {mode}, not by mean, first or last token")
-    return _POOLINGS[mode or "mean"]
-
-
-def _ends_in_normalize(file: ModelFile) -> bool:
-    modules = [each["type"].rpartition(".")[2] for each in file.document("modules.json") or []]
-    if unknown := [module for module in modules if module not in _MODULES]:
-        raise unsupported(f"{file.path} has the module {unknown[0]}, not {', '.join(_MODULES)}")
-    return "Normalize" in modules
+from ballast.models._file import unsupported
+from ballast.models._network import Text
+from ballast.models._sentence_head import SentenceHead
+from ballast.models._text_model import TextModel, checked, listed
 
 
 class Encoder:
-    """A BERT, RoBERTa, XLM-RoBERTa or DistilBERT folder of safetensors on the server.
+    """A text encoder's Hugging Face folder of safetensors on the server.
 
     Args:
-        prefix, progress: As for `CausalLM`.
-        pooling: "mean", "first" or "last". By default as the folder's sentence-transformers files
-            say, or else the mean.
+        prefix, quantize, progress: As for `CausalLM`.
+        pooling: "mean", "first", "last" or "max". By default as the folder's sentence-transformers
+            files say, or else the mean.
         normalize: Scale embeddings to length 1. By default as those files say, or else not.
         batch_tokens: The most tokens that one request carries.
 
     Attributes:
         width: Of an embedding.
         max_tokens: Where texts are cut off.
+        prompts: The folder's, by name.
         program: From "tokens" [tokens], divided by lengths, to "embeddings" [sequences, width].
     """
 
@@ -69,71 +42,92 @@ class Encoder:
         *,
         prefix: str | None = None,
         device: str | None = None,
+        quantize: str | None = None,
         pooling: str | None = None,
         normalize: bool | None = None,
         batch_tokens: int = 4096,
         progress: Progress | None = None,
     ) -> None:
-        self._client = client
-        self._device = device
-        self._batch_tokens = batch_tokens
-        self._file = file = ModelFile(client, path, prefix, device)
-        self._model = Bert(file)
-        self._settings = file.document("sentence_bert_config.json") or {}
-        self.width: int = self._model.width
-        longest = self._model.max_tokens
-        self.max_tokens: int = min(self._settings.get("max_seq_length") or longest, longest)
+        self._model = model = TextModel(client, path, prefix, device, quantize, batch_tokens)
+        _refuse_other_jobs(model, pooling)
+        model.open(classifies=False)
+        files = model.sentence_files
+        if files.modules is None:
+            pooling = pooling or _unlisted_pooling(model)
+        modules, width = files.modules or [], model.network.width
+        self._head = SentenceHead(model.file, modules, width, model.open_part, pooling)
+        self._head.end_with(files.truncate_dim, normalize)
+        self.width: int = self._head.width
+        self.max_tokens: int | None = model.tokenizer.max_tokens
+        self.prompts: dict[str, str] = files.prompts
+        self._programs: dict[tuple[int, frozenset[str]], Program] = {}
+        skipped = self._skipped_tokens(files.prompt(None, None))
+        model.load(progress)
+        self.program: Program = self._program(skipped, model.network.inputs)
 
-        self.program = p = Program()
-        pooled = p.pool(pooling or _configured_pooling(file), self._model.hidden_states(p))
-        configured = _ends_in_normalize(file)
-        if configured if normalize is None else normalize:
-            pooled = p.normalize("l2", pooled, eps=1e-12)
-        p.output(embeddings=pooled)
-        file.load(progress)
+    def embed(
+        self,
+        texts: Iterable[str | Sequence[int]],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+    ) -> NDArray[np.float32]:
+        """[texts, width]. Each is a string, which needs the `text` extra, or token ids.
 
-    def embed(self, texts: Iterable[str | Sequence[int]]) -> NDArray[np.float32]:
-        """[texts, width]. Each is a string, which needs the `text` extra, or token ids."""
-        if isinstance(texts, str):
-            raise invalid("embed takes a list of texts, not one string")
-        rows = [np.empty((0, self.width), np.float32)]
-        for batch in self._batches(map(self._token_ids, texts)):
-            outputs = self._client.run(
-                self.program,
-                {"tokens": [token for sequence in batch for token in sequence]},
-                lengths=[len(sequence) for sequence in batch],
-                position=self._model.first_position,
-                device=self._device,
-            )
-            rows.append(outputs["embeddings"])
-        return np.concatenate(rows)
+        A prompt goes before each string: by default the folder's default one, if it has any.
+        Token ids are taken as they are, with whatever prompt and special tokens they have.
+        """
+        prompt = checked(self._model.sentence_files.prompt(prompt_name, prompt))
+        given = listed(texts, "embed")
+        strings = [prompt + checked(text) for text in given if isinstance(text, str)]
+        encoded = iter(self._model.tokenizer.encode(strings))
+        tokens = [next(encoded) if isinstance(text, str) else self._ids(text) for text in given]
+        skipped = self._skipped_tokens(prompt)
+        return self._model.run(lambda inputs: self._program(skipped, inputs), tokens, self.width)
 
-    def _token_ids(self, text: str | Sequence[int]) -> Sequence[int]:
-        if isinstance(text, str):
-            lower = self._settings.get("do_lower_case")
-            return list(self._tokenizer.encode(text.lower() if lower else text).ids)
-        if len(text) > self._model.max_tokens:
-            raise invalid(f"{len(text)} tokens are more than the model's {self._model.max_tokens}")
-        return text
+    def _ids(self, text: object) -> Text:
+        ids = np.asarray(text)
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise invalid(f"a text is a string or a list of token ids, not {text!r:.60}")
+        longest = self._model.network.max_tokens
+        if longest is not None and len(ids) > longest:
+            raise invalid(f"{len(ids)} tokens are more than the model's {longest}")
+        return Text(ids.tolist(), [0] * len(ids), is_tokenized=False)
 
-    def _batches(self, sequences: Iterable[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
-        batch: list[Sequence[int]] = []
-        tokens = 0
-        for sequence in sequences:
-            if batch and tokens + len(sequence) > self._batch_tokens:
-                yield batch
-                batch, tokens = [], 0
-            batch.append(sequence)
-            tokens += len(sequence)
-        if batch:
-            yield batch
+    def _skipped_tokens(self, prompt: str) -> int:
+        is_skipped = prompt and not self._head.includes_prompt
+        return self._model.tokenizer.prompt_tokens(prompt) if is_skipped else 0
 
-    @functools.cached_property
-    def _tokenizer(self) -> Any:
-        definition = self._file.document("tokenizer.json")
-        if definition is None:
-            raise invalid(f"there is no tokenizer.json beside {self._file.path}: pass token ids")
-        tokenizer = import_tokenizers().Tokenizer.from_str(json.dumps(definition))
-        tokenizer.no_padding()
-        tokenizer.enable_truncation(self.max_tokens)
-        return tokenizer
+    def _program(self, skipped: int, inputs: Collection[str]) -> Program:
+        key = skipped, frozenset(inputs)
+        if key not in self._programs:
+            p = Program()
+            states = self._model.network.states(p, inputs)
+            p.output(embeddings=self._head.embeddings(p, states, skipped))
+            self._programs[key] = self._model.bind(p)
+        return self._programs[key]
+
+
+def _refuse_other_jobs(model: TextModel, pooling: str | None) -> None:
+    """A model that was trained to score or to label has states too, but they are no embeddings."""
+    files, file, labels = model.sentence_files, model.file, model.labels
+    is_bare_classifier = model.is_classifier and not files.is_listed
+    if files.kind == "CrossEncoder" or (is_bare_classifier and labels in (1, None)):
+        raise invalid(f"{file.path} is a cross-encoder, which scores pairs of texts: use Reranker")
+    if files.kind not in (None, "SentenceTransformer"):
+        raise unsupported(f"{file.path} is a {files.kind}, which has no single vector for a text")
+    if is_bare_classifier and pooling is None:
+        raise invalid(
+            f"{file.path} is a classifier or a cross-encoder, with {labels} labels: "
+            "to pool its states all the same, give pooling="
+        )
+
+
+def _unlisted_pooling(model: TextModel) -> str:
+    """The pooling of a folder without a modules.json."""
+    if "1_Pooling/config.json" in model.file.documents:
+        raise invalid(
+            f"{model.file.path} has 1_Pooling/config.json but lacks the modules.json that says "
+            "what to apply: restore it, or give pooling="
+        )
+    return "mean"

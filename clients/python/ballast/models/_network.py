@@ -1,0 +1,93 @@
+"""What `Encoder` and `Reranker` need of a text encoder, whether it is built in or traced."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from ballast._program import TOKENS, Program, Value
+
+
+class Text(NamedTuple):
+    """A tokenized text, or a pair of them."""
+
+    ids: Sequence[int]
+    types: Sequence[int]
+    is_tokenized: bool = True
+    """False for ids that the caller gave."""
+
+
+class Backend(NamedTuple):
+    """A folder's tokenizer."""
+
+    tokenizer: Any
+    """A `tokenizers.Tokenizer`."""
+    truncation_side: str
+    has_types: bool
+    """Whether the model is told which text of a pair each token is from."""
+    special_ids: Collection[int]
+
+
+class Batch(NamedTuple):
+    """One request."""
+
+    places: Sequence[int]
+    """Of its texts, among all that were given."""
+    inputs: Mapping[str, Any]
+    lengths: Sequence[int] | None
+
+
+class States(NamedTuple):
+    """The last layer's output for each token."""
+
+    values: Value
+    places: Callable[[], Value]
+    """F32, with 1 for its last dimension: each token's place in its text."""
+    pool: Callable[[str, Value], Value]
+    """The "first", "last", "mean" or "max" over each text's tokens: [texts, last dimension]."""
+
+
+class Network(Protocol):
+    """It is opened either for states or for logits.
+
+    Both declare their inputs in `p`. `inputs` names those of a batch, which may add to the usual.
+    """
+
+    @property
+    def inputs(self) -> Collection[str]:
+        """The names of its usual inputs."""
+
+    @property
+    def width(self) -> int:
+        """Of its states, or of its logits."""
+
+    @property
+    def max_tokens(self) -> int | None:
+        """The longest text that it has positions for."""
+
+    def states(self, p: Program, inputs: Collection[str]) -> States: ...
+
+    def logits(self, p: Program, inputs: Collection[str]) -> Value:
+        """F32 [texts, width]."""
+
+    def batches(self, texts: Sequence[Text], tokens: int) -> Iterator[Batch]:
+        """Requests of at most so many tokens, unless one text has more."""
+
+
+def packed_states(p: Program, values: Value) -> States:
+    """Of texts that follow one another along the tokens axis."""
+    places = functools.cache(lambda: p.positions().astype("f32").reshape(TOKENS, 1))
+    return States(values, places, p.pool)
+
+
+def packed_runs(texts: Sequence[Text], tokens: int) -> Iterator[range]:
+    """Divides texts into runs of at most so many tokens, unless one text has more."""
+    start = held = 0
+    for place, text in enumerate(texts):
+        if place > start and held + len(text.ids) > tokens:
+            yield range(start, place)
+            start, held = place, 0
+        held += len(text.ids)
+    if texts:
+        yield range(start, len(texts))
