@@ -52,6 +52,7 @@ class Upload:
 
     Attributes:
         names: The weight's name for each key.
+        versions: Of each weight, by its name.
     """
 
     def __init__(
@@ -84,6 +85,7 @@ class Upload:
         digest = hashlib.sha256("".join(sorted(self._stored)).encode()).hexdigest()
         self._prefix = f"{prefix}{model}-{digest[:_DIGEST_CHARACTERS]}/"
         self.names = {key: self._prefix + checksum for key, checksum in checksums.items()}
+        self.versions: dict[str, str] = {}
         self._send()
 
     def __deepcopy__(self, _: object) -> Upload:
@@ -94,7 +96,7 @@ class Upload:
         try:
             return compute()
         except Error as error:
-            if error.reason != "weight_not_found":
+            if error.reason not in ("weight_not_found", "weight_replaced"):
                 raise
         self._send()
         return compute()
@@ -102,5 +104,6 @@ class Upload:
     def _send(self) -> None:
         for checksum, (span, dtype, shape) in self._stored.items():
             raw, name = memoryview(self._bytes)[span], self._prefix + checksum
-            self.client.upload(name, raw, dtype, shape, device=self.device, reuse=True)
+            sent = self.client.upload(name, raw, dtype, shape, device=self.device, reuse=True)
+            self.versions[name] = sent.version
             self._bytes.madvise(mmap.MADV_DONTNEED)

@@ -1,0 +1,199 @@
+"""`torch.compile(module, backend="ballast")`.
+
+Dynamo hands over a graph whose arguments include the weights, and calls the result for any module
+of the same class. So programs are made at call time, each for the weights that it was called with.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
+
+from ballast._client import DEFAULT_TARGET, Client
+from ballast._connection import Tls
+from ballast._errors import Error, invalid
+from ballast.models._file import unsupported
+from ballast.torch._compile import RemoteModule, compile
+from ballast.torch._lower import MODULE_PATH
+
+_OPTIONS = ("client", "quantize", "device")
+_MOST_PROGRAMS = 16
+
+
+def backend(
+    graph: Any, examples: Sequence[Any], options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """Its options are `compile`'s client, quantize and device."""
+    given = dict(options or {})
+    if unknown := given.keys() - set(_OPTIONS):
+        raise invalid(f"the backend's options are {', '.join(_OPTIONS)}, not {', '.join(unknown)}")
+    given["client"] = given.get("client") or _client_from_environment()
+    return _Graph(graph, given).run
+
+
+def register() -> None:
+    """An installed package's entry point does this too."""
+    if "ballast" not in torch.compiler.list_backends():
+        torch._dynamo.register_backend(backend, "ballast")
+
+
+def _why_partial(graph: Any) -> str | None:
+    """Dynamo runs what it cannot trace in Python, and hands over the pieces around that."""
+    ending = graph.compile_subgraph_reason
+    if ending.graph_break:
+        places = [f"{frame.filename}:{frame.lineno}" for frame in ending.user_stack[-1:]]
+        return " at ".join([ending.reason.strip().partition("\n")[0], *places])
+    code = InstructionTranslator.current_tx().f_code
+    if code.co_name.startswith("torch_dynamo_resume_in"):
+        return f"the graph breaks at {code.co_filename}:{code.co_firstlineno}"
+    for frame, line in traceback.walk_stack(None):
+        if frame.f_code.co_name == "compile_wrapper":
+            break
+        if frame.f_code.co_name == "forward":
+            return f"it is not traced at {frame.f_code.co_filename}:{line}"
+    return None
+
+
+def _client_from_environment() -> Client:
+    """By the variables that the `ballast` command reads."""
+    server, token, tls, *files = (
+        os.environ.get(f"BALLAST_{name}") or None
+        for name in ("SERVER", "TOKEN", "TLS", "CA", "CERT", "KEY")
+    )
+    is_secure = any(files) or (tls or "0").lower() not in ("0", "false", "f", "no", "n", "off")
+    targets = [target.strip() for target in (server or DEFAULT_TARGET).split(",")]
+    return Client(targets, token=token and token.strip(), tls=is_secure and Tls(*files))
+
+
+class _Number(NamedTuple):
+    """Dynamo passes a float that has changed as a tensor, and its graph asks for the item."""
+
+    value: float
+
+    def item(self) -> float:
+        return self.value
+
+
+class _Replay(torch.fx.Interpreter):
+    """Runs Dynamo's graph for another trace, which is told the module that each op is from."""
+
+    def run_node(self, node: Any) -> Any:
+        source, _ = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
+        path = ".".join(re.findall(r"\w+", source.replace("._modules", ""))[2:])  # After L['self'].
+        with torch.fx.traceback.annotate({MODULE_PATH: path}):
+            return super().run_node(node)
+
+
+class CompiledGraph(torch.nn.Module):
+    """Dynamo's graph with its weights and numbers filled in. The weights are named after it."""
+
+    def __init__(self, graph: _Graph, args: Sequence[Any]) -> None:
+        super().__init__()
+        self._graph = graph
+        self._numbers = graph.numbers_in(args)
+        for place in graph.weights:
+            self.register_buffer(f"weight{place}", args[place].detach())
+
+    def forward(self, *tensors: Any) -> Any:
+        graph = self._graph
+        args = self._numbers | dict(zip(graph.inputs, tensors, strict=True))
+        args |= {place: self.get_buffer(f"weight{place}") for place in graph.weights}
+        args |= {place: args[source].shape[axis] for place, (source, axis) in graph.sizes.items()}
+        return _Replay(graph.module).run(*(args[place] for place in sorted(args)))
+
+
+class _Compiled(NamedTuple):
+    state: list[Any]
+    weights: list[weakref.ref[Any]]
+    remote: RemoteModule
+
+
+class _Graph:
+    """Attributes:
+    inputs, weights, numbers: The places of each kind among the graph's arguments.
+    sizes: For an argument that is a dimension of an input, that input's place and axis.
+    """
+
+    def __init__(self, module: Any, options: Mapping[str, Any]) -> None:
+        self.module = module
+        self._options = options
+        self._why_partial = _why_partial(module)
+        self._programs: deque[_Compiled] = deque(maxlen=_MOST_PROGRAMS)
+        self._lock = threading.Lock()
+
+        nodes = module.graph.find_nodes(op="placeholder")
+        values = [node.meta["example_value"] for node in nodes]
+        tensors = [
+            place
+            for place, node in enumerate(nodes)
+            if torch.is_tensor(values[place]) and not node.meta["grapharg"].pass_arg_as_tensor
+        ]
+        self.weights = [place for place in tensors if _is_weight(nodes[place])]
+        self.inputs = [place for place in tensors if place not in self.weights]
+        if not self.inputs:
+            self.inputs, self.weights = self.weights, []
+        self._open_axes = [
+            [axis for axis, n in enumerate(values[place].shape) if isinstance(n, torch.SymInt)]
+            for place in self.inputs
+        ]
+        dimensions = {
+            str(values[place].shape[axis]): (place, axis)
+            for place, axes in zip(self.inputs, self._open_axes, strict=True)
+            for axis in axes
+        }
+        others = {place: str(x) for place, x in enumerate(values) if place not in tensors}
+        self.sizes = {place: dimensions[x] for place, x in others.items() if x in dimensions}
+        self.numbers = [place for place in others if place not in self.sizes]
+
+    def numbers_in(self, args: Sequence[Any]) -> dict[int, Any]:
+        given = {place: args[place] for place in self.numbers}
+        return {place: _Number(x.item()) if torch.is_tensor(x) else x for place, x in given.items()}
+
+    def run(self, *args: Any) -> Any:
+        """Errors arise here, where Dynamo neither wraps them nor falls back to running locally."""
+        if self._why_partial:
+            raise unsupported(f"part of the module would run locally: {self._why_partial}")
+        tensors = [args[place] for place in self.inputs]
+        with self._lock:
+            remote = self._program_for(args, tensors)
+        return remote(*tensors)
+
+    def _program_for(self, args: Sequence[Any], tensors: Sequence[Any]) -> RemoteModule:
+        weights = [args[place] for place in self.weights]
+        state = [self.numbers_in(args), *((id(w), w.data_ptr(), _changes(w)) for w in weights)]
+        for known in self._programs:
+            is_current = known.state == state and all(each() is not None for each in known.weights)
+            if is_current and _accepts(known.remote, tensors):
+                return known.remote
+        shapes = [[dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in self._open_axes]]
+        bound = CompiledGraph(self, args)
+        remote = compile(bound, example_inputs=tensors, dynamic_shapes=shapes, **self._options)
+        self._programs.appendleft(_Compiled(state, [*map(weakref.ref, weights)], remote))
+        return remote
+
+
+def _is_weight(placeholder: Any) -> bool:
+    is_buffer = placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return bool(is_buffer) or isinstance(placeholder.meta["grapharg"].example, torch.nn.Parameter)
+
+
+def _changes(tensor: Any) -> int:
+    """How many times it was changed in place."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def _accepts(remote: RemoteModule, tensors: Sequence[Any]) -> bool:
+    try:
+        remote._checked(tensors, {})
+    except Error:
+        return False
+    return True

@@ -1,0 +1,173 @@
+"""Makes a program of a module whose weights are here, and runs it on flat lists of tensors."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ballast._client import Client
+from ballast._errors import invalid
+from ballast._program import Program
+from ballast._trace import Trace
+from ballast.models._file import unsupported
+from ballast.torch import _build as b
+from ballast.torch import _rows
+from ballast.torch._dynamic_shapes import Opening
+from ballast.torch._emit import Emitter
+from ballast.torch._export import export
+from ballast.torch._graph import Dim, Node, is_open, ordered, rewrite
+from ballast.torch._lower import lower, refuse, refused
+from ballast.torch._patterns import pack_rope, recognize
+from ballast.torch._sizes import Sizes
+from ballast.torch._structure import Arguments, Result
+from ballast.torch._upload import Upload
+
+_MOST_VALUES_IN_PROGRAM = 16
+_HALVES = {torch.float16: "f16", torch.bfloat16: "bf16"}
+_HELD_AS = {"f32": torch.float32, "i32": torch.int32, "i64": torch.int64, "bool": torch.bool}
+
+
+class _Flat(torch.nn.Module):
+    """The module, from a list of tensors to a list of tensors."""
+
+    def __init__(
+        self, module: Any, example: Arguments, openings: Sequence[Mapping[int, Opening]]
+    ) -> None:
+        super().__init__()
+        self.module = module
+        self._example = example
+        self._openings = openings
+        self.result = Result()
+
+    def forward(self, *tensors: Any) -> list[Any]:
+        named: dict[str, Any] = {}
+        for tensor, axes in zip(tensors, self._openings, strict=True):
+            for axis, opening in axes.items():
+                if opening.name is not None:
+                    torch._check(
+                        named.setdefault(opening.name, tensor.shape[axis]) == tensor.shape[axis]
+                    )
+        return self.result.take_apart(self._example.call(self.module, tensors))
+
+
+class TracedModule:
+    """Attributes:
+    sizes: Checks the shapes of inputs.
+    result: Has the place of each output.
+    """
+
+    def __init__(
+        self, module: Any, example: Arguments, openings: Sequence[Mapping[int, Opening]]
+    ) -> None:
+        self._name = type(module).__name__
+        _refuse_types(self._name, module, example)
+        flat = _Flat(module, example, openings)
+        self.result = flat.result
+        blanks = [*map(_blank, example.tensors.values(), openings)]
+        exported = export(
+            flat, blanks, [[*axes] for axes in openings], self._name, [*example.tensors]
+        )
+        self.sizes = Sizes(exported, blanks)
+        _apply_openings(self.sizes, [*example.tensors], openings)
+
+        outputs = [*map(b.as_node, lower(exported, {}))]
+        refuse(self._name, refused(outputs))
+        self._input_dtypes = [blank.dtype for blank in blanks]
+        (returned,) = exported.graph.output_node().args
+        self._output_dtypes = [getattr(node.meta["val"], "dtype", int) for node in returned]
+        self._weights: dict[str, Any] = {}
+        outputs = rewrite(rewrite(recognize(outputs), pack_rope), self._as_weight)
+        self._matrices = {node.args[1]["name"] for node in ordered(outputs) if node.op == "linear"}
+        self._trace = self._emit(outputs, [*example.tensors])
+
+    def send(self, client: Client, quantize: str | None, device: str | None) -> None:
+        """Uploads the weights, and has the server check the program."""
+        weights, self._weights = self._weights, {}
+        self._upload = upload = Upload(
+            client, weights, self._name, quantize=quantize, matrices=self._matrices, device=device
+        )
+        self.program = p = Program()
+        outputs = self._trace.add_to(p, self._trace.declare(p), upload.names.__getitem__)
+        p.output(**{f"output.{index}": value for index, value in enumerate(outputs)})
+        p.bind(upload.versions)
+        upload.call(lambda: client.register(p, device=device))
+
+    def run(self, tensors: Sequence[Any]) -> list[Any]:
+        upload = self._upload
+        inputs = dict(zip(self._trace.inputs, map(_sendable, tensors), strict=True))
+        outputs = upload.call(lambda: upload.client.run(self.program, inputs, device=upload.device))
+        pairs = zip(outputs.values(), self._output_dtypes, strict=True)
+        return [int(y) if dtype is int else y.to(dtype) for y, dtype in pairs]
+
+    def _as_weight(self, node: Node) -> Node | None:
+        most = 0 if node.rank == 2 else _MOST_VALUES_IN_PROGRAM  # A Linear needs a weight.
+        if node.op != "constant" or b.count(node.shape) <= most:
+            return None
+        name = str(len(self._weights))
+        self._weights[name] = _sendable(node["value"])
+        return Node("weight", (), node.shape, node.dtype, {"name": name})
+
+    def _emit(self, outputs: Sequence[Node], names: Sequence[str]) -> Trace:
+        used = {node["index"]: node for node in ordered(outputs) if node.op == "input"}
+        inputs = [
+            used.get(index) or Node("input", (), shape, b.dtype_of(dtype))
+            for index, (shape, dtype) in enumerate(
+                zip(self.sizes.shapes, self._input_dtypes, strict=True)
+            )
+        ]
+        rows = _batch_axis(inputs, outputs)
+        places = {
+            dim: f"{name}.shape[{axis}]"
+            for name, node in reversed([*zip(names, inputs, strict=True)])
+            for axis, dim in enumerate(node.shape)
+        }
+        axes = {dim: (places[dim], axis) for dim, axis in self.sizes.axes.items() if dim != rows}
+        emitter = Emitter(axes, self.sizes.solved, rows)
+        for index, (node, dtype) in enumerate(zip(inputs, self._input_dtypes, strict=True)):
+            emitter.input(f"input.{index}", node, _HALVES.get(dtype))
+        for node, dtype in zip(outputs, self._output_dtypes, strict=True):
+            emitter.output(node, _HALVES.get(dtype, node.dtype))
+        return emitter.trace
+
+
+def _sendable(tensor: Any) -> Any:
+    return tensor if tensor.dtype in _HALVES else tensor.to(_HELD_AS[b.dtype_of(tensor.dtype)])
+
+
+def _refuse_types(name: str, module: Any, example: Arguments) -> None:
+    if not example.tensors:
+        raise invalid(f"the example of {name}'s arguments has no tensor")
+    held = itertools.chain(module.named_parameters(), module.named_buffers())
+    if absent := next((path for path, tensor in held if tensor.is_meta), None):
+        raise invalid(f"{absent} of {name} is on the meta device, so it has no values to send")
+    for path, tensor in itertools.chain(example.tensors.items(), module.named_parameters()):
+        if tensor.is_complex() or tensor.dtype in (torch.float64, torch.uint32, torch.uint64):
+            raise unsupported(f"{path} is {tensor.dtype}, which a program does not have")
+
+
+def _blank(example: Any, openings: Mapping[int, Opening]) -> Any:
+    """Only its type matters. An axis of size 1 would be fixed, so an open one is made longer."""
+    shape = [max(n, 2) if axis in openings else n for axis, n in enumerate(example.shape)]
+    return torch.zeros(shape, dtype=example.dtype, device=example.device)
+
+
+def _apply_openings(
+    sizes: Sizes, names: Sequence[str], openings: Sequence[Mapping[int, Opening]]
+) -> None:
+    for name, shape, axes in zip(names, sizes.shapes, openings, strict=True):
+        for axis, opening in axes.items():
+            if is_open(shape[axis]):
+                sizes.restrict(shape[axis], opening.least, opening.most)
+            elif opening.is_required:
+                raise invalid(
+                    f"{name}.shape[{axis}] cannot be open: the module fixes it at {shape[axis]}"
+                )
+
+
+def _batch_axis(inputs: Sequence[Node], outputs: Sequence[Node]) -> Dim:
+    """The inputs' first axis, if the program only carries it along."""
+    rows = next((x.shape[0] for x in inputs if x.rank and is_open(x.shape[0])), None)
+    return rows if rows is not None and _rows.can_be_tokens(rows, inputs, outputs) else None
