@@ -1,0 +1,138 @@
+"""Tries every architecture of transformers, small and random, against transformers itself.
+
+python tests/python/architectures.py KIND [MODEL_TYPE...]
+
+It prints a line for each, and the counts. It fails if any gives a wrong result or crashes, or if too
+few run of those without experts or recurrent layers. BALLASTD names the server's binary.
+"""
+
+import argparse
+import collections
+import json
+import os
+import re
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+import ballast
+from ballast._launch import Server
+from ballast.models import Encoder
+from tiny_architectures import VOCABULARY, tiny_model
+
+LEAST_SHARE = 0.7
+EXPERTS_OR_RECURRENCE = re.compile(
+    r"Expert|Mo[eE]|Mamba|Rwkv|LSTM|Recurrent|DeltaNet|Lightning|LinearAttention"
+)
+
+
+class Kind(NamedTuple):
+    model_types: list[str]
+    build: Callable  # From a model's type to the model.
+    check: Callable  # From a client, the saved folder and the model to the NMSE.
+    bound: float
+
+
+def nmse(got, want) -> float:
+    """That of the worst row."""
+    want = np.asarray(want, np.float64)
+    assert got.shape == want.shape, f"the shape is {got.shape}, not {want.shape}"
+    return float(np.max(np.sum((got - want) ** 2, -1) / np.sum(want**2, -1)))
+
+
+def build_encoder(model_type: str):
+    is_listed = model_type in modeling_auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES
+    settings = {"is_encoder_decoder": False} if model_type == "t5gemma" else {}
+    auto_class = "AutoModelForTextEncoding" if is_listed else "AutoModel"
+    return tiny_model(model_type, auto_class, **settings)
+
+
+def check_encoder(client: ballast.Client, folder: Path, model) -> float:
+    """Texts together and alone, by their first, last and mean states."""
+    modules = [{"type": f"sentence_transformers.models.{x}"} for x in ("Transformer", "Pooling")]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    pooling = {"pooling_mode": ["cls", "lasttoken", "mean"]}
+    (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
+    encoder = Encoder(client, folder)
+
+    rng = np.random.default_rng(0)
+    texts = [rng.integers(8, VOCABULARY - 8, length) for length in (5, 11, 37, 11, 1)]
+    states = [model(input_ids=torch.tensor(text[None]))[0][0] for text in texts]
+    want = [torch.cat([each[0], each[-1], each.mean(0)]).numpy() for each in states]
+    return max(nmse(encoder.embed(texts), want), nmse(encoder.embed(texts[1:2]), want[1:2]))
+
+
+ENCODERS = {
+    *modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    *modeling_auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES,
+}
+KINDS = {"encoders": Kind(sorted(ENCODERS), build_encoder, check_encoder, 1e-6)}
+
+
+def attempt(
+    client: ballast.Client, kind: Kind, model_type: str, root: str
+) -> tuple[str, bool, str]:
+    """The verdict, whether it has experts or recurrent layers, and what there is to say."""
+    folder = Path(root, model_type)
+    try:
+        model = kind.build(model_type)
+        model.save_pretrained(folder)
+    except Exception as error:
+        return "unbuilt", False, repr(error)
+    is_exempt = any(EXPERTS_OR_RECURRENCE.search(type(x).__name__) for x in model.modules())
+    try:
+        with torch.no_grad():
+            error = kind.check(client, folder, model)
+    except ballast.Error as error:
+        return "refused", is_exempt, error.message.replace(str(folder), "FOLDER")
+    except Exception as error:
+        return "CRASHED", is_exempt, repr(error)
+    finally:
+        client.delete(prefix="")
+    return "runs" if error <= kind.bound else "WRONG", is_exempt, f"NMSE {error:.1e}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("kind", choices=KINDS)
+    parser.add_argument("model_types", nargs="*", help="by default all")
+    parser.add_argument("--device", default="cpu:0")
+    parser.add_argument("--width", type=int, default=240, help="where a line is cut off")
+    arguments = parser.parse_args()
+    kind = KINDS[arguments.kind]
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+    counts = {False: collections.Counter(), True: collections.Counter()}
+    binary = os.environ.get("BALLASTD", Path(__file__).parents[2] / "build/bin/ballastd")
+    with (
+        tempfile.TemporaryDirectory() as root,
+        Server(binary, devices=arguments.device, weights_root=root) as server,
+        ballast.Client(server.address, timeout=120, retry_for=0) as client,
+    ):
+        os.environ["BALLAST_CACHE_DIR"] = root
+        for model_type in arguments.model_types or kind.model_types:
+            verdict, is_exempt, said = attempt(client, kind, model_type, root)
+            counts[is_exempt][verdict] += 1
+            line = f"{model_type + '*' * is_exempt:28} {verdict:8} {' '.join(said.split())}"
+            print(line[: arguments.width], flush=True)
+
+    share = counts[False]["runs"] / max(counts[False].total(), 1)
+    print(f"* With experts or recurrent layers: {dict(counts[True])}")
+    print(f"The others: {dict(counts[False])}, so {share:.0%} run")
+    has_failed = any(verdict.isupper() for verdict in counts[False] + counts[True])
+    return int(has_failed or (share < LEAST_SHARE and not arguments.model_types))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
