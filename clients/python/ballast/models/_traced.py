@@ -38,6 +38,7 @@ class Recipe(NamedTuple):
     token_types: bool = False
     dtype: str = "f32"
     cache_dtype: str = "f16"
+    encoder_alone: bool = False  # Of a model that has a decoder too.
 
 
 class TracedModel:
@@ -45,6 +46,7 @@ class TracedModel:
     inputs: Of "input_ids", "token_type_ids" and "attention_mask", those that it takes, as I32.
     packed: Whether they are [tokens], in sequences. If not, they are [batch, length].
     longest: The most tokens of a text for which it is right, if there is a limit.
+    positions: How many tokens its config gives it positions for, if it says.
     output_shape: The output's dimensions after those of the inputs.
     """
 
@@ -54,6 +56,7 @@ class TracedModel:
         self.inputs = tuple(self._body.inputs)
         self.packed: bool = traced["layout"] != "padded"
         self.longest: int | None = traced["longest"]
+        self.positions: int | None = traced["positions"]
         self.output_shape: tuple[int, ...] = tuple(traced["output_shape"])
         steps = (step for trace in (self._body, *self._head) for step in trace.steps)
         operands = (x for step in steps if step.method in _MATRIX_METHODS for x in step.args)
@@ -69,20 +72,6 @@ class TracedModel:
 
     def add_head_to(self, p: Program, hidden: Value) -> Value:
         return self._head[0].add_to(p, {"hidden": hidden}, self._file.weight)[0]
-
-
-def trace_text_model(
-    file: ModelFile,
-    auto_class: str = "AutoModel",
-    output: str = "last_hidden_state",
-    *,
-    token_types: bool = False,
-    padded: bool = False,
-    dtype: str = "f32",
-) -> TracedModel:
-    """A model without a KV cache. It takes packed texts if it can, unless `padded`."""
-    layouts = ("padded",) if padded or output != "last_hidden_state" else ("packed", "padded")
-    return trace_model(file, Recipe(auto_class, output, layouts, token_types, dtype))
 
 
 def trace_model(file: ModelFile, recipe: Recipe) -> TracedModel:

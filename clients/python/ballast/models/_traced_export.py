@@ -44,7 +44,7 @@ class _Call(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         self.module = model
         self._output = recipe.output
-        self._is_encoder = recipe.auto_class == "AutoModel" and "decoder_input_ids" in _taken(model)
+        self._is_encoder = recipe.encoder_alone
         self._taken = _taken(self._callee())
         self.inputs = ["input_ids"]
         self.inputs += ["token_type_ids"] * (recipe.token_types and "token_type_ids" in self._taken)
@@ -85,12 +85,16 @@ class _Tracer:
     ) -> None:
         self._recipe = recipe
         self._layout = layout
+        if recipe.encoder_alone:  # One that was saved alone denies that it has a decoder.
+            config = {**config, "is_encoder_decoder": True}
         self._model = model = _traced_skeleton.build(file, config, recipe.auto_class)
         self._name = f"{type(model).__name__} of {file.path}"
         is_base = recipe.output == "last_hidden_state"
         weights = _traced_skeleton.find_weights(model, file, allows_head=is_base)
         self._weights = {f"module.{path}": node for path, node in weights.items()}
+        self._positions = _positions(model)
         self._limits = [*_trained_lengths(model.config.get_text_config()), *_freeze_rope(model)]
+        self._limits += [self._positions] if self._positions else []
 
     def trace(self) -> dict[str, Any]:
         is_padded = self._layout == "padded"
@@ -112,6 +116,7 @@ class _Tracer:
         return {
             "layout": self._layout,
             "longest": min(self._limits, default=None),
+            "positions": self._positions,
             "output_shape": [n for n in outputs[0].shape[1:] if not is_open(n)],
             "traces": [trace.to_json() for trace in traces],
         }
@@ -125,8 +130,9 @@ class _Tracer:
             self._model.set_attn_implementation("eager")  # The default one has no soft cap.
 
     def _check_lengths(self, sizes: Sizes) -> None:
-        """The trace must hold for every length from 1 to some limit."""
-        *batch, length = sizes.shapes[0][self._layout != "padded" :]
+        """The trace must hold for every length up to some limit, but those that can be padded."""
+        is_padded = self._layout == "padded"
+        *batch, length = sizes.shapes[0][not is_padded :]
         if not all(getattr(dim, "is_Symbol", False) for dim in (*batch, length)):
             raise unsupported(
                 f"{self._name} has code that depends on the number of tokens, as a loop over them"
@@ -139,9 +145,14 @@ class _Tracer:
             condition = sizes.broken(
                 tuple(n if dim == length else _EXAMPLE_BATCH for dim in sizes.axes)
             )
-            if condition is not None or least > 1:
+            if condition is None and n >= least:
+                continue
+            if not is_padded or n >= _EXAMPLE_LENGTH:
                 why = f"{length} >= {least}" if condition is None else condition
                 raise unsupported(f"{self._name} traces only for lengths where {why}")
+            least = max(least, n + 1)
+        if is_padded:
+            sizes.restrict(length, least, min(self._limits, default=None))
 
     def _refuse(self, outputs: Sequence[Node], more: Sequence[tuple[Node, str]] = ()) -> None:
         refuse(self._name, [*refused(outputs), *more])
@@ -251,6 +262,16 @@ def _before_head(logits: Node) -> Node:
 def _trained_lengths(config: Any) -> list[int]:
     lengths = (getattr(config, name, None) for name in _LENGTH_SETTINGS)
     return [n for n in lengths if isinstance(n, int) and n > 0][:1]
+
+
+def _positions(model: Any) -> int | None:
+    """RoBERTa and its kin have fewer than their configs say: they count from their padding's id."""
+    for module in model.modules():
+        table = getattr(module, "position_embeddings", None)
+        if None not in (getattr(each, "padding_idx", None) for each in (module, table)):
+            return int(table.weight.shape[0] - module.padding_idx - 1)  # type: ignore[union-attr]
+    count = getattr(model.config, "max_position_embeddings", None)
+    return count if isinstance(count, int) and count > 0 else None
 
 
 def _freeze_rope(model: Any) -> Iterator[int]:

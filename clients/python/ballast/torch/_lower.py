@@ -250,6 +250,7 @@ def _can_fold(op: Any, args: Sequence[Any], value: Any) -> bool:
     return (
         str(op).startswith("aten.")
         and torch.Tag.nondeterministic_seeded not in op.tags
+        and not op._schema.is_mutable
         and not _name(op).endswith(("empty", "empty_like"))
         and not any(isinstance(arg, Complex) for arg in args)
         and not _depends_on_data(value)
