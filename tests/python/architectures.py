@@ -2,8 +2,8 @@
 
 python tests/python/architectures.py KIND [MODEL_TYPE...]
 
-It prints a line for each, and the counts. It fails if any gives a wrong result or crashes, or if too
-few run of those without experts or recurrent layers. BALLASTD names the server's binary.
+It prints a line for each, and the counts. It fails if any gives a wrong result or crashes, or if
+too few run of those without experts or recurrent layers. BALLASTD names the server's binary.
 """
 
 import argparse
