@@ -127,7 +127,7 @@ class ModelLoad {
       NameAction action = NameAction::kPut;
       if (held) {
         BALLAST_ASSIGN_OR_RETURN(action, ownership_.Decide(*held, spec));
-        if (ownership_.Owns(held->spec, spec)) spec.preloaded = held->spec.preloaded;
+        ownership_.Inherit(held->spec, spec);
       }
       if (action == NameAction::kYield) {
         yielded.push_back(std::move(spec.name));

@@ -1,5 +1,7 @@
 #include "engine/weights/ownership.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 
 namespace ballast {
@@ -30,11 +32,22 @@ absl::Status NameTaken(const WeightSpec& held, const WeightSpec& wanted) {
 
 Ownership::Ownership(const Catalog& catalog, const Model& model, const LoadRequest& request)
     : catalog_(catalog), request_(request), named_(Resolved(request.path)) {
-  for (const ModelFile& file : model.files) files_.insert(Resolved(file.path).value_or(file.path));
+  for (const ModelFile& file : model.files) {
+    if (const std::optional<FileId> id = IdOf(file.path)) files_.insert(*id);
+  }
 }
 
 bool Ownership::Owns(const WeightSpec& held, const WeightSpec& wanted) {
   return !held.is_upload() && IsQuantizedAlike(held, wanted) && IsFromThisModel(held);
+}
+
+void Ownership::Inherit(const WeightSpec& held, WeightSpec& wanted) {
+  if (!Owns(held, wanted)) return;
+  wanted.preloaded = held.preloaded;
+  const std::optional<FileId> id = IdOf(held.origin->file);
+  if (!id || id != IdOf(wanted.origin->file)) return;
+  wanted.path = held.path;
+  wanted.origin->file = held.origin->file;
 }
 
 absl::Status Ownership::Checksum(std::span<WeightSpec> specs, const Caller& caller) {
@@ -98,12 +111,24 @@ std::optional<std::string> Ownership::Resolved(const std::string& path) const {
   return located.ok() ? std::optional(located->resolved) : std::nullopt;
 }
 
+std::optional<Ownership::FileId> Ownership::IdOf(const std::string& path) {
+  const auto [id, added] = ids_.try_emplace(path);
+  if (added) {
+    const std::optional<std::string> resolved = Resolved(path);
+    struct stat status{};
+    if (resolved && stat(resolved->c_str(), &status) == 0) {
+      id->second.emplace(status.st_dev, status.st_ino);
+    }
+  }
+  return id->second;
+}
+
 // Its paths are resolved as they are now, so a link that has moved counts as a changed file.
 bool Ownership::IsFromThisModel(const WeightSpec& held) {
   const auto [known, added] = from_this_model_.try_emplace({held.path, held.origin->file});
   if (added) {
-    known->second = (named_ && Resolved(held.path) == named_) ||
-                    files_.contains(Resolved(held.origin->file).value_or(""));
+    const std::optional<FileId> file = IdOf(held.origin->file);
+    known->second = (named_ && Resolved(held.path) == named_) || (file && files_.contains(*file));
   }
   return known->second;
 }

@@ -36,6 +36,10 @@ class Ownership {
   // Whether `held` was loaded from this model, and quantized as `wanted` is.
   bool Owns(const WeightSpec& held, const WeightSpec& wanted);
 
+  // If it is, `wanted` keeps the path that first led to the file, so that the name does not come to
+  // follow a link which may later lead elsewhere.
+  void Inherit(const WeightSpec& held, WeightSpec& wanted);
+
   // Gives a CRC to each of `specs` that must be compared with a weight of its name. Only those
   // whose file's stamp has changed are read.
   absl::Status Checksum(std::span<WeightSpec> specs, const Caller& caller);
@@ -48,7 +52,10 @@ class Ownership {
                                           std::span<const WeightSpec> specs);
 
  private:
+  using FileId = std::pair<uint64_t, uint64_t>;  // Its file system, and its inode there.
+
   std::optional<std::string> Resolved(const std::string& path) const;
+  std::optional<FileId> IdOf(const std::string& path);
   bool IsFromThisModel(const WeightSpec& held);
   bool MayReplace(const WeightSpec& held, const WeightSpec& wanted);
   bool HasLeftItsFile(const WeightSpec& held);
@@ -56,11 +63,12 @@ class Ownership {
   const Catalog& catalog_;
   const LoadRequest& request_;
   const std::optional<std::string> named_;  // What the request's path leads to.
-  std::set<std::string> files_;             // Without links.
+  std::set<FileId> files_;
 
   // So that the disk is asked once for each path, and not for each tensor.
   std::map<std::pair<std::string, std::string>, bool> from_this_model_;  // By path and file.
   std::map<std::string, std::optional<FileStamp>> stamps_;
+  std::map<std::string, std::optional<FileId>> ids_;
 };
 
 }  // namespace ballast

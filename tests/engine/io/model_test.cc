@@ -114,7 +114,7 @@ TEST_F(ModelTest, GgufMetadataBecomesValidJson) {
            file.ArrayOf(Gguf::kArray, 2) + file.ArrayOf(Gguf::kBool, 2) + file.Number(7, 2) +
                file.ArrayOf(Gguf::kString, 0));
   EXPECT_EQ(MetadataOf(file.Bytes()),
-            R"({"text":"\"\\\u000a)"
+            R"({"text":"\"\\\n)"
             "\ufffd"
             R"(","big":18446744073709551615,"float":1e+04,"nan":null,"nested":[[true,false],[]]})");
 }

@@ -110,6 +110,8 @@ TEST(TextTest, PatternsHaveStarsAndQuestionMarksAlone) {
   EXPECT_TRUE(MatchesPattern("blk.10.attn.weight", "blk.*.weight"));
   EXPECT_TRUE(MatchesPattern("a\u4e2dc", "a?c**"));
   EXPECT_TRUE(MatchesPattern("aab[0]", "*ab[0]"));
+  EXPECT_TRUE(MatchesPattern(".a/b\\c[", "*\\?["));
+  EXPECT_FALSE(MatchesPattern("aab0", "*ab[0]"));
   EXPECT_FALSE(MatchesPattern("blk.10.w", "blk.?.w"));
   EXPECT_FALSE(MatchesPattern(std::string(1000, 'a'), "*a*a*a*a*a*a*a*a*a*b"));
 }

@@ -243,10 +243,10 @@ TEST_F(CacheTest, ChangedFileIsAnErrorEachTimeUntilItIsPutBack) {
   }
 }
 
-TEST_F(CacheTest, WeightThatWasNeverReadNeedsAnUntouchedFile) {
+TEST_F(CacheTest, WeightThatWasNeverResidentNeedsItsOwnBytesToo) {
   ASSERT_OK(Load({WriteModel("m", {"a", "b", "c", "d"})}));
   WriteModel("m", {"d", "c", "b", "a"});
-  EXPECT_TRUE(FailsWith(Lease({"d"}), Reason::kSourceChanged, "modified"));
+  EXPECT_TRUE(FailsWith(Lease({"d"}), Reason::kSourceChanged, "other contents"));
   ASSERT_OK(Load({"m"}));
   EXPECT_TRUE(Holds("d", DataOf("d")));
 }

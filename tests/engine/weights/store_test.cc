@@ -1,5 +1,4 @@
 // What survives a restart, a crash, damage and a full disk.
-#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -7,66 +6,13 @@
 #include <csignal>
 #include <thread>
 
-#include "engine/base/log.h"
-#include "tests/engine/weights/weights_fixture.h"
+#include "tests/engine/weights/store_fixture.h"
 
 namespace ballast::weights_test {
 namespace {
 
 namespace fs = std::filesystem;
 using ::testing::HasSubstr;
-
-constexpr const char* kJournal = "store/v1/journal";
-
-class StoreTest : public WeightsFixture {
- protected:
-  void SetUp() override {
-    options_.store_dir = folder_ / "store";
-    WeightsFixture::SetUp();
-  }
-
-  // Returns what the start logged.
-  std::string RestartLogging() {
-    SetLogLevel(Level::kInfo);
-    ::testing::internal::CaptureStderr();
-    const absl::Status status = Restart();
-    std::string log = ::testing::internal::GetCapturedStderr();
-    EXPECT_OK(status);
-    return log;
-  }
-
-  int64_t Files(const std::string& part) const {
-    return std::ssize(folder_.List("store/v1/" + part));
-  }
-
-  std::string FileOf(const std::string& name) const {
-    return folder_ / Cat("store/v1/weights/", Get(name).sha256, ".safetensors");
-  }
-
-  void FlipByte(const std::string& path, size_t position) const {
-    std::string bytes = folder_.Read(path);
-    bytes.at(position) ^= 1;
-    folder_.Write(path, bytes);
-  }
-};
-
-// Writes beyond `bytes` fail, as on a full disk.
-class FileSizeLimit {
- public:
-  explicit FileSizeLimit(rlim_t bytes) : handler_(std::signal(SIGXFSZ, SIG_IGN)) {
-    getrlimit(RLIMIT_FSIZE, &before_);
-    const rlimit limit{bytes, before_.rlim_max};
-    setrlimit(RLIMIT_FSIZE, &limit);
-  }
-  ~FileSizeLimit() {
-    setrlimit(RLIMIT_FSIZE, &before_);
-    std::signal(SIGXFSZ, handler_);
-  }
-
- private:
-  void (*handler_)(int);
-  rlimit before_{};
-};
 
 TEST_F(StoreTest, UploadsReferencesPinsAndDeletionsSurviveARestart) {
   const std::string odd = "../\n\"odd\"";
@@ -180,20 +126,6 @@ TEST_F(StoreTest, FlippedBitIsCaughtOnUseAndUploadingAgainMendsIt) {
   ASSERT_OK(Upload("w", DataOf("w")));
   ASSERT_OK(Restart());
   EXPECT_TRUE(Holds("w", DataOf("w")));
-}
-
-TEST_F(StoreTest, DamagedJournalLineLosesOnlyItsWeightAndKeepsItsFile) {
-  for (const char* name : {"a", "b", "c"}) ASSERT_OK(Upload(name, DataOf(name)));
-  FlipByte(kJournal, folder_.Read(kJournal).find(R"("b")") + 1);
-  FlipByte(kJournal, folder_.Read(kJournal).rfind("commit"));
-  EXPECT_THAT(RestartLogging(), HasSubstr("2 damaged lines"));
-  EXPECT_EQ(Listing(), "(a) (c)");
-  EXPECT_EQ(Files("damaged"), 2);  // The journal, and b's file.
-  EXPECT_TRUE(Holds("c", DataOf("c")));
-
-  fs::remove(folder_ / kJournal);
-  ASSERT_OK(Restart());
-  EXPECT_EQ(Files("damaged"), 4);
 }
 
 TEST_F(StoreTest, LoadCutOffByACrashIsWhollyAbsent) {

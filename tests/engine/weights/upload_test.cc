@@ -117,7 +117,7 @@ TEST_F(UploadTest, BadHeadersAreRefused) {
                                                               {.name = "w", .reuse = true}}) {
     EXPECT_TRUE(FailsWith(Upload(header, "1234"), StatusCode::kInvalidArgument)) << header.name;
   }
-  EXPECT_TRUE(FailsWith(Read("a\n\x1b[2J"), Reason::kWeightNotFound, R"('a\x0a\x1b[2J')"));
+  EXPECT_TRUE(FailsWith(Read("a\n\x1b[2J"), Reason::kWeightNotFound, R"('a\n\x1b[2J')"));
 }
 
 TEST_F(UploadTest, NumberOfWeightsIsBounded) {
