@@ -113,6 +113,7 @@ absl::Status WeightCache::Restore(Lock& lock, std::span<const std::string> names
   std::unordered_set<const WeightTable::Entry*> seen;
   for (const std::string& name : names) {
     const WeightTable::Entry* entry = table_.Find(name);
+    if (entry->spec.doubted) return entry->loss;
     if (!seen.insert(entry).second) continue;
     if (entry->resident) {
       held.push_back(entry->resident);

@@ -108,7 +108,13 @@ void Catalog::Recover() {
     if (!put.spec.is_upload() && files.insert(origin.file).second) {
       ReportIfChanged(*origin.source, origin);
     }
-    if (put.spec.pinned) pins[put.device].push_back(put.spec.name);
+    if (put.spec.doubted) {
+      Log(Level::kError, "weight ", Quote(put.spec.name), " on ", put.device,
+          " is not served until it is put again: damage to the journal may hide a change to it. ",
+          "Its file was ", Quote(origin.file));
+    } else if (put.spec.pinned) {
+      pins[put.device].push_back(put.spec.name);
+    }
     puts.push_back({std::move(put)});
   }
   for (WeightCache* cache : caches_) {

@@ -5,34 +5,43 @@
 #include <cstdint>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "engine/io/file.h"
+#include "engine/weights/journal_replay.h"
 #include "engine/weights/spec.h"
 
 namespace ballast {
 
 class Journal {
  public:
-  struct Contents {
-    std::vector<WeightChange> changes;  // Their origins have no source.
-    int64_t damaged_lines = 0;
-    bool whole = false;  // It exists, is undamaged, and ends with a commit.
-  };
-
   explicit Journal(std::string folder) : folder_(std::move(folder)) {}
 
   std::string path() const { return folder_ + "/journal"; }
   int64_t lines() const { return lines_; }
 
-  // Call it first. Unless the contents are whole, Rewrite() must come next.
-  absl::StatusOr<Contents> Open();
+  // Call it first. It needs no free space.
+  absl::StatusOr<JournalContents> Open();
+
+  // If not, Rewrite() must come before Append().
+  bool appendable() const { return appendable_; }
 
   // All of `changes` are on disk when these return OK. After an error or a crash, all or none are.
   absl::Status Append(std::span<const WeightChange* const> changes);
   absl::Status Rewrite(std::span<const WeightChange* const> changes);
 
+  // After Append(), with those of its changes that replaced or deleted a weight. They are noted in
+  // a second file, if the disk allows, so that losing the journal's end does not undo them.
+  void NoteSuperseded(std::span<const WeightChange* const> changes) const;
+
  private:
+  std::string superseded_path() const { return folder_ + "/superseded"; }
+
+  // Its line numbers would mean nothing in a new journal.
+  absl::Status ForgetSuperseded() const;
+
+  // Left there, the lines after `size_` would be committed by the next transaction.
+  void DropUnfinished();
+
   // So that weights can still be deleted when the disk is full.
   void ReserveSpace() const;
 
@@ -40,7 +49,7 @@ class Journal {
   File file_;
   int64_t size_ = 0;
   int64_t lines_ = 0;
-  absl::Status broken_;
+  bool appendable_ = false;
 };
 
 // Makes the creation or renaming of files in `folder` durable.

@@ -127,26 +127,13 @@ absl::StatusOr<std::shared_ptr<Store>> Store::Create(const std::string& folder,
 
 absl::Status Store::Recover() {
   for (const fs::path& draft : ListFolder(folder_ + "/drafts")) unlink(draft.c_str());
-  BALLAST_ASSIGN_OR_RETURN(const Journal::Contents journal, journal_.Open());
-  if (journal.damaged_lines > 0) {
-    Log(Level::kError, "the store's journal has ", journal.damaged_lines,
-        " damaged lines, and the changes on them are lost");
+  BALLAST_ASSIGN_OR_RETURN(const JournalContents journal, journal_.Open());
+  if (journal.damaged_places > 0) {
+    Log(Level::kError, "the store's journal is damaged in ", journal.damaged_places, " places");
     SetAside(journal_.path(), /*keep_original=*/true);
   }
   for (const WeightChange& change : journal.changes) Apply(change);
-
-  bool dropped = false;
-  for (auto weight = weights_.begin(); weight != weights_.end();) {
-    const WeightChange& put = (weight++)->second;
-    if (!put.spec.is_upload() || IsSound(put.spec)) continue;
-    Apply({Kind::kDelete, put.device, {put.spec.name}});
-    dropped = true;
-  }
-  if (!journal.whole) {
-    BALLAST_RETURN_IF_ERROR(Compact());
-  } else if (dropped) {
-    Compact().IgnoreError();  // On a full disk, they are dropped again at the next start.
-  }
+  const bool dropped = DropUnsound();
 
   // A crash leaves files that no weight uses. So does a damaged journal, and those may be wanted.
   for (const fs::path& path : ListFolder(PathOf(""))) {
@@ -159,7 +146,21 @@ absl::Status Store::Recover() {
     }
   }
   Sweep();
+  // On a full disk the journal stays as it is, and the next start finds the same in it.
+  if (dropped || journal.damaged_places > 0 || !journal_.appendable()) TryToCompact();
   return absl::OkStatus();
+}
+
+// A doubted weight stays whatever its file is like, so that nothing takes its name unasked.
+bool Store::DropUnsound() {
+  bool dropped = false;
+  for (auto weight = weights_.begin(); weight != weights_.end();) {
+    const WeightChange& put = (weight++)->second;
+    if (!put.spec.is_upload() || put.spec.doubted || IsSound(put.spec)) continue;
+    Apply({Kind::kDelete, put.device, {put.spec.name}});
+    dropped = true;
+  }
+  return dropped;
 }
 
 bool Store::IsSound(const WeightSpec& upload) {
@@ -205,6 +206,7 @@ absl::StatusOr<std::unique_ptr<StoreDraft>> Store::Draft(const TensorType& type)
 
 absl::Status Store::Commit(std::span<const WeightChange* const> changes, const StoreDraft* draft) {
   const std::scoped_lock lock(mutex_);
+  if (!journal_.appendable()) BALLAST_RETURN_IF_ERROR(Compact());
   if (draft) {
     // Over any file of that name: it has the same contents, unless it is damaged.
     const std::string path = PathOf(draft->origin_.file);
@@ -215,12 +217,13 @@ absl::Status Store::Commit(std::span<const WeightChange* const> changes, const S
     BALLAST_RETURN_IF_ERROR(SyncFolder(PathOf("")));
   }
   BALLAST_RETURN_IF_ERROR(journal_.Append(changes));
-  for (const WeightChange* change : changes) Apply(*change);
-  if (journal_.lines() > 2 * std::ssize(weights_) + kSpareJournalLines) {
-    if (const absl::Status status = Compact(); !status.ok()) {
-      Log(Level::kWarning, "the store's journal stays long: ", status.message());
-    }
+  std::vector<const WeightChange*> superseding;
+  for (const WeightChange* change : changes) {
+    if (Supersedes(*change)) superseding.push_back(change);
+    Apply(*change);
   }
+  journal_.NoteSuperseded(superseding);
+  if (journal_.lines() > 2 * std::ssize(weights_) + kSpareJournalLines) TryToCompact();
   return absl::OkStatus();
 }
 
@@ -246,6 +249,13 @@ absl::Status Store::Lost(const WeightSpec& weight, const FileStamp& found, std::
   const absl::StatusOr<File> file = Open(weight.origin->file);
   if (file.ok() && file->Stamp().value_or(FileStamp()) == found) SetAside(file->path());
   return absl::DataLossError(message);
+}
+
+bool Store::Supersedes(const WeightChange& change) const {
+  const auto old = weights_.find({change.device, change.spec.name});
+  if (old == weights_.end()) return false;
+  return change.kind == Kind::kDelete ||
+         (change.kind == Kind::kPut && change.spec.Version() != old->second.spec.Version());
 }
 
 void Store::Apply(const WeightChange& change) {
@@ -280,6 +290,12 @@ absl::Status Store::Compact() {
   puts.reserve(weights_.size());
   for (const auto& [key, put] : weights_) puts.push_back(&put);
   return journal_.Rewrite(puts);
+}
+
+void Store::TryToCompact() {
+  if (const absl::Status status = Compact(); !status.ok()) {
+    Log(Level::kWarning, "the store's journal is not written anew: ", status.message());
+  }
 }
 
 void Store::SetAside(const std::string& path, bool keep_original) const {

@@ -80,10 +80,13 @@ class Store : public FileSource, public std::enable_shared_from_this<Store> {
 
   // These run before the store is shared, or under its lock.
   absl::Status Recover();
+  bool DropUnsound();
   bool IsSound(const WeightSpec& upload);
+  bool Supersedes(const WeightChange& change) const;
   void Apply(const WeightChange& change);
   void CountUse(const WeightSpec& spec, int users);
   absl::Status Compact();
+  void TryToCompact();
   void SetAside(const std::string& path, bool keep_original = false) const;
 
   const std::string folder_;

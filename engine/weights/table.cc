@@ -14,6 +14,11 @@ WeightTable::Entry& WeightTable::Insert(WeightSpec spec, uint64_t generation) {
   auto& [name, entry] = *entries_.try_emplace(spec.name).first;
   entry.spec = std::move(spec);
   entry.generation = generation;
+  if (entry.spec.doubted) {
+    entry.loss = absl::DataLossError(
+        Cat("weight ", Quote(name), " may be out of date, since the store's journal was damaged: ",
+            entry.spec.is_upload() ? "upload" : "load", " it again, or delete it"));
+  }
   by_name_.emplace(name, &entry);
   if (!entry.spec.sha256.empty()) by_checksum_.emplace(entry.spec.sha256, name);
   return entry;
