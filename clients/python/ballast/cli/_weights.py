@@ -1,6 +1,7 @@
 """The commands that manage weights."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,19 +15,51 @@ from ballast._errors import invalid
 from ballast._records import WeightInfo
 from ballast._terminal import counted, progress_bar, size, table
 from ballast.cli._app import Device, Invocation
+from ballast.cli._grouping import Model, by_model, model_of, weight_names
 
 Devices = Annotated[list[str] | None, typer.Option(help="Such as cuda:1. May be repeated.")]
 Pin = Annotated[bool, typer.Option("--pin", help="Never evict.")]
 
 
-def _table(weights: Sequence[WeightInfo]) -> Table:
-    def state(weight: WeightInfo) -> str:
-        return "pinned" if weight.pinned else "resident" if weight.resident else "evicted"
+# A file of fewer weights, such as a matrix and its bias, has them listed one by one.
+_FEWEST_IN_A_FILE = 3
 
+
+def _state(weight: WeightInfo) -> str:
+    return "pinned" if weight.pinned else "resident" if weight.resident else "evicted"
+
+
+def _table(weights: Sequence[WeightInfo]) -> Table:
     rows = [
-        (w.name, w.dtype, list(w.shape), size(w.size_bytes), w.device, state(w)) for w in weights
+        (w.name, w.dtype, list(w.shape), size(w.size_bytes), w.device, _state(w)) for w in weights
     ]
     return table(["NAME", "DTYPE", "SHAPE", ">SIZE", "DEVICE", "STATE"], rows)
+
+
+def _model_row(model: Model, weights: Sequence[WeightInfo]) -> Sequence[object]:
+    sizes: Counter[str] = Counter()
+    for weight in weights:
+        sizes[weight.dtype] += weight.size_bytes
+    states = Counter(map(_state, weights))
+    state = ", ".join(f"{n} {s}" if len(states) > 1 else s for s, n in states.most_common())
+    devices = ",".join(sorted({weight.device for weight in weights}))
+    dtype = sizes.most_common(1)[0][0]
+    count = len({weight.name for weight in weights})
+    return model.name, model.prefix, count, dtype, size(sizes.total()), devices, state
+
+
+def _tables_by_model(weights: Sequence[WeightInfo]) -> list[Table | str]:
+    models = {
+        model: own
+        for model, own in by_model(weights).items()
+        if len(own) >= _FEWEST_IN_A_FILE or not own[0].path
+    }
+    if not models:
+        return [_table(weights)]
+    headers = ["MODEL", "PREFIX", ">WEIGHTS", "DTYPE", ">SIZE", "DEVICE", "STATE"]
+    summary = table(headers, [_model_row(model, own) for model, own in models.items()])
+    others = [weight for weight in weights if model_of(weight) not in models]
+    return [summary, "", _table(others)] if others else [summary]
 
 
 def _summary(weights: Sequence[WeightInfo]) -> str:
@@ -104,31 +137,37 @@ def upload(
 
 def ls(
     run: Invocation,
-    prefix: Annotated[str, typer.Argument(help="Only names that start so.")] = "",
+    prefix: Annotated[
+        str | None, typer.Argument(help="List each weight whose name starts so ('' lists all).")
+    ] = None,
     device: Device = None,
 ) -> None:
-    """List weights."""
-    weights = run.client.weights(prefix, device=device)
-    run.report(weights, _table(weights), "\n" + _summary(weights))
+    """List models, and the weights that belong to none."""
+    weights = run.client.weights(prefix or "", device=device)
+    tables = _tables_by_model(weights) if prefix is None else [_table(weights)]
+    run.report(weights, *tables, "\n" + _summary(weights))
 
 
 def _selecting(command_name: str, method: str, done: str, text: str) -> Callable[..., None]:
     def command(
         run: Invocation,
-        names: Annotated[list[str] | None, typer.Argument(show_default=False)] = None,
+        names: Annotated[
+            list[str] | None, typer.Argument(help="Weights or models.", show_default=False)
+        ] = None,
         prefix: Annotated[str | None, typer.Option(help="Those whose names start so.")] = None,
         device: Device = None,
     ) -> None:
         if not names and prefix is None:
-            raise invalid("name a weight, or give --prefix ('' takes all)")
-        count = getattr(run.client, method)(*(names or ()), prefix=prefix, device=device)
+            raise invalid("name a weight or a model, or give --prefix ('' takes all)")
+        taken = weight_names(run.client, names, device) if names else []
+        count = getattr(run.client, method)(*taken, prefix=prefix, device=device)
         run.report({"count": count}, f"{done} {counted(count, 'weight')}")
 
     command.__name__, command.__doc__ = command_name, text
     return command
 
 
-rm = _selecting("rm", "delete", "Deleted", "Delete weights.")
+rm = _selecting("rm", "delete", "Deleted", "Delete weights or models.")
 pin = _selecting("pin", "pin", "Pinned", "Make weights resident, and keep them so.")
 unpin = _selecting("unpin", "unpin", "Unpinned", "Let weights be evicted again.")
 prefetch = _selecting("prefetch", "prefetch", "Prefetched", "Make evicted weights resident now.")

@@ -1,0 +1,69 @@
+"""Weights as their users think of them: the models that they make up."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ballast._client import Client
+from ballast._errors import Error
+from ballast._records import WeightInfo
+
+_SUBFOLDER = re.compile(r"/\d+_\w+$")  # Of sentence-transformers, such as 2_Dense.
+
+
+@dataclass(frozen=True, order=True)
+class Model:
+    """What one path was loaded as under one prefix, or the uploads of one PyTorch module."""
+
+    name: str
+    prefix: str
+
+
+def model_of(weight: WeightInfo) -> Model | None:
+    prefix, slash, tensor = weight.name.rpartition("/")
+    if not weight.path:  # A module's weights are named by their checksums.
+        return Model(prefix, prefix + slash) if prefix and tensor == weight.sha256 else None
+    path = os.path.normpath(weight.path)
+    if subfolder := _SUBFOLDER.search(path):
+        path, prefix = path.removesuffix(subfolder[0]), prefix.replace(subfolder[0], "")
+    return Model(path, prefix + slash)
+
+
+def by_model(weights: Iterable[WeightInfo]) -> dict[Model, list[WeightInfo]]:
+    """Without those that belong to no model."""
+    groups = defaultdict(list)
+    for weight in weights:
+        if model := model_of(weight):
+            groups[model].append(weight)
+    return dict(sorted(groups.items()))
+
+
+def weight_names(client: Client, names: Iterable[str], device: str | None) -> list[str]:
+    """`names`, with the weights of each model in its place. A weight's own name comes first."""
+    weights = client.weights(device=device)
+    known, models = {weight.name for weight in weights}, by_model(weights)
+    result: list[str] = []
+    for name in names:
+        found = [] if name in known else _called(name, models) or _loaded_from(client, name, models)
+        result += [weight.name for model in found for weight in models[model]] or [name]
+    return result
+
+
+def _called(name: str, models: Iterable[Model]) -> list[Model]:
+    """By their name, or else their prefix."""
+    if not name:
+        return []
+    named = [model for model in models if model.name == os.path.normpath(name)]
+    return named or [model for model in models if model.prefix in (name, f"{name}/")]
+
+
+def _loaded_from(client: Client, path: str, models: dict[Model, list[WeightInfo]]) -> list[Model]:
+    """By another spelling of their path."""
+    try:
+        file = client.load(path, validate_only=True)
+    except Error:
+        return []
+    firsts = {prefix + file[0].name for prefix in file.prefixes}
+    return [model for model, weights in models.items() if any(w.name in firsts for w in weights)]
