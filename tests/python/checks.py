@@ -1,8 +1,10 @@
 """The numerical contract, and expecting an error."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from unittest import mock
 
 import grpc
 import ml_dtypes
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 
 import ballast
+from ballast import cli
 
 FLOATS = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 
@@ -52,6 +55,14 @@ def fails(code: str, *quoted: object, reason: str | None = None) -> Iterator[Non
     assert error.code is grpc.StatusCode[code], error
     assert all(str(part) in error.message for part in quoted), error
     assert reason in (None, error.reason), error
+
+
+def run_command(*arguments: object) -> str | int | None:
+    """Runs the `ballast` command, and returns its exit status or its complaint."""
+    argv = ["ballast", *map(str, arguments)]
+    with mock.patch.object(sys, "argv", argv), pytest.raises(SystemExit) as stopped:
+        cli.main()
+    return stopped.value.code
 
 
 def eventually(condition: Callable[[], object], seconds: float = 30) -> None:

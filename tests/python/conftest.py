@@ -34,6 +34,14 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _cache_dir(tmp_path_factory: pytest.TempPathFactory) -> Iterator[None]:
+    """Traced programs are cached for the session, not in the user's home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BALLAST_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def ballastd() -> Path:
     if not BALLASTD.is_file():

@@ -20,7 +20,7 @@ from ballast._records import (
 from ballast._shapes import SEQUENCES, TOKENS, Size
 from ballast._value import Value
 from ballast._version import __version__
-from ballast._workspace import Workspace
+from ballast._workspace import ListedWorkspace, Workspace
 
 __all__ = [
     "SEQUENCES",
@@ -29,6 +29,7 @@ __all__ = [
     "DeviceInfo",
     "Error",
     "Kept",
+    "ListedWorkspace",
     "Loaded",
     "ModelInfo",
     "OpTime",

@@ -4,23 +4,31 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+import grpc
 
 from ballast import _compute, _records
 from ballast._compute import Compute, Request, Session
 from ballast._connection import Answer, Connection, Settings, Tls
-from ballast._errors import invalid
+from ballast._errors import WorkspaceLostError, invalid
 from ballast._program import Program
 from ballast._replicas import Replicas
 from ballast._weights import Weights
-from ballast._workspace import Workspace
+from ballast._workspace import Created, ListedWorkspace, Workspace, listed
 from ballast.v1 import compute_pb2, models_pb2, server_pb2
 
 DEFAULT_TARGET = "127.0.0.1:50051"
 
+_T = TypeVar("_T")
+
 
 class Client(Weights, Compute):
     """A connection to a server, or to several replicas. Any number of threads may share one.
+
+    A pickled copy, token included, makes connections of its own.
 
     Args:
         target: "HOST:PORT" or "unix:PATH"; for replicas, a list of those or "dns:///HOST:PORT".
@@ -46,9 +54,16 @@ class Client(Weights, Compute):
             raise invalid("the token has a line break, or another character that is not plain text")
         settings = Settings(token, Tls() if tls is True else tls or None, timeout)
         targets = [target] if isinstance(target, str) else list(target)
+        self.__setstate__((targets, settings, retry_for))
+
+    def __getstate__(self) -> tuple[list[str], Settings, float]:
+        return self._state
+
+    def __setstate__(self, state: tuple[list[str], Settings, float]) -> None:
+        targets, settings, retry_for = self._state = state
         self._replicas = Replicas(targets, settings, retry_for)
         self._finalizer = weakref.finalize(self, self._replicas.close)
-        Compute.__init__(self, Session(self._replicas, _compute.duration(timeout)))
+        Compute.__init__(self, Session(self._replicas, _compute.duration(settings.timeout)))
 
     def __enter__(self) -> Client:
         return self
@@ -57,7 +72,7 @@ class Client(Weights, Compute):
         self.close()
 
     def close(self) -> None:
-        """Ends its calls and connections. Weights stay, and open workspaces expire."""
+        """Ends its calls and connections, and closes the workspaces that it made. Weights stay."""
         self._finalizer()
 
     @property
@@ -82,7 +97,7 @@ class Client(Weights, Compute):
 
         A first dimension of -1 is the tokens axis, and -2 the sequences axis.
         """
-        response = self._replicas.on_any(lambda c: _compute.register(c, program, device))
+        response = self._on_holder(program, lambda c: _compute.register(c, program, device))
         return _records.tensor_types(response.outputs)
 
     def publish(self, name: str, program: Program) -> _records.ModelInfo:
@@ -117,19 +132,64 @@ class Client(Weights, Compute):
         """
         idle = None if idle_timeout is None else _compute.duration(idle_timeout)
 
-        def attempt(connection: Connection) -> Workspace:
-            def create(program_id: str) -> Workspace:
-                request = compute_pb2.CreateWorkspaceRequest(
-                    device=device, program_id=program_id, idle_timeout=idle
-                )
-                response = connection.call(request, compute_pb2.CreateWorkspaceResponse)
-                return Workspace(self, connection, response.workspace)
+        def create(on: str | None) -> Created:
+            request = compute_pb2.CreateWorkspaceRequest(device=on, idle_timeout=idle)
+            return self._on_holder(program, lambda c: _create_workspace(c, request, program))
 
-            if program is None:
-                return create("")
-            return _compute.with_program_id(connection, program, device, create)
+        return Workspace(self, create(device), create)
 
-        return self._replicas.on_any(attempt)
+    def workspaces(self) -> list[ListedWorkspace]:
+        """Every client's workspaces, on every replica. It needs the `manage` role."""
+
+        def attempt(connection: Connection) -> list[ListedWorkspace]:
+            request = compute_pb2.ListWorkspacesRequest()
+            pages = connection.pages(request, compute_pb2.ListWorkspacesResponse)
+            found = (workspace for page in pages for workspace in page.workspaces)
+            return [listed(connection.address, each) for each in found]
+
+        return [workspace for part in self._replicas.on_all(attempt) for workspace in part]
+
+    def close_workspace(self, id: str) -> None:
+        """Frees any client's workspace, whose next call then raises `WorkspaceLostError`."""
+        request = compute_pb2.DeleteWorkspaceRequest(id=id)
+
+        def attempt(connection: Connection) -> bool:
+            with suppress(WorkspaceLostError):
+                connection.call(request, compute_pb2.DeleteWorkspaceResponse)
+                return True
+            return False
+
+        if not any(self._replicas.on_all(attempt)):
+            message = f"there is no workspace {id!r}"
+            raise WorkspaceLostError(grpc.StatusCode.NOT_FOUND, message, "workspace_lost", id)
+
+    def _on_holder(self, program: Program | None, attempt: Callable[[Connection], _T]) -> _T:
+        """As `on_any`, for an attempt that only checks `program` against the weights."""
+        agreement = self._replicas.agreement
+
+        def checked(connection: Connection) -> _T:
+            if program is None or not agreement.concerns(connection):
+                return attempt(connection)
+            names = _compute.weights_of(program)
+            return agreement.run(connection, names, lambda: attempt(connection), lambda _: "")
+
+        return self._replicas.on_any(checked)
 
     def _deliver(self, request: Request) -> tuple[Connection, Answer]:
-        return self._replicas.on_any(lambda connection: (connection, request.send(connection)))
+        agreement = self._replicas.agreement
+        return self._replicas.on_any(lambda c: (c, request.send(c, agreement)))
+
+
+def _create_workspace(
+    connection: Connection, request: compute_pb2.CreateWorkspaceRequest, program: Program | None
+) -> Created:
+    def create(program_id: str) -> Created:
+        request.program_id = program_id
+        workspace = connection.call(request, compute_pb2.CreateWorkspaceResponse).workspace
+        connection.workspaces.add(workspace.id)
+        return connection, workspace
+
+    connection.delete_unwanted()  # They may hold the room that this one needs.
+    if program is None:
+        return create("")
+    return _compute.with_program_id(connection, program, request.device, create)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 import threading
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from google.protobuf.duration_pb2 import Duration
+from google.protobuf.message import Message
 
 from ballast import _records, _tensors
+from ballast._agreement import Agreement, Names
 from ballast._connection import Answer, Connection
 from ballast._errors import Error, invalid
 from ballast._framing import frame
@@ -34,6 +37,9 @@ _OPS_WITH_STREAMS = {
 # Other clients' programs can push ours out of the server's set between creating and running it.
 _MOST_CREATIONS = 4
 
+_weights_of_programs: weakref.WeakKeyDictionary[Program, tuple[str, Names]]
+_weights_of_programs = weakref.WeakKeyDictionary()
+
 
 def duration(seconds: float) -> Duration:
     return Duration(seconds=math.floor(seconds), nanos=int(seconds % 1 * 1e9))
@@ -50,6 +56,29 @@ class Session:
     def last_reply(self) -> _records.Reply | None:
         reply = getattr(self.last, "reply", None)
         return reply and _records.reply(*reply)
+
+
+def _named_weights(message: Message) -> Iterator[str]:
+    for descriptor, content in message.ListFields():
+        if isinstance(content, str) and descriptor.name == "weight":
+            yield content
+        elif descriptor.message_type:
+            for part in [content] if isinstance(content, Message) else content:
+                if isinstance(part, Message):
+                    yield from _named_weights(part)
+
+
+def weights_of(program: Program) -> Names:
+    """The weights that it uses. They are remembered for as long as it keeps its id."""
+    program_id, names = _weights_of_programs.get(program, ("", frozenset()))
+    if program_id != program._id:
+        names = frozenset(_named_weights(program._to_proto()))
+        _weights_of_programs[program] = program._id or "", names
+    return names
+
+
+def weights_version(answer: Answer) -> str:
+    return answer[0].weights_version
 
 
 def register(
@@ -92,6 +121,7 @@ class Request:
         if (position := options.get("position")) is not None:
             self.header["position"] = position
         self.stored: Program | None = None  # The program that it names by id.
+        self.op: Op | None = None  # If that is all that it runs.
         self.appends: int | None = None  # The tokens that it adds to KV caches, if it uses any.
         self.reads: set[str] = set()  # Kept tensors, and those that it replaces.
         self.writes: set[str] = set()
@@ -113,12 +143,26 @@ class Request:
         """What carries it, with these `fields` added to its header."""
         return frame(self.kind(header={**self.header, **fields}).SerializeToString(), self._data)
 
-    def send(self, connection: Connection) -> Answer:
-        def exchange(program_id: str) -> Answer:
-            return connection.exchange(self.kind.__name__, self.messages(program_id=program_id))
+    def send(self, connection: Connection, agreement: Agreement) -> Answer:
+        if not agreement.concerns(connection):
+            return self._send(connection)
+        names = self._weights()
+        return agreement.run(connection, names, lambda: self._send(connection), weights_version)
 
+    def _weights(self) -> Names:
+        if self.stored is not None:
+            return weights_of(self.stored)
+        if self.op is not None:
+            return frozenset(each for each in self.op.operands.values() if isinstance(each, str))
+        return frozenset(_named_weights(self.header["program"]))
+
+    def _send(self, connection: Connection) -> Answer:
+        def exchange(program_id: str) -> Answer:
+            return connection.exchange(kind, lambda: self.messages(program_id=program_id))
+
+        kind = self.kind.__name__
         if self.stored is None:
-            return connection.exchange(self.kind.__name__, self.messages())
+            return connection.exchange(kind, self.messages)
         return with_program_id(connection, self.stored, self.header["options"]["device"], exchange)
 
 
@@ -131,6 +175,7 @@ def _op_request(op: Op, options: Options) -> Request:
     request = Request(_OPS_WITH_STREAMS[op.kind], options)
     if op.kind != "attention" and len(request.header) > 1:
         raise invalid(f"{op.kind} takes no lengths or position")
+    request.op = op
     request.header["op"] = op.fields(request.add)
     request.header["output_dtype"] = _tensors.dtype_number(op.dtype)
     if keep := _keep(options, op.results):

@@ -1,4 +1,4 @@
-"""One server: its channel, a pool of open compute streams, and deadlines.
+"""One server: its channel, the calls on it, and the workspaces that this client has there.
 
 Each method makes one attempt, and raises `Error` if it fails. Retrying is up to `Replicas`.
 """
@@ -6,14 +6,11 @@ Each method makes one attempt, and raises `Error` if it fails. Retrying is up to
 from __future__ import annotations
 
 import copy
-import itertools
-import math
 import os
 import queue
-import threading
-import time
-from collections import defaultdict, deque
-from collections.abc import Generator, Iterable, Iterator
+import urllib.request
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,8 +19,9 @@ from typing import Any, TypeAlias, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from ballast import _errors
+from ballast import _errors, _fork
 from ballast._errors import Error, UnansweredError
+from ballast._streams import Stream, StreamPool, Watchdog
 from ballast.v1 import compute_pb2, models_pb2, server_pb2, weights_pb2
 
 _Response = TypeVar("_Response", bound=Message)
@@ -36,6 +34,8 @@ _PATHS = {
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }
+
+_CLEANUP_SECONDS = 2.0  # For deleting a workspace that nobody waits for.
 
 _CHANNEL_OPTIONS: list[tuple[str, object]] = [
     ("grpc.keepalive_time_ms", 30_000),
@@ -72,58 +72,27 @@ class Settings:
     timeout: float
 
 
+def _is_exempt_from_proxy(address: str, host: str | None) -> bool:
+    """gRPC reads `no_proxy` too, but sees only the address that a name was resolved to."""
+    listed = next(filter(None, map(os.environ.get, ("no_grpc_proxy", "no_proxy", "NO_PROXY"))), "")
+    listed = listed.replace("*.", ".")
+    name = f"{host}:{address.rpartition(':')[2]}" if host else address
+    return bool(urllib.request.proxy_bypass_environment(name, {"no": listed}))  # type: ignore[attr-defined]
+
+
 def _open_channel(address: str, tls: Tls | None, host: str | None) -> grpc.Channel:
+    _fork.prepare_grpc()
+    options = list(_CHANNEL_OPTIONS)
+    if _is_exempt_from_proxy(address, host):
+        options.append(("grpc.enable_http_proxy", 0))
     if tls is None:
-        return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        return grpc.insecure_channel(address, options)
     if (tls.cert is None) != (tls.key is None):
         raise _errors.invalid("mutual TLS takes both a certificate and its key")
     files = (Path(path).read_bytes() if path else None for path in (tls.ca, tls.key, tls.cert))
-    name = tls.server_name or host
-    override = [("grpc.ssl_target_name_override", name)] if name else []
-    credentials = grpc.ssl_channel_credentials(*files)
-    return grpc.secure_channel(address, credentials, [*_CHANNEL_OPTIONS, *override])
-
-
-class _Watchdog:
-    """Cancels streaming calls that make no progress. gRPC's deadlines cover only a whole call."""
-
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        self._deadlines: dict[Any, float] = {}
-        self._stopped = threading.Event()
-        threading.Thread(target=self._patrol, name="ballast-watchdog", daemon=True).start()
-
-    def extend(self, call: Any) -> None:
-        self._deadlines[call] = time.monotonic() + self._timeout
-
-    def release(self, call: Any) -> bool:
-        """Stops watching `call`, and says whether its time was up."""
-        return self._deadlines.pop(call, math.inf) <= time.monotonic()
-
-    def stop(self) -> None:
-        self._stopped.set()
-
-    def _patrol(self) -> None:
-        while not self._stopped.wait(min(self._timeout / 8, 1.0)):
-            now = time.monotonic()
-            for call, deadline in self._deadlines.copy().items():
-                if deadline <= now:
-                    call.cancel()
-
-
-class _Stream:
-    """An open compute stream, used by one thread at a time."""
-
-    def __init__(self, channel: grpc.Channel, path: str, metadata: Any) -> None:
-        self.requests: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
-        messages = itertools.chain.from_iterable(iter(self.requests.get, None))
-        # The four streams' responses have the same fields.
-        method: Any = channel.stream_stream(path, None, compute_pb2.RunResponse.FromString)
-        self.call = method(messages, metadata=metadata)
-
-    def close(self) -> None:
-        self.call.cancel()
-        self.requests.put(None)
+    if name := tls.server_name or host:
+        options.append(("grpc.ssl_target_name_override", name))
+    return grpc.secure_channel(address, grpc.ssl_channel_credentials(*files), options)
 
 
 def _checked(answer: Answer) -> Answer:
@@ -132,38 +101,93 @@ def _checked(answer: Answer) -> Answer:
     return answer
 
 
+def _is_retirement(error: Error) -> bool:
+    """Whether the server ended a stream, and said that it had not run the request."""
+    return error.code is grpc.StatusCode.UNAVAILABLE and not isinstance(error, UnansweredError)
+
+
 class Connection:
-    def __init__(self, address: str, settings: Settings, host: str | None = None) -> None:
+    """Any number of threads may share one.
+
+    Attributes:
+        answered: Whether a call has ever succeeded.
+        inherited: Whether this is a forked child's copy, which cannot be used.
+        workspaces: The ids of those that closing it deletes.
+    """
+
+    def __init__(
+        self, address: str, settings: Settings, client_id: str, host: str | None = None
+    ) -> None:
         """`host` is the name that `address` was resolved from, if it was."""
         self.address = address
-        self.answered = False  # Whether a call has ever succeeded.
+        self.answered = False
+        self.inherited = False
+        self.workspaces: set[str] = set()
+        self._unwanted: deque[str] = deque()
         self._timeout = settings.timeout
-        self._metadata = (("authorization", f"Bearer {settings.token}"),) if settings.token else ()
+        bearer = [("authorization", f"Bearer {settings.token}")] if settings.token else []
+        self._metadata = (("ballast-client-id", client_id), *bearer)
         self._channel = _open_channel(address, settings.tls, host)
-        self._watchdog = _Watchdog(settings.timeout)
-        self._idle: defaultdict[str, deque[_Stream]] = defaultdict(deque)
+        self._streams = StreamPool(self._channel, self._metadata)
         self._closed = False
+        self._watchdog = Watchdog(settings.timeout, self.delete_unwanted)
+        _fork.watch(self)
+
+    @property
+    def gaps(self) -> int:
+        """As `StreamPool.gaps`."""
+        return self._streams.gaps
 
     def close(self) -> None:
         self._closed = True
         self._watchdog.stop()
-        self._close_idle_streams()
+        self._streams.discard_all()
+        self._unwanted.extend(self.workspaces.copy())
+        self.delete_unwanted()
         self._channel.close()
 
-    def call(self, request: Message, response: type[_Response]) -> _Response:
-        """The unary method that takes `request`."""
+    def _after_fork(self) -> None:
+        self.inherited = True
+        _fork.never_free(self)
+
+    def check_process(self) -> None:
+        if self.inherited:
+            message = "a workspace, or a call under way, stays with the parent of a forked process"
+            raise Error(grpc.StatusCode.FAILED_PRECONDITION, message, "forked")
+
+    def let_go(self, workspace: str) -> None:
+        """Has it deleted soon. This never waits, so the garbage collector may call it."""
+        if workspace in self.workspaces:
+            self._unwanted.append(workspace)
+
+    def delete_unwanted(self) -> None:
+        """If the server cannot be reached, they are left to expire."""
+        with suppress(IndexError, Error):
+            while True:
+                request = compute_pb2.DeleteWorkspaceRequest(id=self._unwanted.popleft())
+                with suppress(_errors.WorkspaceLostError):
+                    self.call(request, compute_pb2.DeleteWorkspaceResponse, _CLEANUP_SECONDS)
+                self.workspaces.discard(request.id)
+
+    def call(
+        self, request: Message, response: type[_Response], timeout: float | None = None
+    ) -> _Response:
+        """The unary method that takes `request`. A `timeout` can only shorten the client's."""
         path = _PATHS[type(request).__name__]
+        timeout = min(timeout or self._timeout, self._timeout)
         with self._translating():
             method: Any = self._channel.unary_unary(path, None, response.FromString)
-            result: _Response = method(request.SerializeToString(), self._timeout, self._metadata)
+            result: _Response = method(request.SerializeToString(), timeout, self._metadata)
         self.answered = True
         return result
 
-    def pages(self, request: Any, response: type[_Response]) -> Iterator[_Response]:
+    def pages(
+        self, request: Any, response: type[_Response], timeout: float | None = None
+    ) -> Iterator[_Response]:
         """Every page of the list method that takes `request`."""
         request = copy.copy(request)
         while True:
-            page: Any = self.call(request, response)
+            page: Any = self.call(request, response, timeout)
             yield page
             if not page.next_page_token:
                 return
@@ -208,13 +232,23 @@ class Connection:
             ready.put(None)
         return result
 
-    def exchange(self, request: str, messages: Iterable[bytes]) -> Answer:
-        """Sends one request on the compute stream that takes messages of the type `request`."""
-        stream = self._take_stream(request)
-        stream.requests.put(messages)
-        answer = self._next_answer(stream)
-        self._return_stream(request, stream)
-        return _checked(answer)
+    def exchange(self, request: str, messages: Callable[[], Iterable[bytes]]) -> Answer:
+        """Sends one request on the compute stream that takes messages of the type `request`.
+
+        If the server has just retired the pooled stream, the request goes on another.
+        """
+        while True:
+            outgoing = messages()
+            stream = self._take_stream(request)
+            stream.requests.put(outgoing)
+            try:
+                answer = self._next_answer(stream)
+            except Error as error:
+                if stream.reused and _is_retirement(error):
+                    continue
+                raise
+            self._streams.give_back(stream)
+            return _checked(answer)
 
     def pipeline(
         self, request: str, requests: Iterable[Iterable[bytes]]
@@ -227,23 +261,26 @@ class Connection:
                 stream.requests.put(messages)
                 if unanswered:
                     yield _checked(self._next_answer(stream))
+                    self.check_process()
                 unanswered = True
         except GeneratorExit:
             # Waiting for the one request that is out keeps the stream fit for use.
             with suppress(Error):
                 self._next_answer(stream)
-                self._return_stream(request, stream)
+                self._streams.give_back(stream)
             raise
         except BaseException:
-            stream.close()
+            if not self.inherited:
+                self._streams.discard(stream)
             raise
         last = self._next_answer(stream) if unanswered else None
-        self._return_stream(request, stream)
+        self._streams.give_back(stream)
         if last:
             yield _checked(last)
 
-    def _next_answer(self, stream: _Stream) -> Answer:
-        """Closes the stream if it fails."""
+    def _next_answer(self, stream: Stream) -> Answer:
+        """Discards the stream if it fails."""
+        self.check_process()
         call = stream.call
         self._watchdog.extend(call)
         try:
@@ -254,41 +291,27 @@ class Connection:
                 message = next(call)
                 data += message.data
         except (grpc.RpcError, StopIteration):
-            stream.close()
+            self._streams.discard(stream)
             raise self._failure(call) from None
         except BaseException:
-            stream.close()  # Or the next request would get this one's reply.
+            self._streams.discard(stream)  # Or the next request would get this one's reply.
             self._watchdog.release(call)
             raise
         self._watchdog.release(call)
         self.answered = True
         return header, data
 
-    def _return_stream(self, request: str, stream: _Stream) -> None:
-        self._idle[request].append(stream)
-        if self._closed:
-            stream.close()
-
-    def _close_idle_streams(self) -> None:
-        for streams in list(self._idle.values()):
-            with suppress(IndexError):
-                while True:
-                    streams.pop().close()
-
-    def _take_stream(self, request: str) -> _Stream:
-        idle = self._idle[request]
-        while True:
-            try:
-                stream = idle.pop()
-            except IndexError:
-                with self._translating():
-                    return _Stream(self._channel, _PATHS[request], self._metadata)
-            if stream.call.is_active():
-                return stream
-            stream.close()
+    def _take_stream(self, request: str) -> Stream:
+        self.check_process()
+        try:
+            return self._streams.take(_PATHS[request])
+        except (grpc.RpcError, ValueError):
+            with self._translating():
+                raise
 
     @contextmanager
     def _translating(self) -> Iterator[None]:
+        self.check_process()
         try:
             yield
         except grpc.RpcError as call:
@@ -314,13 +337,13 @@ class Connection:
         if self._watchdog.release(call):
             message = f"{self.address}: no answer within {self._timeout:g} s"
             return UnansweredError(grpc.StatusCode.DEADLINE_EXCEEDED, message)
-        if self._closed:
+        if self._closed and call.code() is grpc.StatusCode.CANCELLED:
             return self._closed_error()
         if call.code() is grpc.StatusCode.OK:
             return UnansweredError(grpc.StatusCode.UNAVAILABLE, f"{self.address}: the stream ended")
         error = _errors.from_call(call, self.address)
         if error.reason == "overloaded":
-            self._close_idle_streams()  # They count against the server's limit.
+            self._streams.discard_idle()  # They count against the server's limit.
         return error
 
     def _closed_error(self) -> Error:

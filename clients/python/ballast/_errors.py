@@ -56,6 +56,13 @@ def invalid(message: str) -> Error:
     return Error(grpc.StatusCode.INVALID_ARGUMENT, message)
 
 
+def is_transient(error: Error) -> bool:
+    """Whether the same call may succeed after a pause."""
+    if error.code is grpc.StatusCode.CANCELLED:  # As a server that is shutting down ends calls.
+        return isinstance(error, UnansweredError)
+    return error.code is grpc.StatusCode.UNAVAILABLE or error.reason == "overloaded"
+
+
 def from_proto(error: error_pb2.Error) -> Error:
     code = _CODES.get(error.code, grpc.StatusCode.UNKNOWN)
     reason = _REASONS.get(error.reason, "")

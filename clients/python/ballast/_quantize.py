@@ -30,4 +30,4 @@ def quantize(matrix: NDArray[Any], dtype: str) -> Blocks:
 
 def dequantize(blocks: Blocks) -> NDArray[np.float64]:
     """The values that `blocks` stand for."""
-    return gguf.dequantize(blocks.rows(), blocks.kind).astype(np.float64)
+    return np.asarray(gguf.dequantize(blocks.rows(), blocks.kind), np.float64)

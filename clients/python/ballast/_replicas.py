@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import random
+import secrets
 import socket
 import threading
 import time
@@ -12,8 +13,11 @@ from typing import TypeVar
 
 import grpc
 
+from ballast import _fork
+from ballast._agreement import Agreement
 from ballast._connection import Connection, Settings
-from ballast._errors import Error, UnansweredError, invalid
+from ballast._errors import Error, invalid, is_transient
+from ballast.v1 import weights_pb2
 
 _T = TypeVar("_T")
 
@@ -23,12 +27,6 @@ _AVOID_FOR_SECONDS = 2.0  # How long a replica that failed goes to the back of t
 _FIRST_CONTACT_SECONDS = 3.0  # A server that never answered is more likely a wrong address.
 _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 1.0
-
-
-def _is_transient(error: Error) -> bool:
-    if error.code is grpc.StatusCode.CANCELLED:  # As a server that is shutting down ends calls.
-        return isinstance(error, UnansweredError)
-    return error.code is grpc.StatusCode.UNAVAILABLE or error.reason == "overloaded"
 
 
 def _resolve(target: str) -> dict[str, str | None]:
@@ -54,7 +52,7 @@ class _Backoff:
     def wait(self) -> bool:
         """Pauses before another attempt, or returns False if it is time to give up.
 
-        One more attempt is always allowed, at once: it reopens a stream that the server retired.
+        One more attempt is always allowed, at once: it reopens a connection that has broken.
         """
         if self._pause:
             left = self._give_up - time.monotonic()
@@ -73,23 +71,21 @@ class Replicas:
             raise invalid("a client needs at least one target")
         self._settings = settings
         self._retry_for = retry_for
-        self._lock = threading.Lock()
         self._closed = False
         self._addresses: dict[str, dict[str, str | None]] = {target: {} for target in targets}
-        self._current: list[Connection] = []
-        # A replica that leaves DNS may be draining, and still have workspaces: it stays open
-        # until it stops answering.
-        self._opened: dict[str, Connection] = {}
-        self._failed_at: dict[Connection, float] = {}
-        self._turns = itertools.count(random.randrange(1 << 16))
-        self._resolve_at = 0.0
+        self._start()
         self._refresh()
+        _fork.watch(self)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             for connection in self._opened.values():
                 connection.close()
+
+    def _after_fork(self) -> None:
+        """The child is a client of its own, which connects on its first call."""
+        self._start()
 
     def on_any(self, attempt: Callable[[Connection], _T], only: Connection | None = None) -> _T:
         """Runs `attempt` on the next replica in turn, or `only` on that one.
@@ -103,14 +99,14 @@ class Replicas:
                 try:
                     return attempt(connection)
                 except Error as error:
-                    if _is_transient(error) and not self._closed:
+                    if is_transient(error) and not self._closed:
                         self._failed_at[connection] = time.monotonic()
                     elif error.reason != "weight_not_found":
                         raise
                     errors.append(error)
             reasons = [error.reason for error in errors]
-            # One that has the weight may only have retired a stream, so it gets its second try.
-            settled = backoff is not None or not any(map(_is_transient, errors))
+            # One that has the weight may only have lost its connection, so it gets its second try.
+            settled = backoff is not None or not any(map(is_transient, errors))
             if "weight_not_found" in reasons and "overloaded" not in reasons and settled:
                 raise errors[reasons.index("weight_not_found")]
             backoff = backoff or _Backoff(self._patience())
@@ -131,14 +127,65 @@ class Replicas:
         if not results:
             raise next(iter(errors.values()), self._no_address())
         if errors:
+            self.agreement.judge(self.agreement.survey(""))  # Learns who is now behind.
             first = next(iter(errors.values()))
             done = f"done on {len(results)} of {len(connections)} replicas"
             message = f"{done}, but not on {', '.join(errors)}: {first.message}"
             raise Error(first.code, message, first.reason, first.subject)
         return results
 
+    def on_holder(self, name: str, attempt: Callable[[Connection], _T]) -> _T:
+        """As `on_any`, for an attempt that reads a weight on which the replicas must agree."""
+        return self.on_any(lambda c: self.agreement.run(c, frozenset([name]), lambda: attempt(c)))
+
+    def listed(self, request: weights_pb2.ListWeightsRequest) -> list[weights_pb2.Weight]:
+        """The weights that any replica has, by name and then device, if the replicas agree."""
+
+        def attempt(connection: Connection) -> list[weights_pb2.Weight]:
+            alone = not self.agreement.concerns(connection)
+            survey = {} if alone else self.agreement.settle(request.prefix, connection)
+            pages = connection.pages(request, weights_pb2.ListWeightsResponse)
+            weights = [weight for page in pages for weight in page.weights]
+            for holdings in survey.values():
+                names = {weight.name for weight in weights}
+                others = (weight for weight in holdings.weights if weight.name not in names)
+                weights += (weight for weight in others if request.device in ("", weight.device))
+            return sorted(weights, key=lambda weight: weight.name)
+
+        return self.on_any(attempt)
+
+    def delete(self, selector: weights_pb2.WeightSelector) -> int:
+        """Deletes weights wherever they are, so a second try mends a replica that missed it."""
+        several = len(self._line_up()) > 1
+        names = frozenset(selector.names)
+        survey = self.agreement.survey(names) if several and names else {}
+        held = {connection: {w.name for w in of.weights} for connection, of in survey.items()}
+        found = {name for of in held.values() for name in of}
+
+        def attempt(connection: Connection) -> int:
+            elsewhere = found - held.get(connection, found)
+            request = weights_pb2.DeleteWeightsRequest(selector=selector, remember=several)
+            request.selector.names[:] = [name for name in selector.names if name not in elsewhere]
+            if elsewhere and not request.selector.names and not selector.HasField("prefix"):
+                return 0
+            return connection.call(request, weights_pb2.DeleteWeightsResponse).count
+
+        return max(self.on_all(attempt))
+
+    def _start(self) -> None:
+        self._lock = threading.Lock()
+        self._client_id = secrets.token_hex(16)
+        self._current: list[Connection] = []
+        # A replica that leaves DNS may be draining, and still have workspaces: it stays open
+        # until it stops answering.
+        self._opened: dict[str, Connection] = {}
+        self._failed_at: dict[Connection, float] = {}
+        self._turns = itertools.count(random.randrange(1 << 16))
+        self._resolve_at = 0.0
+        self.agreement = Agreement(lambda: self._current, self._retry_for)
+
     def _line_up(self) -> list[Connection]:
-        if time.monotonic() >= self._resolve_at:
+        if time.monotonic() >= self._resolve_at or not (self._current or self._opened):
             self._refresh()
         connections = self._current
         if len(connections) <= 1:
@@ -167,11 +214,14 @@ class Replicas:
                 return
             hosts = {at: host for found in self._addresses.values() for at, host in found.items()}
             for address in hosts.keys() - self._opened.keys():
-                self._opened[address] = Connection(address, self._settings, hosts[address])
+                host = hosts[address]
+                self._opened[address] = Connection(address, self._settings, self._client_id, host)
             self._current = [self._opened[address] for address in hosts]
             for address in self._opened.keys() - hosts.keys():
                 if self._failed_at.pop(self._opened[address], None) is not None:
                     self._opened.pop(address).close()
 
     def _no_address(self) -> Error:
+        if self._closed:
+            return Error(grpc.StatusCode.CANCELLED, "the client is closed")
         return Error(grpc.StatusCode.UNAVAILABLE, f"{', '.join(self._addresses)} has no address")

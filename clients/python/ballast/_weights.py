@@ -67,6 +67,12 @@ def _listed(names: str | Sequence[str] | None) -> Sequence[str]:
     return [names] if isinstance(names, str) else names or ()
 
 
+def _selector(
+    names: Sequence[str], prefix: str | None, device: str | None
+) -> weights_pb2.WeightSelector:
+    return weights_pb2.WeightSelector(names=map(weight_name, names), prefix=prefix, device=device)
+
+
 def _upload_messages(
     header: dict[str, Any], raw: memoryview, progress: Progress | None
 ) -> Iterator[bytes]:
@@ -95,7 +101,7 @@ def _collect(parts: Iterator[weights_pb2.LoadWeightsResponse], progress: Progres
 
 
 class Weights:
-    """Calls that change weights go to every replica. Those that look, go to one.
+    """Calls that change weights go to every replica. Those that look need them to agree.
 
     `delete`, `pin`, `unpin`, `prefetch` and `evict` take weights by name, by prefix ("" is all) or
     both, on every device unless one is given, and return how many they took.
@@ -192,14 +198,13 @@ class Weights:
     def weights(self, prefix: str = "", *, device: str | None = None) -> list[WeightInfo]:
         """The weights whose names start with `prefix`, by name and then device."""
         request = weights_pb2.ListWeightsRequest(prefix=prefix, device=device)
-        pages = self._replicas.on_any(
-            lambda c: [*c.pages(request, weights_pb2.ListWeightsResponse)]
-        )
-        return [weight_info(weight) for page in pages for weight in page.weights]
+        return [weight_info(weight) for weight in self._replicas.listed(request)]
 
     def weight(self, name: str, *, device: str | None = None) -> WeightInfo:
         request = weights_pb2.GetWeightRequest(name=weight_name(name), device=device)
-        response = self._replicas.on_any(lambda c: c.call(request, weights_pb2.GetWeightResponse))
+        response = self._replicas.on_holder(
+            name, lambda c: c.call(request, weights_pb2.GetWeightResponse)
+        )
         return weight_info(response.weight)
 
     def read(self, name: str, *, device: str | None = None) -> bytes:
@@ -215,7 +220,7 @@ class Weights:
 
     def delete(self, *names: str, prefix: str | None = None, device: str | None = None) -> int:
         """Removes weights. Calls that are using them finish."""
-        return self._change("DeleteWeights", names, prefix, device)
+        return self._replicas.delete(_selector(names, prefix, device))
 
     def pin(self, *names: str, prefix: str | None = None, device: str | None = None) -> int:
         """Makes weights resident, and keeps them so."""
@@ -243,13 +248,12 @@ class Weights:
                 data += part.data
             return data, kind
 
-        return self._replicas.on_any(attempt)
+        return self._replicas.on_holder(request.name, attempt)
 
     def _change(
         self, method: str, names: Sequence[str], prefix: str | None, device: str | None
     ) -> int:
-        names = [weight_name(name) for name in names]
-        selector = weights_pb2.WeightSelector(names=names, prefix=prefix, device=device)
+        selector = _selector(names, prefix, device)
         request = getattr(weights_pb2, f"{method}Request")(selector=selector)
         response = getattr(weights_pb2, f"{method}Response")
         return max(self._replicas.on_all(lambda c: int(c.call(request, response).count)))

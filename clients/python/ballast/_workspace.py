@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import closing
-from typing import TypeVar
+import weakref
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
-from ballast import _records
+from ballast import _compute, _fork, _records
+from ballast._agreement import Names
 from ballast._compute import Compute, Request, declare, inline_request, run_request
 from ballast._connection import Answer, Connection
-from ballast._errors import Error, UnansweredError, WorkspaceLostError
+from ballast._errors import Error, UnansweredError, WorkspaceLostError, is_transient
 from ballast._ops import Kept, Operand, Options
 from ballast._program import Program
 from ballast._tensors import Array
@@ -21,30 +24,51 @@ from ballast.v1 import compute_pb2
 
 _Response = TypeVar("_Response", bound=Message)
 
+Created: TypeAlias = tuple[Connection, compute_pb2.Workspace]
+
+
+@dataclass(frozen=True)
+class ListedWorkspace:
+    """Any client's workspace, on the server at `address`. `ballast.v1` describes the fields."""
+
+    id: str
+    address: str
+    device: str
+    length: int
+    resident_bytes: int
+    idle_seconds: float
+    client: str
+    abandoned: bool
+
+
+def listed(address: str, w: compute_pb2.ListedWorkspace) -> ListedWorkspace:
+    idle = w.idle.ToTimedelta().total_seconds()
+    return ListedWorkspace(
+        w.id, address, w.device, w.length, w.resident_bytes, idle, w.client, w.abandoned
+    )
+
 
 class Workspace(Compute):
     """KV caches and kept tensors. Get one from `Client.workspace`, and close it when done.
 
     It has the client's ops and `run`, which here may also use a `cache`, `keep` their results, and
     take `Kept` operands. Its calls run one at a time. Once it is lost, they raise
-    `WorkspaceLostError`.
+    `WorkspaceLostError`. It is also closed with its client, and when it is garbage-collected.
 
     Attributes:
         id: Whoever knows it may use the workspace.
         device: Such as "cuda:0".
     """
 
-    def __init__(
-        self, client: Compute, connection: Connection, created: compute_pb2.Workspace
-    ) -> None:
+    def __init__(self, client: Compute, created: Created, create: Callable[[str], Created]) -> None:
+        """`create` makes another on the device that it is given."""
         super().__init__(client._session)
         self._client = client  # Which would close the connection if it were collected.
-        self.id = created.id
-        self.device = created.device
-        self._connection = connection
+        self._create = create
         self._lock = threading.RLock()
-        self._length = 0
-        self._unanswered_step = False  # The server's caches may be longer than `_length`.
+        self._closed = False
+        self._adopt(*created)
+        _fork.watch(self)
 
     def __enter__(self) -> Workspace:
         return self
@@ -68,6 +92,7 @@ class Workspace(Compute):
         with self._lock:
             self._truncate(length, ())
             self._length, self._unanswered_step = length, False
+            del self._tokens[length:]
 
     def keep(self, name: str, array: Array) -> Kept:
         """Sends `array`, to stay here under `name`."""
@@ -90,13 +115,41 @@ class Workspace(Compute):
 
     def close(self) -> None:
         """Frees it. If the server cannot be reached, it is left to expire."""
+        self._closed = True
+        if self._connection.inherited:
+            return
         try:
             request = compute_pb2.DeleteWorkspaceRequest(id=self.id)
-            self._connection.call(request, compute_pb2.DeleteWorkspaceResponse)
+            with suppress(WorkspaceLostError):
+                self._connection.call(request, compute_pb2.DeleteWorkspaceResponse)
+            self._connection.workspaces.discard(self.id)
         except Error as error:
-            gone = isinstance(error, WorkspaceLostError | UnansweredError)
-            if not gone and error.code is not grpc.StatusCode.UNAVAILABLE:
+            if not isinstance(error, UnansweredError) and not is_transient(error):
                 raise
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()  # One of the parent's threads may have held it.
+
+    def _adopt(self, connection: Connection, created: compute_pb2.Workspace) -> None:
+        self.id = created.id
+        self.device = created.device
+        self._connection = connection
+        self._length = 0
+        self._unanswered_step = False  # The server's caches may be longer than `_length`.
+        self._tokens: list[int] = []  # What a model has fed it, to feed again if it is lost.
+        self._let_go = weakref.finalize(self, connection.let_go, self.id)
+
+    def _reopen(self) -> None:
+        """Becomes a new, empty workspace on its device of any replica, unless it was closed."""
+        with self._lock:
+            if self._closed:
+                message = "the workspace was closed"
+                raise WorkspaceLostError(
+                    grpc.StatusCode.NOT_FOUND, message, "workspace_lost", self.id
+                )
+            created = self._create(self.device)
+            self._let_go()
+            self._adopt(*created)
 
     def _call(self, request: Message, response: type[_Response]) -> _Response:
         return self._session.replicas.on_any(lambda c: c.call(request, response), self._connection)
@@ -127,10 +180,15 @@ class Workspace(Compute):
             request.messages(program_id=program._id, position=start + step * stride)
             for step in range(steps)
         )
+        agreement = self._session.replicas.agreement
+        names = _compute.weights_of(program) if agreement.concerns(self._connection) else Names()
         self._unanswered_step = True
         try:
             with closing(self._connection.pipeline(request.kind.__name__, requests)) as answers:
-                for answer in answers:
+                for _ in range(steps):
+                    answer = agreement.run(
+                        self._connection, names, answers.__next__, _compute.weights_version
+                    )
                     self._length += stride
                     yield self._results(request, self._connection, answer)
         except Error as error:
@@ -165,7 +223,7 @@ class Workspace(Compute):
 
     def _send(self, request: Request) -> Answer:
         try:
-            return request.send(self._connection)
+            return request.send(self._connection, self._session.replicas.agreement)
         except (UnansweredError, KeyboardInterrupt) as error:
             self._unanswered_step |= request.appends is not None
             overwritten = request.reads & request.writes

@@ -1,0 +1,117 @@
+"""A connection's open compute streams, and the watchdog of its streaming calls."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import queue
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import grpc
+
+from ballast.v1 import compute_pb2
+
+# Of each kind. An idle stream holds a thread here and one on the server, and a burst of calls
+# should not leave hundreds behind. Opening one again takes less than a millisecond.
+MOST_IDLE_STREAMS = 16
+
+
+class Watchdog:
+    """Cancels streaming calls that make no progress. gRPC's deadlines cover only a whole call.
+
+    Its thread also calls `chore`, once a second or more often.
+    """
+
+    def __init__(self, timeout: float, chore: Callable[[], None]) -> None:
+        self._timeout = timeout
+        self._deadlines: dict[Any, float] = {}
+        self._stopped = threading.Event()
+        threading.Thread(
+            target=self._patrol, args=(chore,), name="ballast-watchdog", daemon=True
+        ).start()
+
+    def extend(self, call: Any) -> None:
+        self._deadlines[call] = time.monotonic() + self._timeout
+
+    def release(self, call: Any) -> bool:
+        """Stops watching `call`, and says whether its time was up."""
+        return self._deadlines.pop(call, math.inf) <= time.monotonic()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _patrol(self, chore: Callable[[], None]) -> None:
+        while not self._stopped.wait(min(self._timeout / 8, 1.0)):
+            now = time.monotonic()
+            for call, deadline in self._deadlines.copy().items():
+                if deadline <= now:
+                    call.cancel()
+            chore()
+
+
+class Stream:
+    """An open compute stream, used by one thread at a time."""
+
+    def __init__(self, channel: grpc.Channel, path: str, metadata: Any) -> None:
+        self.path = path
+        self.reused = False
+        self.requests: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
+        messages = itertools.chain.from_iterable(iter(self.requests.get, None))
+        # The four streams' responses have the same fields.
+        method: Any = channel.stream_stream(path, None, compute_pb2.RunResponse.FromString)
+        self.call = method(messages, metadata=metadata)
+
+
+class StreamPool:
+    """Lends streams. Each that is taken must be given back or discarded.
+
+    Attributes:
+        gaps: How often a stream was opened while none was. As long as this stays the same, all
+            answers have come from one run of the server, over one unbroken connection.
+    """
+
+    def __init__(self, channel: grpc.Channel, metadata: Any) -> None:
+        self.gaps = 0
+        self._channel = channel
+        self._metadata = metadata
+        self._open: set[Stream] = set()
+        self._idle: defaultdict[str, deque[Stream]] = defaultdict(deque)
+
+    def take(self, path: str) -> Stream:
+        idle = self._idle[path]
+        with suppress(IndexError):
+            while not (stream := idle.pop()).call.is_active():
+                self.discard(stream)
+            return stream
+        if not any(other.call.is_active() for other in self._open.copy()):
+            self.gaps += 1
+        self._open.add(stream := Stream(self._channel, path, self._metadata))
+        return stream
+
+    def give_back(self, stream: Stream) -> None:
+        stream.reused = True
+        idle = self._idle[stream.path]
+        idle.append(stream)
+        if len(idle) > MOST_IDLE_STREAMS:
+            with suppress(IndexError):
+                self.discard(idle.popleft())
+
+    def discard(self, stream: Stream) -> None:
+        stream.call.cancel()
+        stream.requests.put(None)
+        self._open.discard(stream)
+
+    def discard_idle(self) -> None:
+        for idle in list(self._idle.values()):
+            with suppress(IndexError):
+                while True:
+                    self.discard(idle.pop())
+
+    def discard_all(self) -> None:
+        for stream in self._open.copy():
+            self.discard(stream)
