@@ -3,7 +3,9 @@
 #include <mutex>
 
 #include "absl/strings/str_join.h"
+#include "engine/backends/watched_backend.h"
 #include "engine/base/lru_cache.h"
+#include "engine/passes/passes.h"
 #include "engine/run/device.h"
 #include "engine/run/self_test.h"
 #include "engine/state/workspace_table.h"
@@ -18,7 +20,7 @@ struct Engine::State {
         backends(std::move(opened)),
         host_pool(*backends.front(), options.max_inflight_bytes),
         workspaces(options.max_workspaces, options.max_kept_tensors),
-        programs(options.max_programs) {}
+        programs(options.max_programs, options.run.program_cache_bytes / 4) {}
 
   absl::StatusOr<Device*> Named(std::string_view name) const;
   absl::StatusOr<Device*> Choose(std::string_view name, const Program* program) const;
@@ -61,6 +63,7 @@ absl::StatusOr<Device*> Engine::State::Choose(std::string_view name, const Progr
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(
     std::vector<std::unique_ptr<Backend>> backends, EngineOptions options) {
   if (backends.empty()) return InvalidArgument("an engine needs a device");
+  for (auto& backend : backends) backend = Watched(std::move(backend), options.run.device_timeout);
   auto state = std::make_unique<State>(std::move(backends), std::move(options));
   std::vector<WeightCache*> caches;
   for (const std::unique_ptr<Backend>& backend : state->backends) {
@@ -101,14 +104,9 @@ absl::StatusOr<std::vector<NamedValueType>> Engine::StoreProgram(
     const std::shared_ptr<const Program>& program, std::string_view device) {
   BALLAST_ASSIGN_OR_RETURN(const Device* chosen, state_->Choose(device, program.get()));
   BALLAST_ASSIGN_OR_RETURN(const std::vector<TensorType> types, chosen->WeightTypes(*program));
-  BALLAST_ASSIGN_OR_RETURN(const CheckedProgram checked, Check(*program, types));
-  std::vector<NamedValueType> outputs;
-  for (size_t i = 0; i < checked.outputs.size(); ++i) {
-    outputs.push_back(
-        {program->outputs()[i], {checked.outputs[i].dtype, checked.outputs[i].shape}});
-  }
+  BALLAST_ASSIGN_OR_RETURN(auto outputs, DescribeOutputs(*program, types));
   const std::scoped_lock lock(state_->programs_mutex);
-  state_->programs.Insert(program->id(), program, program->cost());
+  state_->programs.Insert(program->id(), program, program->bytes());
   return outputs;
 }
 

@@ -174,7 +174,7 @@ Metrics::Metrics(const std::vector<std::string>& devices) : state_(std::make_uni
     State::Device& device = state_->devices[name];
     device.batch_requests = &state_->batch_requests.Add({{"device", name}}, PowersOfTwo(512));
     device.batch_tokens = &state_->batch_tokens.Add({{"device", name}}, PowersOfTwo(8192));
-    for (const auto op : {ops::Linear::kName, ops::Attention::kName, ops::Elementwise::kName}) {
+    for (const std::string_view op : {"linear", "attention", "elementwise"}) {
       state_->Kernel(name, device, op, DType::kF32);
     }
   }

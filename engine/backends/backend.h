@@ -28,6 +28,8 @@ struct DeviceInfo {
   int64_t total_bytes = 0;
   int64_t budget_bytes = 0;
   double multiply_adds_per_second = 1e10;  // Roughly, at best.
+  double plain_slowdown = 1;               // How many times as long they take off the tensor cores.
+  bool computes_on_host = true;            // So compute calls take as long as their work.
   bool pads_batches = false;  // A few more tokens cost less than a graph for each batch size.
 
   // The part of the budget that weights and workspaces leave free, so that there is always room to
@@ -52,9 +54,9 @@ class Backend {
   };
 
   // Ops recorded for replay. They keep the addresses that they had.
-  class Graph {
+  class Recording {
    public:
-    virtual ~Graph() = default;
+    virtual ~Recording() = default;
   };
 
   virtual ~Backend() = default;
@@ -83,9 +85,9 @@ class Backend {
   virtual int64_t ScratchBytes(const kernels::Op& op) const = 0;
   virtual absl::Status Copy(std::byte* target, const std::byte* source, int64_t bytes) = 0;
   virtual absl::Status Launch(const kernels::Op& op, std::span<std::byte> scratch) = 0;
-  virtual absl::StatusOr<std::unique_ptr<Graph>> Record(std::span<const kernels::Op> ops,
-                                                        std::span<std::byte> scratch) = 0;
-  virtual absl::Status Replay(const Graph& graph) = 0;
+  virtual absl::StatusOr<std::unique_ptr<Recording>> Record(std::span<const kernels::Op> ops,
+                                                            std::span<std::byte> scratch) = 0;
+  virtual absl::Status Replay(const Recording& recording) = 0;
 
   // Notes the time at which the device gets here.
   virtual absl::Status Mark() = 0;

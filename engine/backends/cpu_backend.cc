@@ -14,7 +14,7 @@ namespace {
 constexpr int64_t kMappedBytes = int64_t{256} << 10;
 constexpr std::align_val_t kAlignment{kernels::kAlignment};
 
-struct RecordedOps : Backend::Graph {
+struct RecordedOps : Backend::Recording {
   std::vector<kernels::Op> ops;
 };
 
@@ -82,15 +82,15 @@ absl::Status CpuBackend::Launch(const kernels::Op& op, std::span<std::byte> /*sc
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::unique_ptr<Backend::Graph>> CpuBackend::Record(
+absl::StatusOr<std::unique_ptr<Backend::Recording>> CpuBackend::Record(
     std::span<const kernels::Op> ops, std::span<std::byte> /*scratch*/) {
   auto graph = std::make_unique<RecordedOps>();
   graph->ops.assign(ops.begin(), ops.end());
   return graph;
 }
 
-absl::Status CpuBackend::Replay(const Graph& graph) {
-  for (const kernels::Op& op : static_cast<const RecordedOps&>(graph).ops) {
+absl::Status CpuBackend::Replay(const Recording& recording) {
+  for (const kernels::Op& op : static_cast<const RecordedOps&>(recording).ops) {
     BALLAST_RETURN_IF_ERROR(Launch(op, {}));
   }
   return absl::OkStatus();

@@ -32,9 +32,9 @@ class CpuBackend : public Backend {
   int64_t ScratchBytes(const kernels::Op& /*op*/) const override { return 0; }
   absl::Status Copy(std::byte* target, const std::byte* source, int64_t bytes) override;
   absl::Status Launch(const kernels::Op& op, std::span<std::byte> scratch) override;
-  absl::StatusOr<std::unique_ptr<Graph>> Record(std::span<const kernels::Op> ops,
-                                                std::span<std::byte> scratch) override;
-  absl::Status Replay(const Graph& graph) override;
+  absl::StatusOr<std::unique_ptr<Recording>> Record(std::span<const kernels::Op> ops,
+                                                    std::span<std::byte> scratch) override;
+  absl::Status Replay(const Recording& recording) override;
   absl::Status Mark() override;
   absl::StatusOr<std::vector<double>> Finish() override;
 

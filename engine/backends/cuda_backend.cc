@@ -17,7 +17,7 @@ namespace {
 constexpr int kOldestArchitecture = 8;
 constexpr double kDefaultShareOfFreeMemory = 0.9;
 
-struct RecordedGraph : Backend::Graph {
+struct RecordedGraph : Backend::Recording {
   CudaGraphExec executable;
 };
 
@@ -25,8 +25,11 @@ class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(int ordinal)
       : ordinal_(ordinal),
-        info_{
-            .name = Cat("cuda:", ordinal), .multiply_adds_per_second = 5e13, .pads_batches = true},
+        info_{.name = Cat("cuda:", ordinal),
+              .multiply_adds_per_second = 5e13,
+              .plain_slowdown = 10,
+              .computes_on_host = false,
+              .pads_batches = true},
         errors_(info_.name) {}
 
   ~CudaBackend() override { cudaSetDevice(ordinal_); }  // For the members' destructors.
@@ -102,17 +105,17 @@ class CudaBackend final : public Backend {
     return Try("launching a kernel", [&] { return Enqueue(op, scratch); });
   }
 
-  absl::StatusOr<std::unique_ptr<Graph>> Record(std::span<const kernels::Op> ops,
-                                                std::span<std::byte> scratch) override {
+  absl::StatusOr<std::unique_ptr<Recording>> Record(std::span<const kernels::Op> ops,
+                                                    std::span<std::byte> scratch) override {
     auto graph = std::make_unique<RecordedGraph>();
     BALLAST_RETURN_IF_ERROR(
         Try("recording a graph", [&] { return Capture(ops, scratch, graph->executable); }));
     return graph;
   }
 
-  absl::Status Replay(const Graph& graph) override {
+  absl::Status Replay(const Recording& recording) override {
     return Try("launching a graph", [&] {
-      return cudaGraphLaunch(static_cast<const RecordedGraph&>(graph).executable.get(),
+      return cudaGraphLaunch(static_cast<const RecordedGraph&>(recording).executable.get(),
                              context_->stream());
     });
   }

@@ -1,4 +1,4 @@
-// A map of bounded total cost that drops what was used least recently. Not thread-safe.
+// A map, bounded in entries and in bytes, that drops what was used least recently. Not thread-safe.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,8 @@ namespace ballast {
 template <class Key, class Value>
 class LruCache {
  public:
-  explicit LruCache(int64_t capacity) : capacity_(capacity) {}
+  LruCache(int64_t most_entries, int64_t most_bytes)
+      : most_entries_(most_entries), most_bytes_(most_bytes) {}
 
   // Null if absent. The pointer is valid until the entry is dropped.
   template <class AnyKey>
@@ -23,13 +24,16 @@ class LruCache {
     return &found->second->value;
   }
 
-  // Replaces any entry of that key. The new entry stays even if it alone is over the capacity.
-  Value& Insert(const Key& key, Value value, int64_t cost = 1) {
+  // Replaces any entry of that key. The new entry stays even if it alone is too large.
+  Value& Insert(const Key& key, Value value, int64_t bytes) {
     if (const auto found = index_.find(key); found != index_.end()) Erase(found->second);
-    while (!entries_.empty() && cost_ + cost > capacity_) Erase(std::prev(entries_.end()));
-    entries_.push_front({key, std::move(value), cost});
+    while (!entries_.empty() &&
+           (std::ssize(entries_) >= most_entries_ || bytes_ + bytes > most_bytes_)) {
+      Erase(std::prev(entries_.end()));
+    }
+    entries_.push_front({key, std::move(value), bytes});
     index_.emplace(key, entries_.begin());
-    cost_ += cost;
+    bytes_ += bytes;
     return entries_.front().value;
   }
 
@@ -48,18 +52,19 @@ class LruCache {
   struct Entry {
     Key key;
     Value value;
-    int64_t cost;
+    int64_t bytes;
   };
   using Position = typename std::list<Entry>::iterator;
 
   Position Erase(Position entry) {
-    cost_ -= entry->cost;
+    bytes_ -= entry->bytes;
     index_.erase(entry->key);
     return entries_.erase(entry);
   }
 
-  int64_t capacity_;
-  int64_t cost_ = 0;
+  int64_t most_entries_;
+  int64_t most_bytes_;
+  int64_t bytes_ = 0;
   std::list<Entry> entries_;  // Most recently used first.
   std::map<Key, Position, std::less<>> index_;
 };

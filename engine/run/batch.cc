@@ -21,7 +21,7 @@ int64_t Bucket(int64_t count) {
 }  // namespace
 
 Batch::Batch(std::span<const Slice> slices, bool pad) : slices_(slices) {
-  const CheckedProgram& program = executable().checked;
+  const Executable& program = executable();
   for (const Slice& slice : slices) {
     tokens_ += slice.tokens();
     if (!program.reads_tables) continue;
@@ -34,7 +34,7 @@ Batch::Batch(std::span<const Slice> slices, bool pad) : slices_(slices) {
   }
   shape_.tokens = tokens_;
   // Rounded up, so that a growing cache needs a new plan only when it has doubled.
-  shape_.keys = program.cache.empty()
+  shape_.keys = program.graph.cache.empty()
                     ? 0
                     : PowerOfTwoAbove(std::max<int64_t>(shape_.keys, kernels::kPageTokens));
   if (pad) {
@@ -44,18 +44,8 @@ Batch::Batch(std::span<const Slice> slices, bool pad) : slices_(slices) {
   }
 }
 
-void Batch::WriteHeader(const ArenaLayout& layout, std::byte* header) const {
-  const CheckedProgram& program = executable().checked;
-  if (program.reads_tables) WriteTables(layout.Tables(header));
-  for (const int slot : program.constants) {
-    const Slot& constant = program.slots[slot];
-    constant.fill({reinterpret_cast<int32_t*>(header + layout.place(slot).offset),
-                   static_cast<size_t>(constant.type.shape[0])});
-  }
-}
-
 void Batch::WriteTables(const SequenceTables& tables) const {
-  const int64_t width = shape_.pages_per_sequence();
+  const int64_t width = PagesPerSequence(shape_);
   std::fill_n(tables.pages, shape_.sequences * width, nullptr);
   int32_t row = 0;
   int32_t token = 0;
@@ -88,39 +78,39 @@ void Batch::WriteTables(const SequenceTables& tables) const {
 }
 
 std::vector<Batch::Piece> Batch::Inputs() const {
-  return Pieces(executable().checked.inputs, &Job::inputs, Slot::Kind::kInput);
+  return Pieces(executable().graph.inputs, &Job::inputs, Buffer::Kind::kInput);
 }
 
 std::vector<Batch::Piece> Batch::Outputs() const {
-  return Pieces(executable().checked.outputs, &Job::outputs, Slot::Kind::kOutput);
+  return Pieces(executable().graph.outputs, &Job::outputs, Buffer::Kind::kOutput);
 }
 
-std::vector<Batch::Piece> Batch::Pieces(const std::vector<Value>& values, Endpoints endpoints,
-                                        Slot::Kind region) const {
+std::vector<Batch::Piece> Batch::Pieces(const std::vector<View>& values, Endpoints endpoints,
+                                        Buffer::Kind region) const {
   std::vector<Piece> pieces;
   for (size_t i = 0; i < values.size(); ++i) {
-    const Value& value = values[i];
-    const bool in_own_region = executable().checked.slots[value.slot].kind == region;
+    const View& value = values[i];
+    const bool in_own_region = executable().graph.buffers[value.buffer].kind == region;
     // A value is made of rows: one for each token, one for each sequence, or just one.
-    int64_t row_bytes = ByteSize(value.dtype, 1);
-    for (const int64_t size : value.shape) row_bytes *= size < 0 ? 1 : size;
+    const auto [row_values, axis] = value.elements();
+    const int64_t row_bytes = ByteSize(value.dtype, row_values);
 
     int64_t batch_row = 0;
     for (const Slice& slice : slices_) {
       std::pair<int64_t, int64_t> range = {0, 1};
-      if (value.open_axis() == kTokensAxis) range = {slice.first_token, slice.tokens()};
-      if (value.open_axis() == kSequencesAxis) range = {slice.first_sequence, slice.sequences()};
+      if (axis == Axis::kTokens) range = {slice.first_token, slice.tokens()};
+      if (axis == Axis::kSequences) range = {slice.first_sequence, slice.sequences()};
       const auto [first_row, rows] = range;
-      const Job::Endpoint& endpoint = (slice.job->*endpoints)()[i];
+      const Endpoint& endpoint = (slice.job->*endpoints)()[i];
       if (rows * row_bytes > 0) {
         pieces.push_back({.outside = endpoint.data + first_row * row_bytes,
                           .on_host = endpoint.on_host,
                           .in_own_region = in_own_region,
-                          .slot = value.slot,
+                          .buffer = value.buffer,
                           .offset = batch_row * row_bytes,
                           .bytes = rows * row_bytes});
       }
-      if (value.open_axis() != 0) batch_row += rows;
+      if (axis != Axis::kFixed) batch_row += rows;
     }
   }
   return pieces;

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "engine/program/arena.h"
+#include "engine/run/arena.h"
 #include "engine/run/job.h"
 
 namespace ballast {
@@ -17,9 +17,10 @@ class Batch {
   struct Piece {
     std::byte* outside = nullptr;  // In the job's own tensor.
     bool on_host = true;
-    bool in_own_region = true;  // Not so for an output that is just an input or a weight.
-    int slot = 0;
-    int64_t offset = 0;  // Within the slot.
+    bool in_own_region =
+        true;  // Not so for an output that is just an input, a weight or a constant.
+    int buffer = 0;
+    int64_t offset = 0;  // Within the buffer.
     int64_t bytes = 0;
   };
 
@@ -32,18 +33,17 @@ class Batch {
   const BatchShape& shape() const { return shape_; }
   int64_t tokens() const { return tokens_; }  // Without the padding.
 
-  // Fills a host copy of the arena's header: the tables and the constants.
-  void WriteHeader(const ArenaLayout& layout, std::byte* header) const;
+  // Fills a host copy of them.
+  void WriteTables(const SequenceTables& tables) const;
 
   std::vector<Piece> Inputs() const;
   std::vector<Piece> Outputs() const;
 
  private:
-  using Endpoints = const std::vector<Job::Endpoint>& (Job::*)() const;
+  using Endpoints = const std::vector<Endpoint>& (Job::*)() const;
 
-  void WriteTables(const SequenceTables& tables) const;
-  std::vector<Piece> Pieces(const std::vector<Value>& values, Endpoints endpoints,
-                            Slot::Kind region) const;
+  std::vector<Piece> Pieces(const std::vector<View>& values, Endpoints endpoints,
+                            Buffer::Kind region) const;
 
   std::span<const Slice> slices_;
   BatchShape shape_;

@@ -1,5 +1,7 @@
 #include "engine/run/device.h"
 
+#include <cmath>
+
 namespace ballast {
 
 absl::StatusOr<std::unique_ptr<Device>> Device::Create(Backend& backend, HostPool& host_pool,
@@ -17,7 +19,7 @@ Device::Device(Backend& backend, HostPool& host_pool, const EngineOptions& optio
       run_options_(options.run),
       memory_(backend),
       cache_(backend, memory_, host_pool, options.weights),
-      executables_(options.max_programs) {}
+      executables_(options.max_programs, options.run.program_cache_bytes / 4) {}
 
 absl::StatusOr<std::vector<TensorType>> Device::WeightTypes(const Program& program) const {
   std::vector<TensorType> types;
@@ -28,34 +30,60 @@ absl::StatusOr<std::vector<TensorType>> Device::WeightTypes(const Program& progr
 }
 
 absl::StatusOr<Reply> Device::Run(const Request& request, Workspace* workspace) {
+  BALLAST_ASSIGN_OR_RETURN(Arguments arguments, Arguments::Make(request, workspace));
   BALLAST_ASSIGN_OR_RETURN(
       const WeightCache::SharedLeases leases,
       cache_.LeaseShared(request.program->id(), request.program->weights(), request.caller));
-  BALLAST_ASSIGN_OR_RETURN(auto executable, Prepare(request.program, *leases));
-  BALLAST_ASSIGN_OR_RETURN(Job job,
-                           Job::Make(std::move(executable), request, workspace, host_pool_));
+  BALLAST_ASSIGN_OR_RETURN(auto executable, Prepare(request.program, *leases, arguments));
+  BALLAST_ASSIGN_OR_RETURN(Job job, Job::Make(std::move(executable), request, std::move(arguments),
+                                              workspace, host_pool_));
+  BALLAST_RETURN_IF_ERROR(CheckTime(job));
   BALLAST_RETURN_IF_ERROR(scheduler_->Run(job));
   job.reply().device = name();
   return std::move(job).Commit();
 }
 
 absl::StatusOr<std::shared_ptr<const Executable>> Device::Prepare(
-    const std::shared_ptr<const Program>& program, std::span<const WeightLease> leases) {
+    const std::shared_ptr<const Program>& program, std::span<const WeightLease> leases,
+    const Arguments& arguments) {
+  const auto key = [&](bool axes_are_fixed) {
+    ExecutableKey made = {program->id(), arguments.sizes};
+    if (axes_are_fixed)
+      made.second.insert(made.second.end(), {arguments.shape.tokens, arguments.shape.sequences});
+    return made;
+  };
   const auto find = [&]() -> std::shared_ptr<const Executable> {
-    const auto* known = executables_.Find(program->id());
-    return known != nullptr && (*known)->Matches(leases) ? *known : nullptr;
+    for (const bool axes_are_fixed : {false, true}) {
+      const auto* known = executables_.Find(key(axes_are_fixed));
+      if (known != nullptr && (*known)->Matches(leases)) return *known;
+    }
+    return nullptr;
   };
   std::unique_lock lock(mutex_);
   if (auto known = find()) return known;
   lock.unlock();
 
-  // Values get half of the scratch allowance, less a margin for what does not grow with the tokens.
-  const int64_t value_bytes = backend_.info().scratch_allowance() * 3 / 8;
-  BALLAST_ASSIGN_OR_RETURN(auto made, Executable::Make(program, leases, run_options_, value_bytes));
+  BALLAST_ASSIGN_OR_RETURN(
+      const auto made, Executable::Make(program, leases, arguments, run_options_, backend_.info()));
   lock.lock();
   // Requests are batched only if they share an executable, so the first one made wins.
   if (auto known = find()) return known;
-  return executables_.Insert(program->id(), std::move(made), program->cost());
+  return executables_.Insert(key(made->graph.axes_are_fixed), made, made->bytes());
+}
+
+absl::Status Device::CheckTime(const Job& job) const {
+  const Executable& executable = *job.executable();
+  BatchShape slice = job.LargestSlice();
+  const double most = run_options_.max_batch_time.count();
+  if (executable.cut == Cut::kAnywhere) slice.tokens = slice.sequences = 1;
+  if (executable.estimate.Seconds(slice) <= most) return absl::OkStatus();
+  double seconds = 0;
+  for (const Node& node : executable.graph.nodes)
+    seconds += SecondsFor(node, slice, backend_.info());
+  if (seconds <= most) return absl::OkStatus();
+  return absl::ResourceExhaustedError(Cat("the request cannot be sliced further, and would take ",
+                                          name(), " about ", std::ceil(seconds),
+                                          " s; --max_batch_time is ", most, " s"));
 }
 
 DeviceStats Device::Stats() {

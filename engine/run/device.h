@@ -37,7 +37,9 @@ class Device {
   Device(Backend& backend, HostPool& host_pool, const EngineOptions& options);
 
   absl::StatusOr<std::shared_ptr<const Executable>> Prepare(
-      const std::shared_ptr<const Program>& program, std::span<const WeightLease> leases);
+      const std::shared_ptr<const Program>& program, std::span<const WeightLease> leases,
+      const Arguments& arguments);
+  absl::Status CheckTime(const Job& job) const;
 
   Backend& backend_;
   HostPool& host_pool_;
@@ -48,7 +50,9 @@ class Device {
   std::unique_ptr<Scheduler> scheduler_;
 
   std::mutex mutex_;
-  LruCache<std::string, std::shared_ptr<const Executable>> executables_;  // By program id.
+  // By program id and sizes; and for a graph whose axes are fixed, then tokens and sequences.
+  using ExecutableKey = std::pair<std::string, std::vector<int64_t>>;
+  LruCache<ExecutableKey, std::shared_ptr<const Executable>> executables_;
 };
 
 }  // namespace ballast

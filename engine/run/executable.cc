@@ -3,26 +3,97 @@
 #include <algorithm>
 #include <atomic>
 
-#include "engine/program/arena.h"
-#include "engine/program/fusion.h"
+#include "engine/passes/passes.h"
+#include "engine/run/arena.h"
+#include "engine/weights/checksum.h"
 
 namespace ballast {
 namespace {
 
+absl::Status CheckVersions(const Program& program, std::span<const WeightLease> leases) {
+  for (size_t i = 0; i < leases.size(); ++i) {
+    const std::string& name = program.weights()[i];
+    const auto bound = program.weight_versions().find(name);
+    if (bound == program.weight_versions().end() || bound->second == leases[i].version()) continue;
+    return Error(Reason::kWeightReplaced, name,
+                 Cat("weight ", Quote(name), " has been replaced: the program is bound to version ",
+                     Quote(bound->second), ", and it is now ", Quote(leases[i].version())));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> DigestOf(std::span<const std::string> versions) {
+  constexpr size_t kDigits = 16;
+  if (versions.empty()) return "";
+  Sha256 digest;
+  for (const std::string& version : versions) digest.Add(std::as_bytes(std::span(version)));
+  BALLAST_ASSIGN_OR_RETURN(const std::string digits, digest.Finish());
+  return digits.substr(0, kDigits);
+}
+
+void ApplyBatchRules(Executable& made) {
+  const Graph& graph = made.graph;
+  const auto is_open = [](const View& view) { return view.elements().open(); };
+  made.cut = std::ranges::any_of(graph.inputs, is_open) ? Cut::kAnywhere : Cut::kNowhere;
+  made.reads_tables = std::ranges::any_of(graph.buffers, [](const Buffer& buffer) {
+    return buffer.kind == Buffer::Kind::kPositions || buffer.elements.axis == Axis::kSequences;
+  });
+  for (const Node& node : graph.nodes) {
+    const BatchRule rule = node.op->batch(node);
+    made.cut = std::min(made.cut, rule.cut);
+    made.reads_tables = made.reads_tables || rule.reads_tables;
+    if (rule.admit != nullptr) made.admitting.push_back(&node);
+  }
+  made.mergeable = made.cut != Cut::kNowhere && std::ranges::all_of(graph.inputs, is_open);
+}
+
 // How much the arena grows for each token, judged where alignment no longer matters.
-absl::StatusOr<int64_t> BytesPerToken(const CheckedProgram& program) {
+absl::StatusOr<int64_t> BytesPerToken(const Executable& made) {
   constexpr int64_t kTokens = 256;
-  BALLAST_ASSIGN_OR_RETURN(const ArenaLayout none, ArenaLayout::Make(program, {}));
-  BALLAST_ASSIGN_OR_RETURN(const ArenaLayout many,
-                           ArenaLayout::Make(program, {.tokens = kTokens, .sequences = 1}));
+  BALLAST_ASSIGN_OR_RETURN(const ArenaLayout none,
+                           ArenaLayout::Make(made.graph, {}, made.reads_tables));
+  BALLAST_ASSIGN_OR_RETURN(
+      const ArenaLayout many,
+      ArenaLayout::Make(made.graph, {.tokens = kTokens, .sequences = 1}, made.reads_tables));
   return std::max<int64_t>((many.bytes() - none.bytes()) / kTokens, 1);
+}
+
+// Every node's cost is at most linear in each of these, so a few shapes give the coefficients.
+Estimate EstimateOf(const Executable& made, const DeviceInfo& device) {
+  const auto total = [&](const BatchShape& shape) {
+    double seconds = 0;
+    for (const Node& node : made.graph.nodes) seconds += SecondsFor(node, shape, device);
+    return seconds;
+  };
+  Estimate estimate = {.fixed = total({})};
+  const double one_token = total({.tokens = 1});
+  estimate.per_token = one_token - estimate.fixed;
+  estimate.per_sequence = total({.sequences = 1}) - estimate.fixed;
+  estimate.per_score = total({.tokens = 1, .queries = 1, .keys = 1}) - one_token;
+  for (const kernels::Matrix& weight : made.weights) {
+    estimate.for_weights +=
+        static_cast<double>(weight.rows * weight.columns) / device.multiply_adds_per_second;
+  }
+  return estimate;
 }
 
 }  // namespace
 
+double SecondsFor(const Node& node, const BatchShape& shape, const DeviceInfo& device) {
+  const Work work = node.op->cost(node, shape);
+  return (work.matrix + work.plain * device.plain_slowdown) / device.multiply_adds_per_second;
+}
+
+double Estimate::Seconds(const BatchShape& shape) const {
+  const auto keys = static_cast<double>(std::max(shape.queries, shape.keys));
+  return fixed + static_cast<double>(shape.tokens) * (per_token + keys * per_score) +
+         static_cast<double>(shape.sequences) * per_sequence;
+}
+
 absl::StatusOr<std::shared_ptr<const Executable>> Executable::Make(
     std::shared_ptr<const Program> program, std::span<const WeightLease> leases,
-    const RunOptions& options, int64_t value_bytes) {
+    const Arguments& arguments, const RunOptions& options, const DeviceInfo& device) {
+  BALLAST_RETURN_IF_ERROR(CheckVersions(*program, leases));
   static std::atomic<uint64_t> serials = 0;
   auto made = std::make_shared<Executable>();
   made->serial = ++serials;
@@ -31,13 +102,22 @@ absl::StatusOr<std::shared_ptr<const Executable>> Executable::Make(
   for (const WeightLease& lease : leases) {
     types.push_back(lease.type());
     made->weights.push_back(lease.matrix());
-    made->generations.push_back(lease.generation());
+    made->versions.push_back(lease.version());
     made->residencies.push_back(lease.residency());
   }
-  BALLAST_ASSIGN_OR_RETURN(made->checked, Check(*program, types));
-  if (options.fusion) Fuse(*program, made->checked);
-  BALLAST_ASSIGN_OR_RETURN(const int64_t token_bytes, BytesPerToken(made->checked));
-  made->batch_tokens = std::clamp<int64_t>(value_bytes / token_bytes, 1, options.max_batch_tokens);
+  BALLAST_ASSIGN_OR_RETURN(made->weights_version, DigestOf(made->versions));
+
+  // Values get half of the scratch allowance: an eighth of that for constants, and three quarters
+  // for what grows with the tokens.
+  const int64_t value_bytes = device.scratch_allowance() / 2;
+  BALLAST_ASSIGN_OR_RETURN(Graph checked,
+                           Check(*program, {types, arguments.sizes, arguments.shape}));
+  made->graph = Optimize(std::move(checked), options.fusion, value_bytes / 8);
+  ApplyBatchRules(*made);
+  BALLAST_ASSIGN_OR_RETURN(const int64_t token_bytes, BytesPerToken(*made));
+  made->batch_tokens =
+      std::clamp<int64_t>(value_bytes * 3 / 4 / token_bytes, 1, options.max_batch_tokens);
+  made->estimate = EstimateOf(*made, device);
   made->program = std::move(program);
   return made;
 }
@@ -46,10 +126,25 @@ bool Executable::Matches(std::span<const WeightLease> leases) const {
   return std::ranges::equal(residencies, leases, {}, {}, &WeightLease::residency);
 }
 
+absl::Status Executable::Admit(const BatchShape& request) const {
+  for (const Node* node : admitting) {
+    const absl::Status status = node->op->batch(*node).admit(*node, request);
+    if (!status.ok()) return InContext(program->Label(node->origin), status);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Executable::DescribeFault(const kernels::IndexFault& fault) const {
-  const std::string& name = std::get<ops::Gather>(program->ops().at(fault.tag).kind).weight;
-  return InvalidArgument("op ", fault.tag, " (gather): index ", fault.index, " is outside the ",
-                         weights[program->WeightIndex(name)].rows, " rows of weight ", Quote(name));
+  const auto node = std::ranges::find_if(graph.nodes, [&](const Node& candidate) {
+    return candidate.origin == fault.tag && candidate.attributes.Has("range");
+  });
+  return InvalidArgument(program->Label(fault.tag), ": index ", fault.index, " is outside ",
+                         node != graph.nodes.end() ? node->attributes.Text("range") : "its table");
+}
+
+int64_t Executable::bytes() const {
+  constexpr int64_t kBytesPerWeight = 128;
+  return program->bytes() + graph.bytes() + std::ssize(weights) * kBytesPerWeight;
 }
 
 }  // namespace ballast

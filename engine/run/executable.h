@@ -1,4 +1,4 @@
-// A checked program, tied to the addresses that its weights have on one device.
+// A program's graph, tied to the addresses that its weights have on one device.
 //
 // It holds no lease. Whoever runs it must hold leases that it Matches(); once a weight has been
 // replaced or evicted no lease does, so its addresses are never used again.
@@ -7,33 +7,65 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
-#include "engine/program/checked.h"
+#include "engine/backends/backend.h"
+#include "engine/graph/graph.h"
+#include "engine/graph/program.h"
+#include "engine/ops/op.h"
+#include "engine/run/arguments.h"
 #include "engine/run/options.h"
 #include "engine/weights/lease.h"
 
 namespace ballast {
 
+// Roughly how long `device` takes for one node.
+double SecondsFor(const Node& node, const BatchShape& shape, const DeviceInfo& device);
+
+// How long a graph takes at most, in a form that is quick enough to apply to every request.
+struct Estimate {
+  double fixed = 0;
+  double per_token = 0;
+  double per_sequence = 0;
+  double per_score = 0;    // For each token and key.
+  double for_weights = 0;  // One token's way through all of them.
+
+  double Seconds(const BatchShape& shape) const;
+};
+
 struct Executable {
-  // `leases` are those of program->weights(). A batch takes fewer tokens than the options allow if
-  // its values would take more than `value_bytes`.
+  // `leases` are those of program->weights().
   static absl::StatusOr<std::shared_ptr<const Executable>> Make(
       std::shared_ptr<const Program> program, std::span<const WeightLease> leases,
-      const RunOptions& options, int64_t value_bytes);
+      const Arguments& arguments, const RunOptions& options, const DeviceInfo& device);
 
   bool Matches(std::span<const WeightLease> leases) const;
 
-  // The error for a bad index that one of its Gather ops met.
+  // What the nodes' batch rules ask of each request.
+  absl::Status Admit(const BatchShape& request) const;
+
+  // The error for a bad index that one of its nodes met.
   absl::Status DescribeFault(const kernels::IndexFault& fault) const;
+
+  // Roughly, of host memory.
+  int64_t bytes() const;
 
   uint64_t serial = 0;  // Unique in the process.
   std::shared_ptr<const Program> program;
-  CheckedProgram checked;
+  Graph graph;
+
+  Cut cut = Cut::kAnywhere;
+  bool mergeable = false;     // Requests may share a batch.
+  bool reads_tables = false;  // It needs the SequenceTables.
+  std::vector<const Node*> admitting;
+  int64_t batch_tokens = 1;  // Fewer than the options allow, if its values are large.
+  Estimate estimate;
+
   std::vector<kernels::Matrix> weights;
-  std::vector<uint64_t> generations;
+  std::vector<std::string> versions;
+  std::string weights_version;  // A digest of those. Empty without weights.
   std::vector<uint64_t> residencies;
-  int64_t batch_tokens = 1;
 };
 
 }  // namespace ballast

@@ -1,12 +1,11 @@
 #include "engine/run/executor.h"
 
 #include <algorithm>
-#include <cmath>
+#include <limits>
 #include <new>
 #include <numeric>
 
 #include "engine/run/transfer.h"
-#include "engine/run/work.h"
 
 namespace ballast {
 namespace {
@@ -22,14 +21,16 @@ constexpr size_t kMinGraphSteps = 4;
 constexpr double kSampleSpacing = 100;
 
 // Several kernels of one op are reported as one.
-std::vector<OpTiming> ByOp(const Plan& plan, std::span<const double> kernel_seconds) {
+std::vector<OpTiming> ByOp(const Program& program, const LaunchPlan& plan,
+                           std::span<const double> kernel_seconds) {
   std::vector<OpTiming> timings;
-  for (size_t i = 0; i < plan.steps.size(); ++i) {
-    const Step& step = *plan.steps[i];
-    if (timings.empty() || timings.back().index != step.op_index) {
-      timings.push_back({.index = step.op_index, .op = step.op_name});
+  for (size_t i = 0; i < plan.sources.size(); ++i) {
+    const Node& node = *plan.sources[i].node;
+    if (timings.empty() || timings.back().index != node.origin) {
+      timings.push_back(
+          {.index = node.origin, .op = FindOp(program.statements()[node.origin].op)->name});
     }
-    timings.back().dtype = step.dtype;
+    timings.back().dtype = (node.inputs.empty() ? node.outputs : node.inputs).front().dtype;
     timings.back().seconds += kernel_seconds[i];
   }
   return timings;
@@ -64,39 +65,15 @@ Executor::Executor(Backend& backend, DeviceMemory& memory, HostPool& host_pool,
       host_pool_(host_pool),
       options_(options),
       shared_(shared),
-      plans_(options.max_plans) {}
+      plans_(options.max_plans, options.program_cache_bytes / 2) {}
 
 Executor::~Executor() { backend_.FreeHost(shared_, kSharedBytes); }
 
-std::vector<absl::Status> Executor::Run(std::span<const Slice> slices) {
-  const CheckedProgram& program = slices.front().job->executable()->checked;
-  const bool pad = backend_.info().pads_batches && options_.graphs && program.mergeable &&
-                   program.steps.size() >= kMinGraphSteps;
-  const absl::Status together = TryBatch(slices, pad);
-  std::vector<absl::Status> statuses(slices.size(), together);
-
-  // A bad index or a want of memory may be another slice's doing, or the padding's. Running a slice
-  // twice is harmless: it writes the same results to the same places.
-  if (!together.ok() && ReasonOf(together) != Reason::kDeviceFailed && (pad || slices.size() > 1)) {
-    for (size_t i = 0; i < slices.size(); ++i) {
-      ReleaseExcess();
-      statuses[i] = TryBatch(slices.subspan(i, 1), /*pad=*/false);
-    }
-  }
-  ReleaseExcess();
-  return statuses;
-}
-
-RunStats Executor::stats() const {
-  return {.bytes_to_device = bytes_to_device_,
-          .bytes_from_device = bytes_from_device_,
-          .graph_replays = graph_replays_};
-}
-
 // Other callers wait on this thread, so nothing may unwind past it.
-absl::Status Executor::TryBatch(std::span<const Slice> slices, bool pad) {
+template <class Work>
+absl::Status Executor::Guarded(Work work) {
   try {
-    return RunBatch(Batch(slices, pad));
+    return work();
   } catch (const std::bad_alloc&) {
     backend_.Finish().IgnoreError();
     fault() = {};
@@ -105,105 +82,137 @@ absl::Status Executor::TryBatch(std::span<const Slice> slices, bool pad) {
   }
 }
 
+std::vector<absl::Status> Executor::Run(std::span<const Slice> slices) {
+  const Executable& program = *slices.front().job->executable();
+  const bool pad = backend_.info().pads_batches && options_.graphs && program.mergeable &&
+                   program.graph.nodes.size() - program.graph.folded >= kMinGraphSteps;
+  const absl::Status together = Guarded([&] { return RunBatch(Batch(slices, pad)); });
+  std::vector<absl::Status> statuses(slices.size(), together);
+
+  // A bad index or a want of memory may be another slice's doing, or the padding's. Running a slice
+  // twice is harmless: it writes the same results to the same places.
+  if (!together.ok() && ReasonOf(together) != Reason::kDeviceFailed && (pad || slices.size() > 1)) {
+    for (size_t i = 0; i < slices.size(); ++i) {
+      ReleaseExcess();
+      statuses[i] = Guarded([&] { return RunBatch(Batch(slices.subspan(i, 1), /*pad=*/false)); });
+    }
+  }
+  ReleaseExcess();
+  return statuses;
+}
+
+absl::Status Executor::RunTurn(Job& job) {
+  std::optional<LongSlice>& run = job.long_slice();
+  if (!run) run = LongSlice{.slice = job.TakeSlice(job.executable()->batch_tokens)};
+  const absl::Status status = Guarded([&] { return ContinueLongSlice(*run); });
+  if (!status.ok() || (run->plan && run->launched == run->plan->ops.size())) run.reset();
+  ReleaseExcess();
+  return status;
+}
+
+RunStats Executor::stats() const {
+  return {.bytes_to_device = bytes_to_device_,
+          .bytes_from_device = bytes_from_device_,
+          .graph_replays = graph_replays_};
+}
+
 absl::Status Executor::RunBatch(const Batch& batch) {
-  const ProfilerRange range(
-      backend_, Cat("batch: ", batch.slices().size(), " requests, ", batch.tokens(), " tokens"));
-  BALLAST_ASSIGN_OR_RETURN(Plan * plan, PlanFor(batch));
+  BALLAST_ASSIGN_OR_RETURN(LaunchPlan * plan, PlanFor(batch));
+  const uint64_t serial = batch.executable().serial;
   // A plan's first run also loads its kernels' code, so it makes a poor sample.
-  const bool timed = batch.slices().front().job->request().profile || plan->ops.size() == 1 ||
-                     (seconds_until_sample_ <= 0 && plan->runs > 0);
-  Transfer transfer(batch, *plan, backend_, mirror(), host_pool_);
+  const Stretch all = {.end = plan->ops.size(),
+                       .timed = batch.slices().front().job->request().profile ||
+                                plan->ops.size() == 1 ||
+                                (seconds_until_sample_ <= 0 && plan->runs > 0),
+                       .has_constants = std::exchange(constants_of_, 0) == serial};
+  const Clock::time_point start = Clock::now();
+  BALLAST_ASSIGN_OR_RETURN(const std::vector<double> intervals, RunStretch(batch, *plan, all));
+  constants_of_ = serial;
+  Report(batch, *plan, all.timed, intervals, Clock::now() - start);
+  return absl::OkStatus();
+}
+
+absl::Status Executor::ContinueLongSlice(LongSlice& run) {
+  const Batch batch({&run.slice, 1}, /*pad=*/false);
+  if (!run.plan) BALLAST_RETURN_IF_ERROR(PlanLongSlice(batch, run));
+  if (!run.plan) return absl::OkStatus();
+  LaunchPlan& plan = *run.plan;
+
+  const auto is_first = [&](const LaunchPlan::Source& source) {
+    return source.node == plan.sources.front().node;
+  };
+  Stretch turn = {
+      .first = run.launched,
+      .end = run.launched,
+      .timed = run.slice.job->request().profile || std::ranges::all_of(plan.sources, is_first)};
+  for (double seconds = 0; turn.end < plan.ops.size(); ++turn.end) {
+    seconds += plan.sources[turn.end].seconds;
+    if (turn.end > turn.first && seconds > options_.turn_time.count()) break;
+  }
+  BALLAST_RETURN_IF_ERROR(ReserveScratch(plan.folded));
+  BALLAST_RETURN_IF_ERROR(
+      ReserveScratch(std::span(plan.ops).subspan(turn.first, turn.end - turn.first)));
 
   const Clock::time_point start = Clock::now();
+  BALLAST_ASSIGN_OR_RETURN(const std::vector<double> intervals, RunStretch(batch, plan, turn));
+  run.elapsed += Clock::now() - start;
+  run.kernel_seconds.insert(run.kernel_seconds.end(), intervals.begin(), intervals.end());
+  run.launched = turn.end;
+  if (turn.end == plan.ops.size()) Report(batch, plan, turn.timed, run.kernel_seconds, run.elapsed);
+  return absl::OkStatus();
+}
+
+// Returns the seconds of each kernel if it is timed, and otherwise of them all.
+absl::StatusOr<std::vector<double>> Executor::RunStretch(const Batch& batch, LaunchPlan& plan,
+                                                         const Stretch& stretch) {
+  const ProfilerRange range(
+      backend_, Cat("batch: ", batch.slices().size(), " requests, ", batch.tokens(), " tokens"));
+  const bool ends = stretch.end == plan.ops.size();
+  Transfer transfer(batch, plan, backend_, mirror(), host_pool_);
   const absl::Status enqueued = [&] {
-    BALLAST_RETURN_IF_ERROR(transfer.Send());
+    if (stretch.first == 0 && !stretch.has_constants) {
+      BALLAST_RETURN_IF_ERROR(transfer.SendLiterals());
+      for (const kernels::Op& op : plan.folded)
+        BALLAST_RETURN_IF_ERROR(backend_.Launch(op, scratch()));
+    }
+    if (stretch.first == 0) BALLAST_RETURN_IF_ERROR(transfer.Send());
     BALLAST_RETURN_IF_ERROR(backend_.Mark());
-    BALLAST_RETURN_IF_ERROR(EnqueueKernels(*plan, timed));
-    return transfer.Fetch();
+    BALLAST_RETURN_IF_ERROR(EnqueueKernels(plan, stretch));
+    return ends ? transfer.Fetch() : absl::OkStatus();
   }();
-  const absl::StatusOr<std::vector<double>> intervals = backend_.Finish();
+  absl::StatusOr<std::vector<double>> intervals = backend_.Finish();
   absl::Status status = intervals.status();
   status.Update(enqueued);
   status.Update(TakeFault(batch.executable()));
   BALLAST_RETURN_IF_ERROR(status);
 
-  transfer.Deliver();
-  bytes_to_device_ += transfer.bytes_sent();
-  bytes_from_device_ += transfer.bytes_fetched();
-  Report(batch, *plan, timed, *intervals, Clock::now() - start);
-  return absl::OkStatus();
-}
-
-absl::StatusOr<Plan*> Executor::PlanFor(const Batch& batch) {
-  const std::shared_ptr<const Executable>& executable = batch.slices().front().job->executable();
-  const std::pair key(executable->serial, batch.shape());
-  if (Plan* plan = plans_.Find(key)) return plan;
-  plans_.EraseIf([](const Plan& plan) { return plan.executable.expired(); });
-
-  BALLAST_ASSIGN_OR_RETURN(ArenaLayout layout,
-                           ArenaLayout::Make(executable->checked, batch.shape()));
-  BALLAST_RETURN_IF_ERROR(Reserve(arena_, layout.bytes()));
-  Plan plan = Plan::Make(executable, batch.shape(), std::move(layout), arena_.data(), &fault());
-
-  if (executable->checked.cut != Cut::kAnywhere) BALLAST_RETURN_IF_ERROR(CheckWork(plan));
-
-  int64_t scratch_bytes = 0;
-  for (const kernels::Op& op : plan.ops) {
-    scratch_bytes = std::max(scratch_bytes, backend_.ScratchBytes(op));
+  if (ends) {
+    transfer.Deliver();
+    bytes_to_device_ += transfer.bytes_sent();
+    bytes_from_device_ += transfer.bytes_fetched();
   }
-  if (scratch_bytes > 0) BALLAST_RETURN_IF_ERROR(Reserve(scratch_, scratch_bytes));
-  return &plans_.Insert(key, std::move(plan), executable->program->cost());
+  return intervals;
 }
 
-absl::Status Executor::CheckWork(const Plan& plan) const {
-  double seconds = 0;
-  for (const kernels::Op& op : plan.ops) {
-    seconds += MultiplyAdds(op) / backend_.info().multiply_adds_per_second;
-  }
-  if (seconds <= options_.max_batch_time.count()) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      Cat("the request cannot be sliced, and would hold ", backend_.info().name, " for about ",
-          std::ceil(seconds), " s; --max_batch_time is ", options_.max_batch_time.count(), " s"));
-}
-
-absl::Status Executor::Reserve(DeviceBuffer& buffer, int64_t bytes) {
-  if (buffer.data() != nullptr && buffer.bytes() >= bytes) return absl::OkStatus();
-  const int64_t doubled = std::min(2 * buffer.bytes(), kept_bytes());
-  plans_.Clear();
-  buffer = {};
-  BALLAST_ASSIGN_OR_RETURN(buffer,
-                           memory_.Allocate(MemoryKind::kScratch, std::max(bytes, doubled)));
-  return absl::OkStatus();
-}
-
-// Memory beyond the scratch allowance was borrowed from weights and workspaces.
-void Executor::ReleaseExcess() {
-  for (DeviceBuffer* buffer : {&arena_, &scratch_}) {
-    if (buffer->bytes() <= kept_bytes()) continue;
-    plans_.Clear();
-    *buffer = {};
-  }
-}
-
-// Leaves a mark after each kernel if `timed`, and otherwise after the last.
-absl::Status Executor::EnqueueKernels(Plan& plan, bool timed) {
-  const bool repeated = plan.runs++ > 0;
-  if (repeated && !timed && options_.graphs && plan.ops.size() >= kMinGraphSteps) {
-    if (!plan.graph) {
+// Leaves a mark after each kernel if it is timed, and otherwise after the last.
+absl::Status Executor::EnqueueKernels(LaunchPlan& plan, const Stretch& stretch) {
+  const bool repeated = stretch.end - stretch.first == plan.ops.size() && plan.runs++ > 0;
+  if (repeated && !stretch.timed && options_.graphs && plan.ops.size() >= kMinGraphSteps) {
+    if (!plan.recording) {
       const ProfilerRange range(backend_, "record graph");
-      BALLAST_ASSIGN_OR_RETURN(plan.graph, backend_.Record(plan.ops, scratch()));
+      BALLAST_ASSIGN_OR_RETURN(plan.recording, backend_.Record(plan.ops, scratch()));
     }
     ++graph_replays_;
-    BALLAST_RETURN_IF_ERROR(backend_.Replay(*plan.graph));
+    BALLAST_RETURN_IF_ERROR(backend_.Replay(*plan.recording));
     return backend_.Mark();
   }
-  for (size_t i = 0; i < plan.ops.size(); ++i) {
-    const Step& step = *plan.steps[i];
-    const ProfilerRange range(backend_, Cat("op ", step.op_index, " (", step.op_name, ")"));
+  for (size_t i = stretch.first; i < stretch.end; ++i) {
+    const Node& node = *plan.sources[i].node;
+    const ProfilerRange range(backend_, Cat("op ", node.origin, " (", node.op->name, ")"));
     BALLAST_RETURN_IF_ERROR(backend_.Launch(plan.ops[i], scratch()));
-    if (timed) BALLAST_RETURN_IF_ERROR(backend_.Mark());
+    if (stretch.timed) BALLAST_RETURN_IF_ERROR(backend_.Mark());
   }
-  return timed ? absl::OkStatus() : backend_.Mark();
+  return stretch.timed ? absl::OkStatus() : backend_.Mark();
 }
 
 absl::Status Executor::TakeFault(const Executable& executable) {
@@ -214,14 +223,15 @@ absl::Status Executor::TakeFault(const Executable& executable) {
 
 // Whatever of `elapsed` was not the kernels' counts as copying. Marks around the copies would add a
 // fifth to a small batch's time.
-void Executor::Report(const Batch& batch, const Plan& plan, bool timed,
+void Executor::Report(const Batch& batch, const LaunchPlan& plan, bool timed,
                       std::span<const double> kernels, Seconds elapsed) {
   const double compute_seconds = std::reduce(kernels.begin(), kernels.end());
   const bool sampled = timed && plan.ops.size() > 1;
   seconds_until_sample_ =
       sampled ? kSampleSpacing * compute_seconds : seconds_until_sample_ - compute_seconds;
 
-  const std::vector<OpTiming> timings = timed ? ByOp(plan, kernels) : std::vector<OpTiming>();
+  const std::vector<OpTiming> timings =
+      timed ? ByOp(*batch.executable().program, plan, kernels) : std::vector<OpTiming>();
   for (const Slice& slice : batch.slices()) {
     Reply& reply = slice.job->reply();
     reply.timing.copy_seconds += std::max(elapsed.count() - compute_seconds, 0.0);
@@ -233,6 +243,73 @@ void Executor::Report(const Batch& batch, const Plan& plan, bool timed,
                        .requests = static_cast<int>(batch.slices().size()),
                        .tokens = batch.tokens(),
                        .ops = timings});
+  }
+}
+
+absl::StatusOr<LaunchPlan*> Executor::PlanFor(const Batch& batch) {
+  const std::shared_ptr<const Executable>& executable = batch.slices().front().job->executable();
+  const std::pair key(executable->serial, batch.shape());
+  if (LaunchPlan* plan = plans_.Find(key)) return plan;
+  plans_.EraseIf([](const LaunchPlan& plan) { return plan.executable.expired(); });
+
+  BALLAST_ASSIGN_OR_RETURN(ArenaLayout layout, ArenaLayout::Make(executable->graph, batch.shape(),
+                                                                 executable->reads_tables));
+  BALLAST_RETURN_IF_ERROR(Reserve(arena_, layout.bytes()));
+  LaunchPlan plan = LaunchPlan::Make(
+      executable, batch.shape(), std::move(layout),
+      {backend_.info(), arena_.data(), &fault(), std::numeric_limits<double>::infinity()});
+  BALLAST_RETURN_IF_ERROR(ReserveScratch(plan.folded));
+  BALLAST_RETURN_IF_ERROR(ReserveScratch(plan.ops));
+  const int64_t bytes = plan.bytes();
+  return &plans_.Insert(key, std::move(plan), bytes);
+}
+
+// Long slices that are under way hold a quarter of the budget at most, unless there is just one.
+// Leaves it without a plan if it must wait for them.
+absl::Status Executor::PlanLongSlice(const Batch& batch, LongSlice& run) {
+  const std::shared_ptr<const Executable>& executable = run.slice.job->executable();
+  BALLAST_ASSIGN_OR_RETURN(ArenaLayout layout, ArenaLayout::Make(executable->graph, batch.shape(),
+                                                                 executable->reads_tables));
+  const int64_t held = memory_.usage().scratch_bytes - arena_.bytes() - scratch_.bytes();
+  if (held > 0 && held + layout.bytes() > backend_.info().budget_bytes / 4) return absl::OkStatus();
+  absl::StatusOr<DeviceBuffer> arena = memory_.Allocate(MemoryKind::kScratch, layout.bytes());
+  if (!arena.ok() && held > 0) return absl::OkStatus();
+  if (!arena.ok()) {
+    Release(arena_);
+    arena = memory_.Allocate(MemoryKind::kScratch, layout.bytes());
+  }
+  BALLAST_ASSIGN_OR_RETURN(run.arena, std::move(arena));
+  run.plan =
+      LaunchPlan::Make(executable, batch.shape(), std::move(layout),
+                       {backend_.info(), run.arena.data(), &fault(), options_.turn_time.count()});
+  return absl::OkStatus();
+}
+
+absl::Status Executor::ReserveScratch(std::span<const kernels::Op> ops) {
+  int64_t bytes = 0;
+  for (const kernels::Op& op : ops) bytes = std::max(bytes, backend_.ScratchBytes(op));
+  return bytes > 0 ? Reserve(scratch_, bytes) : absl::OkStatus();
+}
+
+absl::Status Executor::Reserve(DeviceBuffer& buffer, int64_t bytes) {
+  if (buffer.data() != nullptr && buffer.bytes() >= bytes) return absl::OkStatus();
+  const int64_t doubled = std::min(2 * buffer.bytes(), kept_bytes());
+  Release(buffer);
+  BALLAST_ASSIGN_OR_RETURN(buffer,
+                           memory_.Allocate(MemoryKind::kScratch, std::max(bytes, doubled)));
+  return absl::OkStatus();
+}
+
+void Executor::Release(DeviceBuffer& buffer) {
+  plans_.Clear();
+  constants_of_ = 0;
+  buffer = {};
+}
+
+// Memory beyond the scratch allowance was borrowed from weights and workspaces.
+void Executor::ReleaseExcess() {
+  for (DeviceBuffer* buffer : {&arena_, &scratch_}) {
+    if (buffer->bytes() > kept_bytes()) Release(*buffer);
   }
 }
 

@@ -13,8 +13,8 @@
 #include "engine/backends/host_pool.h"
 #include "engine/base/lru_cache.h"
 #include "engine/run/batch.h"
+#include "engine/run/launch_plan.h"
 #include "engine/run/options.h"
-#include "engine/run/plan.h"
 
 namespace ballast {
 
@@ -31,6 +31,10 @@ class Executor {
   // is run again alone.
   std::vector<absl::Status> Run(std::span<const Slice> slices);
 
+  // Runs a job that needs more than one turn, for one. It may do nothing, if it must wait for the
+  // memory of another such job.
+  absl::Status RunTurn(Job& job);
+
   // Thread-safe. Leaves queue_depth to the scheduler.
   RunStats stats() const;
 
@@ -38,17 +42,31 @@ class Executor {
   Executor(Backend& backend, DeviceMemory& memory, HostPool& host_pool, const RunOptions& options,
            std::byte* shared);
 
-  absl::Status TryBatch(std::span<const Slice> slices, bool pad);
-  absl::Status RunBatch(const Batch& batch);
-  absl::Status CheckWork(const Plan& plan) const;
-  absl::StatusOr<Plan*> PlanFor(const Batch& batch);
-  absl::Status Reserve(DeviceBuffer& buffer, int64_t bytes);
-  void ReleaseExcess();
+  // Kernels [first, end) of a plan. The batch is sent before its first, and fetched after its last.
+  struct Stretch {
+    size_t first = 0;
+    size_t end = 0;
+    bool timed = false;
+    bool has_constants = false;  // They are in the arena already.
+  };
 
-  absl::Status EnqueueKernels(Plan& plan, bool timed);
+  template <class Work>
+  absl::Status Guarded(Work work);
+  absl::Status RunBatch(const Batch& batch);
+  absl::Status ContinueLongSlice(LongSlice& run);
+  absl::StatusOr<std::vector<double>> RunStretch(const Batch& batch, LaunchPlan& plan,
+                                                 const Stretch& stretch);
+  absl::Status EnqueueKernels(LaunchPlan& plan, const Stretch& stretch);
   absl::Status TakeFault(const Executable& executable);
-  void Report(const Batch& batch, const Plan& plan, bool timed, std::span<const double> kernels,
-              Seconds elapsed);
+  void Report(const Batch& batch, const LaunchPlan& plan, bool timed,
+              std::span<const double> kernels, Seconds elapsed);
+
+  absl::StatusOr<LaunchPlan*> PlanFor(const Batch& batch);
+  absl::Status PlanLongSlice(const Batch& batch, LongSlice& run);
+  absl::Status ReserveScratch(std::span<const kernels::Op> ops);
+  absl::Status Reserve(DeviceBuffer& buffer, int64_t bytes);
+  void Release(DeviceBuffer& buffer);
+  void ReleaseExcess();
 
   int64_t kept_bytes() const;  // The most that the arena, or the scratch, keeps between batches.
   std::span<std::byte> mirror() const;
@@ -64,7 +82,8 @@ class Executor {
   // Plans have these two's addresses in them, so moving either drops every plan.
   DeviceBuffer arena_;
   DeviceBuffer scratch_;
-  LruCache<std::pair<uint64_t, BatchShape>, Plan> plans_;
+  LruCache<std::pair<uint64_t, BatchShape>, LaunchPlan> plans_;
+  uint64_t constants_of_ = 0;  // The executable whose constants the arena holds, if any.
 
   double seconds_until_sample_ = 0;
 

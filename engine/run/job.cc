@@ -1,123 +1,74 @@
 #include "engine/run/job.h"
 
 #include <algorithm>
-#include <map>
 
 namespace ballast {
 namespace {
 
-bool Agrees(const ValueType& declared, const TensorType& given) {
-  return declared.dtype == given.dtype() &&
-         std::ranges::equal(declared.shape, given.shape(), [](int64_t wanted, int64_t size) {
-           return wanted == size || wanted == kTokensAxis;
-         });
+absl::StatusOr<TensorType> TypeIn(const BatchShape& shape, const View& value) {
+  Shape sizes;
+  for (const Dim& dim : value.shape) {
+    if (dim.count > TensorType::kMaxElements / std::max<int64_t>(shape.Size(dim.axis), 1)) {
+      return InvalidArgument("an output, ", value.ToString(), ", would be too large");
+    }
+    sizes.push_back(shape.Size(dim));
+  }
+  return TensorType::Make(value.dtype, std::move(sizes));
 }
 
 }  // namespace
 
 Slice::Part Slice::PartOf(int64_t sequence) const {
-  const int64_t start = job->starts_[sequence];
+  const int64_t start = job->arguments_.starts[sequence];
   const int64_t first = std::max(start, first_token);
   return {.position = job->request().position.value_or(0) + first - start,
-          .tokens = std::min(job->starts_[sequence + 1], end_token) - first};
+          .tokens = std::min(job->arguments_.starts[sequence + 1], end_token) - first};
 }
 
 absl::StatusOr<Job> Job::Make(std::shared_ptr<const Executable> executable, const Request& request,
-                              Workspace* workspace, HostPool& host_pool) {
-  Job job(std::move(executable), request, workspace);
-  const CheckedProgram& program = job.executable_->checked;
-  BALLAST_ASSIGN_OR_RETURN(const int64_t tokens, job.BindInputs());
-  BALLAST_ASSIGN_OR_RETURN(const BatchShape shape, job.DivideTokens(tokens));
-  for (const auto& check : program.request_checks) BALLAST_RETURN_IF_ERROR(check(shape));
+                              Arguments arguments, Workspace* workspace, HostPool& host_pool) {
+  BALLAST_RETURN_IF_ERROR(executable->Admit(arguments.shape));
+  Job job(std::move(executable), request, std::move(arguments), workspace);
+  const Executable& program = *job.executable_;
+  if (!program.graph.cache.empty()) BALLAST_RETURN_IF_ERROR(job.PrepareAppend());
+  BALLAST_RETURN_IF_ERROR(job.PrepareOutputs(host_pool));
+  job.reply_.weights_version = program.weights_version;
 
-  if (!program.cache.empty()) {
-    BALLAST_RETURN_IF_ERROR(job.NeedWorkspace("the program has a KV cache"));
-    if (!request.position || shape.sequences != 1) {
-      return InvalidArgument("a step with a KV cache must state its position, and be one sequence");
-    }
-    BALLAST_ASSIGN_OR_RETURN(
-        job.pages_,
-        workspace->PrepareAppend(*job.executable_, *request.position, tokens, job.change_));
-  }
-  BALLAST_RETURN_IF_ERROR(job.PrepareOutputs(shape, host_pool));
+  // Up to this many tokens, reading the weights takes the time, and a batch does that once.
+  constexpr int64_t kSharingTokens = 16;
+  const BatchShape largest = job.LargestSlice();
+  const auto sharing =
+      static_cast<double>(program.mergeable ? std::min(largest.tokens, kSharingTokens) : 0);
+  job.own_seconds_ =
+      std::max(program.estimate.Seconds(largest) - sharing * program.estimate.for_weights, 0.0);
   return job;
 }
 
-absl::Status Job::NeedWorkspace(std::string_view why) const {
-  if (workspace_ != nullptr) return absl::OkStatus();
-  return InvalidArgument(why, ", but the request names no workspace");
-}
-
-absl::StatusOr<int64_t> Job::BindInputs() {
-  std::map<std::string_view, const Request::Input*> given;
-  for (const Request::Input& input : request_->inputs) {
-    if (!given.emplace(input.name, &input).second) {
-      return InvalidArgument("input ", Quote(input.name), " is given twice");
-    }
-  }
-  std::optional<int64_t> tokens;
-  for (const auto& [name, declared] : executable_->program->inputs()) {
-    const auto found = given.extract(name);
-    if (found.empty()) return InvalidArgument("input ", Quote(name), " is missing");
-    BALLAST_ASSIGN_OR_RETURN(const TensorType* type, BindInput(*found.mapped()));
-    if (!Agrees(declared, *type)) {
-      return InvalidArgument("input ", Quote(name), " is ", type->ToString(),
-                             ", and the program needs ", declared.ToString());
-    }
-    if (declared.open_axis() == 0) continue;
-    if (tokens && *tokens != type->shape()[0]) {
-      return InvalidArgument("input ", Quote(name), " has ", type->shape()[0],
-                             " tokens, and an earlier one has ", *tokens);
-    }
-    tokens = type->shape()[0];
-  }
-  if (!given.empty()) {
-    return InvalidArgument("the program has no input ", Quote(given.begin()->first));
-  }
-  return tokens.value_or(0);
-}
-
-absl::StatusOr<const TensorType*> Job::BindInput(const Request::Input& input) {
-  if (const auto* sent = std::get_if<HostTensor>(&input.source)) {
-    inputs_.push_back({sent->data.data(), true});
-    return &sent->type;
-  }
-  BALLAST_RETURN_IF_ERROR(NeedWorkspace("an input is a kept tensor"));
-  BALLAST_ASSIGN_OR_RETURN(const Workspace::Tensor* kept,
-                           workspace_->Find(std::get<KeptName>(input.source).name));
-  inputs_.push_back({kept->buffer.data(), false});
-  return &kept->type;
-}
-
-absl::StatusOr<BatchShape> Job::DivideTokens(int64_t tokens) {
-  const int64_t position = request_->position.value_or(0);
-  if (position < 0 || tokens > kMaxTokens - position) {
-    return InvalidArgument(tokens, " tokens from position ", position, " do not lie within 0 to ",
-                           kMaxTokens);
-  }
-  BatchShape shape = {.tokens = tokens};
-  starts_ = {0};
-  const std::vector<int64_t>& stated = request_->sequence_lengths;
-  for (const int64_t length : stated.empty() ? std::span<const int64_t>(&tokens, 1) : stated) {
-    if (length < 0 || length > kMaxTokens) {
-      return InvalidArgument("a sequence's length is ", length, ", outside 0 to ", kMaxTokens);
-    }
-    starts_.push_back(starts_.back() + length);
-    shape.queries = std::max(shape.queries, length);
-  }
-  if (starts_.back() != tokens) {
-    return InvalidArgument("the sequence lengths add up to ", starts_.back(),
-                           ", but the inputs have ", tokens, " tokens");
-  }
-  shape.sequences = sequences();
-  shape.keys = position + tokens;
+BatchShape Job::LargestSlice() const {
+  BatchShape shape = arguments_.shape;
+  if (executable_->graph.cache.empty()) shape.keys = 0;
+  if (executable_->cut == Cut::kNowhere) return shape;
+  if (executable_->cut == Cut::kAnywhere)
+    shape.queries = std::min(shape.queries, executable_->batch_tokens);
+  shape.tokens = std::min(shape.tokens, std::max(shape.queries, executable_->batch_tokens));
+  shape.sequences = std::min(shape.sequences, std::max<int64_t>(shape.tokens, 1));
   return shape;
 }
 
-absl::Status Job::PrepareOutputs(const BatchShape& shape, HostPool& host_pool) {
+absl::Status Job::PrepareAppend() {
+  BALLAST_RETURN_IF_ERROR(NeedWorkspace(workspace_, "the program has a KV cache"));
+  if (!request_->position || arguments_.shape.sequences != 1) {
+    return InvalidArgument("a step with a KV cache must state its position, and be one sequence");
+  }
+  BALLAST_ASSIGN_OR_RETURN(pages_, workspace_->PrepareAppend(*executable_, *request_->position,
+                                                             arguments_.shape.tokens, change_));
+  return absl::OkStatus();
+}
+
+absl::Status Job::PrepareOutputs(HostPool& host_pool) {
   const std::vector<std::string>& names = executable_->program->outputs();
   for (const auto& [name, kept_name] : request_->keep) {
-    BALLAST_RETURN_IF_ERROR(NeedWorkspace("an output is to be kept"));
+    BALLAST_RETURN_IF_ERROR(NeedWorkspace(workspace_, "an output is to be kept"));
     if (std::ranges::find(names, name) == names.end()) {
       return InvalidArgument("cannot keep ", Quote(name), ": the program has no such output");
     }
@@ -126,7 +77,7 @@ absl::Status Job::PrepareOutputs(const BatchShape& shape, HostPool& host_pool) {
     const auto keep = request_->keep.find(names[i]);
     Reply::Output output = {.name = names[i], .kept = keep != request_->keep.end()};
     HostTensor& tensor = output.tensor;
-    BALLAST_ASSIGN_OR_RETURN(tensor.type, Resolve(executable_->checked.outputs[i], shape));
+    BALLAST_ASSIGN_OR_RETURN(tensor.type, TypeIn(arguments_.shape, executable_->graph.outputs[i]));
     Endpoint endpoint = {.on_host = !output.kept};
     if (output.kept) {
       BALLAST_ASSIGN_OR_RETURN(endpoint.data,
@@ -143,22 +94,23 @@ absl::Status Job::PrepareOutputs(const BatchShape& shape, HostPool& host_pool) {
 
 absl::Status Job::AwaitInput() const {
   const int64_t bytes = std::get<HostTensor>(request_->inputs.front().source).type.bytes();
-  const int64_t tokens = starts_.back();
+  const int64_t tokens = arguments_.shape.tokens;
   const int64_t end = next_token_ + executable_->batch_tokens;
-  const bool partly = executable_->checked.cut == Cut::kAnywhere && end < tokens;
+  const bool partly = executable_->cut == Cut::kAnywhere && end < tokens;
   return request_->await_input(partly ? bytes / tokens * end : bytes);
 }
 
 Slice Job::TakeSlice(int64_t room) {
-  const Cut cut = executable_->checked.cut;
-  const int64_t limit = cut == Cut::kNowhere ? starts_.back() : next_token_ + room;
+  const Cut cut = executable_->cut;
+  const std::vector<int64_t>& starts = arguments_.starts;
+  const int64_t limit = cut == Cut::kNowhere ? starts.back() : next_token_ + room;
   Slice slice = {.job = this, .first_token = next_token_, .first_sequence = next_sequence_};
 
   // Whole sequences while they fit; then part of the next, or if none fitted, all of it.
-  while (!finished() && starts_[next_sequence_ + 1] <= limit) ++next_sequence_;
+  while (has_slices_left() && starts[next_sequence_ + 1] <= limit) ++next_sequence_;
   if (cut != Cut::kAnywhere && next_sequence_ == slice.first_sequence) ++next_sequence_;
-  const bool partial = cut == Cut::kAnywhere && !finished() && starts_[next_sequence_] < limit;
-  next_token_ = partial ? limit : starts_[next_sequence_];
+  const bool partial = cut == Cut::kAnywhere && has_slices_left() && starts[next_sequence_] < limit;
+  next_token_ = partial ? limit : starts[next_sequence_];
 
   slice.end_token = next_token_;
   slice.end_sequence = next_sequence_ + (partial ? 1 : 0);

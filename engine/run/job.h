@@ -8,7 +8,9 @@
 #include <optional>
 #include <vector>
 
+#include "engine/run/arguments.h"
 #include "engine/run/executable.h"
+#include "engine/run/launch_plan.h"
 #include "engine/run/request.h"
 #include "engine/state/workspace.h"
 
@@ -35,34 +37,47 @@ struct Slice {
   Part PartOf(int64_t sequence) const;
 };
 
+// A slice that takes several turns at the device. Others run between those, so it has an arena of
+// its own.
+struct LongSlice {
+  Slice slice;
+  DeviceBuffer arena;
+  std::optional<LaunchPlan> plan;  // Absent until it has the arena.
+  size_t launched = 0;
+  std::vector<double> kernel_seconds;
+  Seconds elapsed{};
+};
+
 class Job {
  public:
-  // Where an input comes from, or an output goes.
-  struct Endpoint {
-    std::byte* data = nullptr;
-    bool on_host = true;
-  };
-
   // `workspace` may be null.
   static absl::StatusOr<Job> Make(std::shared_ptr<const Executable> executable,
-                                  const Request& request, Workspace* workspace,
+                                  const Request& request, Arguments arguments, Workspace* workspace,
                                   HostPool& host_pool);
 
   const std::shared_ptr<const Executable>& executable() const { return executable_; }
   const Request& request() const { return *request_; }
-  const std::vector<Endpoint>& inputs() const { return inputs_; }
+  const std::vector<Endpoint>& inputs() const { return arguments_.inputs; }
   const std::vector<Endpoint>& outputs() const { return outputs_; }
   const std::vector<void*>& pages() const { return pages_; }
 
-  int64_t tokens_left() const { return starts_.back() - next_token_; }
+  // No slice of it is larger in any respect.
+  BatchShape LargestSlice() const;
+  // For that slice, less what it would share with others in a batch.
+  double own_seconds() const { return own_seconds_; }
+
+  int64_t tokens_left() const { return arguments_.shape.tokens - next_token_; }
   bool started() const { return next_token_ > 0; }
-  bool finished() const { return next_sequence_ == sequences(); }
+  bool finished() const { return !has_slices_left() && !long_slice_; }
 
   // For a request with `await_input`: returns once the next slice has all that it reads.
   absl::Status AwaitInput() const;
 
   // The next slice: at most `room` tokens, unless the program cannot be cut that finely.
   Slice TakeSlice(int64_t room);
+
+  // The one that it is in the middle of, if any.
+  std::optional<LongSlice>& long_slice() { return long_slice_; }
 
   // For timings.
   Reply& reply() { return reply_; }
@@ -73,30 +88,32 @@ class Job {
  private:
   friend struct Slice;
 
-  Job(std::shared_ptr<const Executable> executable, const Request& request, Workspace* workspace)
-      : executable_(std::move(executable)), request_(&request), workspace_(workspace) {}
+  Job(std::shared_ptr<const Executable> executable, const Request& request, Arguments arguments,
+      Workspace* workspace)
+      : executable_(std::move(executable)),
+        request_(&request),
+        arguments_(std::move(arguments)),
+        workspace_(workspace) {}
 
-  int64_t sequences() const { return std::ssize(starts_) - 1; }
-  absl::Status NeedWorkspace(std::string_view why) const;
+  bool has_slices_left() const { return next_sequence_ < arguments_.shape.sequences; }
 
-  absl::StatusOr<int64_t> BindInputs();  // Returns the number of tokens.
-  absl::StatusOr<const TensorType*> BindInput(const Request::Input& input);
-  absl::StatusOr<BatchShape> DivideTokens(int64_t tokens);
-  absl::Status PrepareOutputs(const BatchShape& shape, HostPool& host_pool);
+  absl::Status PrepareAppend();
+  absl::Status PrepareOutputs(HostPool& host_pool);
 
   std::shared_ptr<const Executable> executable_;
   const Request* request_;
+  Arguments arguments_;
   Workspace* workspace_;
 
-  std::vector<int64_t> starts_;  // Each sequence's first token, then the total.
-  std::vector<Endpoint> inputs_;
   std::vector<Endpoint> outputs_;
   std::vector<void*> pages_;
   Workspace::Change change_;
   Reply reply_;
+  double own_seconds_ = 0;
 
   int64_t next_token_ = 0;
   int64_t next_sequence_ = 0;
+  std::optional<LongSlice> long_slice_;
 };
 
 }  // namespace ballast

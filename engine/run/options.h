@@ -14,10 +14,17 @@ struct RunOptions {
   int max_batch_tokens = 512;
   // A request that cannot be cut is refused if it is estimated to take longer.
   Seconds max_batch_time{60};
+  // Work that is estimated to take longer lets others run, and can be cancelled, this often.
+  Seconds turn_time{0.2};
+  // A device that leaves a call unanswered for this long has failed.
+  Seconds device_timeout{60};
   bool batching = true;  // Run waiting requests for the same program together.
   bool graphs = true;    // Record programs that repeat, and replay them.
   bool fusion = true;    // Compute neighbouring ops in one kernel, where the device can.
   int max_plans = 256;   // Plans, with their graphs, that a device keeps.
+  // Host memory for stored programs, for a device's graphs of them, and for its plans: a quarter, a
+  // quarter and a half.
+  int64_t program_cache_bytes = int64_t{256} << 20;
   // Optional. Called after each batch, while the device waits: be quick.
   std::function<void(const BatchReport&)> on_batch;
 };

@@ -15,7 +15,7 @@
 #include "engine/backends/host_pool.h"
 #include "engine/base/caller.h"
 #include "engine/base/tensor.h"
-#include "engine/program/program.h"
+#include "engine/graph/program.h"
 
 namespace ballast {
 
@@ -56,7 +56,7 @@ struct Timing {
 
 struct OpTiming {
   int index = 0;
-  std::string_view op;  // One of ops::Names().
+  std::string_view op;  // One of OpNames().
   DType dtype = DType::kF32;
   double seconds = 0;
 };
@@ -70,6 +70,7 @@ struct Reply {
 
   std::vector<Output> outputs;
   std::string device;
+  std::string weights_version;
   Timing timing;
   std::vector<OpTiming> profile;
 };

@@ -3,9 +3,7 @@
 namespace ballast {
 namespace {
 
-bool SharesBatches(const Job& job) {
-  return job.executable()->checked.mergeable && !job.request().profile;
-}
+bool SharesBatches(const Job& job) { return job.executable()->mergeable && !job.request().profile; }
 
 }  // namespace
 
@@ -83,12 +81,13 @@ void Scheduler::RunNextBatch(const Ticket& own, Lock& lock) {
     busy_ = true;
     lock.unlock();
     const Clock::time_point start = Clock::now();
-    std::vector<absl::Status> statuses = executor_.Run(slices);
+    Job& first = *batch.front()->job;
+    std::vector<absl::Status> statuses =
+        TakesTurns(first) ? std::vector{executor_.RunTurn(first)} : executor_.Run(slices);
     const Clock::duration elapsed = Clock::now() - start;
     lock.lock();
     busy_ = false;
 
-    const Job& first = *slices.front().job;
     const bool decodes = batching_ && SharesBatches(first) && !first.pages().empty();
     Regrouping::Ended ended = {
         .program = first.executable()->serial, .others_wait = !queue_.empty(), .elapsed = elapsed};
@@ -97,7 +96,8 @@ void Scheduler::RunNextBatch(const Ticket& own, Lock& lock) {
       ticket.running = false;
       ticket.time_running += elapsed;
       statuses[i].Update(ticket.abandoned);
-      if (statuses[i].ok() && !ticket.job->finished() && !ticket.job->request().await_input) {
+      const bool needs_input = ticket.job->request().await_input && !ticket.job->long_slice();
+      if (statuses[i].ok() && !ticket.job->finished() && !needs_input) {
         Enqueue(batch[i]);
       } else {
         ended.answered += decodes && statuses[i].ok() ? 1 : 0;
@@ -120,6 +120,7 @@ Scheduler::Tickets Scheduler::TakeBatch(std::vector<Slice>& slices, Tickets& don
   const Clock::time_point now = Clock::now();
   Tickets batch;
   int64_t room = 0;
+  double seconds = 0;
   queue_.TakeTurn([&](const std::shared_ptr<Ticket>& ticket) {
     Job& job = *ticket->job;
     if (now >= job.request().caller.deadline) {
@@ -130,13 +131,15 @@ Scheduler::Tickets Scheduler::TakeBatch(std::vector<Slice>& slices, Tickets& don
     if (batch.empty()) {
       room = job.executable()->batch_tokens;
     } else if (job.executable() != slices.front().job->executable() || !SharesBatches(job) ||
-               job.tokens_left() > room) {
+               job.tokens_left() > room || seconds + job.own_seconds() > turn_seconds_) {
       return Queue::Verdict::kLeave;
     }
-    slices.push_back(job.TakeSlice(room));
-    room -= slices.back().tokens();
     ticket->running = true;
     batch.push_back(ticket);
+    if (TakesTurns(job)) return Queue::Verdict::kTakeAndStop;
+    slices.push_back(job.TakeSlice(room));
+    room -= slices.back().tokens();
+    seconds += job.own_seconds();
     const bool full = room <= 0 || !batching_ || !SharesBatches(job);
     return full ? Queue::Verdict::kTakeAndStop : Queue::Verdict::kTake;
   });

@@ -5,7 +5,8 @@
 // lone request neither waits for company nor changes threads.
 //
 // Clients are served in turn. A batch is a slice of the first job in line, joined by every waiting
-// job of the same executable that fits in whole. A job with more to do gets in line again.
+// job of the same executable that fits in whole. A job with more to do gets in line again. So
+// does one whose slice takes longer than a turn, after each turn.
 #pragma once
 
 #include <condition_variable>
@@ -26,7 +27,10 @@ namespace ballast {
 class Scheduler {
  public:
   Scheduler(Executor& executor, const RunOptions& options)
-      : executor_(executor), max_queue_(options.max_queue), batching_(options.batching) {}
+      : executor_(executor),
+        max_queue_(options.max_queue),
+        turn_seconds_(options.turn_time.count()),
+        batching_(options.batching) {}
 
   // Returns when the device is done with the job, whether it finished or not.
   absl::Status Run(Job& job);
@@ -48,6 +52,7 @@ class Scheduler {
 
   // Queues it until it has finished, or if its input is still arriving, for one slice.
   absl::Status Serve(Job& job);
+  bool TakesTurns(const Job& job) const { return job.own_seconds() > turn_seconds_; }
   void Enqueue(const std::shared_ptr<Ticket>& ticket);
   void CheckCaller(const std::shared_ptr<Ticket>& ticket, Lock& lock);
   void RunNextBatch(const Ticket& own, Lock& lock);
@@ -55,6 +60,7 @@ class Scheduler {
 
   Executor& executor_;
   const size_t max_queue_;
+  const double turn_seconds_;
   const bool batching_;
 
   mutable std::mutex mutex_;

@@ -11,18 +11,23 @@ absl::Status SelfTest(Device& device, HostPool& host_pool) {
   constexpr Row kInput = {6, 8};
   constexpr Row kExpected = {3, 4};  // Normalized to length 1, then scaled by 5.
 
-  const std::vector<Op> steps = {
-      {ops::Normalize{.kind = ops::Normalize::Kind::kL2, .x = ValueName{"x"}}, {"unit"}},
-      {ops::Elementwise{kernels::Function::kMul, ValueName{"unit"}, 5.0}, {"y"}}};
+  constexpr int64_t kL2 = 3;
+  const auto multiply = static_cast<int64_t>(kernels::Function::kMul);
+  Program::Listing listing = {
+      .inputs = {{"x", {DType::kF32, {std::ssize(kInput)}}}},
+      .statements = {{"normalize", {{"x", ValueName{"x"}}}, {{"kind", kL2}}, {"unit"}},
+                     {"elementwise",
+                      {{"a", ValueName{"unit"}}, {"b", 5.0}},
+                      {{"function", multiply}},
+                      {"y"}}},
+      .outputs = {"y"}};
   HostTensor x;
   BALLAST_ASSIGN_OR_RETURN(x.type, TensorType::Make(DType::kF32, {std::ssize(kInput)}));
   BALLAST_ASSIGN_OR_RETURN(x.data, host_pool.Acquire(sizeof(kInput)));
   std::memcpy(x.data.data(), kInput.data(), sizeof(kInput));
 
   Request request;
-  request.program = std::make_shared<const Program>(
-      "self-test", std::vector<NamedValueType>{{"x", {DType::kF32, x.type.shape()}}}, steps,
-      std::vector<std::string>{"y"});
+  request.program = std::make_shared<const Program>("self-test", std::move(listing));
   request.inputs.push_back({"x", std::move(x)});
   BALLAST_ASSIGN_OR_RETURN(const Reply reply, device.Run(request, nullptr));
 

@@ -16,7 +16,7 @@ int64_t HostBytes(const std::vector<Batch::Piece>& pieces) {
 
 }  // namespace
 
-Transfer::Transfer(const Batch& batch, const Plan& plan, Backend& backend,
+Transfer::Transfer(const Batch& batch, const LaunchPlan& plan, Backend& backend,
                    std::span<std::byte> mirror, HostPool& host_pool)
     : batch_(batch),
       plan_(plan),
@@ -26,26 +26,38 @@ Transfer::Transfer(const Batch& batch, const Plan& plan, Backend& backend,
       inputs_(batch.Inputs()),
       outputs_(batch.Outputs()) {
   const int64_t pieces = std::ssize(inputs_) + std::ssize(outputs_);
-  gathered_ = plan.layout.outputs_end() <= std::min(std::ssize(mirror), pieces * kLargePieceBytes);
+  gathered_ = MirrorOffset(plan.layout.outputs_end()) <=
+              std::min(std::ssize(mirror), pieces * kLargePieceBytes);
+}
+
+absl::Status Transfer::SendLiterals() {
+  const std::vector<Buffer>& buffers = batch_.executable().graph.buffers;
+  for (int i = 0; i < std::ssize(buffers); ++i) {
+    if (buffers[i].literal.empty()) continue;
+    const auto* bytes = reinterpret_cast<const std::byte*>(buffers[i].literal.data());
+    BALLAST_RETURN_IF_ERROR(backend_.Copy(plan_.buffers[i], bytes, plan_.layout.place(i).bytes));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Transfer::Send() {
   const ArenaLayout& layout = plan_.layout;
+  const int64_t tables_bytes = MirrorOffset(layout.tables_end());
   std::byte* front = mirror_.data();
-  if (layout.header_end() > std::ssize(mirror_)) {
-    BALLAST_ASSIGN_OR_RETURN(long_header_, host_pool_.Acquire(layout.header_end()));
-    front = long_header_.data();
+  if (tables_bytes > std::ssize(mirror_)) {
+    BALLAST_ASSIGN_OR_RETURN(long_tables_, host_pool_.Acquire(tables_bytes));
+    front = long_tables_.data();
   }
-  batch_.WriteHeader(layout, front);
+  if (batch_.executable().reads_tables) batch_.WriteTables(layout.Tables(front));
 
-  const int64_t front_bytes = gathered_ ? layout.inputs_end() : layout.header_end();
+  const int64_t front_bytes = gathered_ ? MirrorOffset(layout.inputs_end()) : tables_bytes;
   if (batch_.shape().tokens > batch_.tokens()) {  // Padding should look like valid indices.
-    std::fill(front + layout.header_end(), front + front_bytes, std::byte{0});
+    std::fill(front + tables_bytes, front + front_bytes, std::byte{0});
   }
   for (const Batch::Piece& piece : inputs_) {
     if (Mirrored(piece)) std::copy_n(piece.outside, piece.bytes, InMirror(piece));
   }
-  BALLAST_RETURN_IF_ERROR(backend_.Copy(plan_.arena, front, front_bytes));
+  BALLAST_RETURN_IF_ERROR(backend_.Copy(plan_.arena + layout.constants_end(), front, front_bytes));
 
   for (const Batch::Piece& piece : inputs_) {
     if (Mirrored(piece)) continue;
@@ -58,7 +70,7 @@ absl::Status Transfer::Fetch() {
   const ArenaLayout& layout = plan_.layout;
   if (std::ranges::any_of(outputs_,
                           [this](const Batch::Piece& piece) { return Mirrored(piece); })) {
-    BALLAST_RETURN_IF_ERROR(backend_.Copy(mirror_.data() + layout.inputs_end(),
+    BALLAST_RETURN_IF_ERROR(backend_.Copy(mirror_.data() + MirrorOffset(layout.inputs_end()),
                                           plan_.arena + layout.inputs_end(),
                                           layout.outputs_end() - layout.inputs_end()));
   }
@@ -75,7 +87,9 @@ void Transfer::Deliver() const {
   }
 }
 
-int64_t Transfer::bytes_sent() const { return plan_.layout.header_end() + HostBytes(inputs_); }
+int64_t Transfer::bytes_sent() const {
+  return MirrorOffset(plan_.layout.tables_end()) + HostBytes(inputs_);
+}
 
 int64_t Transfer::bytes_fetched() const { return HostBytes(outputs_); }
 
@@ -84,11 +98,11 @@ bool Transfer::Mirrored(const Batch::Piece& piece) const {
 }
 
 std::byte* Transfer::OnDevice(const Batch::Piece& piece) const {
-  return plan_.slots[piece.slot] + piece.offset;
+  return plan_.buffers[piece.buffer] + piece.offset;
 }
 
 std::byte* Transfer::InMirror(const Batch::Piece& piece) const {
-  return mirror_.data() + plan_.layout.place(piece.slot).offset + piece.offset;
+  return mirror_.data() + MirrorOffset(plan_.layout.place(piece.buffer).offset) + piece.offset;
 }
 
 }  // namespace ballast

@@ -1,7 +1,8 @@
 // Copies one batch to the device and back.
 //
 // A copy costs microseconds however small it is, so small pieces are gathered in a host mirror of
-// the arena's front and cross in one copy each way. Large ones go straight from and to their jobs.
+// the arena's tables, inputs and outputs, and cross in one copy each way. Large ones go straight
+// from and to their jobs.
 #pragma once
 
 #include <cstddef>
@@ -11,17 +12,18 @@
 
 #include "engine/backends/host_pool.h"
 #include "engine/run/batch.h"
-#include "engine/run/plan.h"
+#include "engine/run/launch_plan.h"
 
 namespace ballast {
 
 class Transfer {
  public:
-  // `mirror` is the backend's host memory. A header too long for it takes a buffer of `host_pool`.
-  Transfer(const Batch& batch, const Plan& plan, Backend& backend, std::span<std::byte> mirror,
-           HostPool& host_pool);
+  // `mirror` is the backend's host memory. Tables too long for it take a buffer of `host_pool`.
+  Transfer(const Batch& batch, const LaunchPlan& plan, Backend& backend,
+           std::span<std::byte> mirror, HostPool& host_pool);
 
-  // These two enqueue, so the transfer must live until Backend::Finish().
+  // These enqueue, so the transfer must live until Backend::Finish().
+  absl::Status SendLiterals();
   absl::Status Send();
   absl::Status Fetch();
 
@@ -32,19 +34,20 @@ class Transfer {
   int64_t bytes_fetched() const;
 
  private:
+  int64_t MirrorOffset(int64_t in_arena) const { return in_arena - plan_.layout.constants_end(); }
   bool Mirrored(const Batch::Piece& piece) const;
   std::byte* OnDevice(const Batch::Piece& piece) const;
   std::byte* InMirror(const Batch::Piece& piece) const;
 
   const Batch& batch_;
-  const Plan& plan_;
+  const LaunchPlan& plan_;
   Backend& backend_;
   std::span<std::byte> mirror_;
   HostPool& host_pool_;
   std::vector<Batch::Piece> inputs_;
   std::vector<Batch::Piece> outputs_;
   bool gathered_ = false;
-  HostBuffer long_header_;
+  HostBuffer long_tables_;
 };
 
 }  // namespace ballast

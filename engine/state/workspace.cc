@@ -37,7 +37,7 @@ absl::StatusOr<std::vector<void*>> Workspace::PrepareAppend(const Executable& ap
   BALLAST_RETURN_IF_ERROR(CheckAppender(appender));
 
   const int64_t pages = CeilDiv(length_ + tokens, kernels::kPageTokens);
-  const int64_t page_bytes = appender.checked.cache.page_bytes;
+  const int64_t page_bytes = appender.graph.cache.page_bytes;
   if (pages > memory_.capacity() / page_bytes) {  // Refused before it evicts anything in vain.
     return Error(Reason::kOverBudget, device_,
                  Cat(length_ + tokens, " tokens take ", pages, " pages of ", ByteCount(page_bytes),
@@ -58,15 +58,15 @@ absl::StatusOr<std::vector<void*>> Workspace::PrepareAppend(const Executable& ap
 
 absl::Status Workspace::CheckAppender(const Executable& appender) const {
   if (length_ == 0 || appender.serial == last_appender_) return absl::OkStatus();
-  if (appender.checked.cache != layout_) {
-    return absl::FailedPreconditionError(Cat("the program's ", appender.checked.cache.layers.size(),
+  if (appender.graph.cache != layout_) {
+    return absl::FailedPreconditionError(Cat("the program's ", appender.graph.cache.layers.size(),
                                              " cache(s) differ from the ", layout_.layers.size(),
                                              " that the workspace holds, in name, dtype or shape"));
   }
   const std::vector<std::string>& names = appender.program->weights();
   for (size_t i = 0; i < names.size(); ++i) {
-    const auto known = generations_.find(names[i]);
-    if (known != generations_.end() && known->second != appender.generations[i]) {
+    const auto known = versions_.find(names[i]);
+    if (known != versions_.end() && known->second != appender.versions[i]) {
       return Error(Reason::kWeightReplaced, names[i],
                    Cat("weight ", Quote(names[i]),
                        " was replaced after the workspace's caches were filled: truncate it to 0"));
@@ -101,9 +101,9 @@ void Workspace::Commit(Change change) {
   for (DeviceBuffer& page : change.pages) pages_.push_back(std::move(page));
   const Executable& appender = *change.appender;
   if (std::exchange(last_appender_, appender.serial) == appender.serial) return;
-  layout_ = appender.checked.cache;
-  for (size_t i = 0; i < appender.generations.size(); ++i) {
-    generations_[appender.program->weights()[i]] = appender.generations[i];
+  layout_ = appender.graph.cache;
+  for (size_t i = 0; i < appender.versions.size(); ++i) {
+    versions_[appender.program->weights()[i]] = appender.versions[i];
   }
 }
 
@@ -119,7 +119,7 @@ absl::Status Workspace::Truncate(std::optional<int64_t> length,
   pages_.resize(CeilDiv(length_, kernels::kPageTokens));
   if (length_ == 0) {
     layout_ = {};
-    generations_.clear();
+    versions_.clear();
     last_appender_ = 0;
   }
   return absl::OkStatus();

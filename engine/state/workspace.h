@@ -75,7 +75,7 @@ class Workspace {
 
   // What filled the caches. All three are forgotten when they are emptied.
   CacheLayout layout_;
-  std::map<std::string, uint64_t> generations_;
+  std::map<std::string, std::string> versions_;
   uint64_t last_appender_ = 0;
 };
 

@@ -1,18 +1,23 @@
 #include "server/services/model_registry.h"
 
+#include <algorithm>
+
 #include "engine/weights/weights.h"
 
 namespace ballast::server {
 namespace {
 
 absl::Status CheckStateless(const Program& program) {
-  for (size_t i = 0; i < program.ops().size(); ++i) {
-    const auto* attention = std::get_if<ops::Attention>(&program.ops()[i].kind);
-    if (attention != nullptr && attention->cache) {
-      return InvalidArgument("op ", i, " (attention) has a KV cache, but a model has no state");
-    }
-  }
-  return absl::OkStatus();
+  const std::optional<int> caching = program.FirstToCache();
+  if (!caching) return absl::OkStatus();
+  return InvalidArgument(program.Label(*caching), " has a KV cache, but a model has no state");
+}
+
+// A model's description has -1 for any dimension that a request chooses.
+std::vector<NamedValueType> InputsOf(const Program& program) {
+  std::vector<NamedValueType> inputs = program.inputs();
+  for (NamedValueType& input : inputs) std::ranges::replace_if(input.type.shape, StandsForSize, -1);
+  return inputs;
 }
 
 }  // namespace
@@ -22,7 +27,7 @@ absl::StatusOr<std::shared_ptr<const Model>> ModelRegistry::Publish(
   BALLAST_RETURN_IF_ERROR(CheckStateless(*program));
   BALLAST_ASSIGN_OR_RETURN(auto outputs, engine_.StoreProgram(program, ""));
   auto model =
-      std::make_shared<const Model>(Model{name, program->inputs(), std::move(outputs), program});
+      std::make_shared<const Model>(Model{name, InputsOf(*program), std::move(outputs), program});
   const std::scoped_lock lock(mutex_);
   if (std::ssize(published_) >= limits_.max_models && !published_.contains(name)) {
     return absl::ResourceExhaustedError(

@@ -1,4 +1,5 @@
 #include "ballast/v1/server.pb.h"
+#include "engine/ops/op.h"
 #include "server/services/services.h"
 #include "server/version.h"
 #include "server/wire/common.h"
@@ -33,7 +34,7 @@ v1::GetServerInfoResponse FixedInfo(const Options& options) {
     proto.set_block_bytes(dtype.block_bytes);
     proto.set_computable(IsWeightFormat(dtype.dtype));
   }
-  for (const std::string_view op : ops::Names()) info.add_ops(std::string(op));
+  for (const std::string_view op : OpNames()) info.add_ops(std::string(op));
 
   auto& limits = *info.mutable_limits();
   for (const auto& [name, value] : NumericFlags(options)) limits[name] = value;

@@ -13,7 +13,7 @@
 #include "ballast/v1/tensor.pb.h"
 #include "engine/base/caller.h"
 #include "engine/base/tensor.h"
-#include "engine/program/program.h"
+#include "engine/graph/program.h"
 #include "google/protobuf/duration.pb.h"
 
 namespace ballast::wire {

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "ballast/v1/program.pb.h"
-#include "engine/program/program.h"
+#include "engine/graph/program.h"
 #include "server/config/limits.h"
 
 namespace ballast::wire {

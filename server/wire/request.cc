@@ -149,6 +149,7 @@ absl::StatusOr<Decoded> Decode(const v1::AttentionRequest::Header& header, Decod
   BALLAST_RETURN_IF_ERROR(single.Bind("k", *op.mutable_k(), keys));
   BALLAST_RETURN_IF_ERROR(single.Bind("v", *op.mutable_v(), keys));
   BALLAST_RETURN_IF_ERROR(single.Bind("mask", *op.mutable_mask()));
+  BALLAST_RETURN_IF_ERROR(single.Bind("sinks", *op.mutable_sinks()));
   SetSequences(header, single.request());
   return std::move(single).Finish();
 }
@@ -159,6 +160,7 @@ absl::StatusOr<Decoded> Decode(const v1::ElementwiseRequest::Header& header,
   v1::ElementwiseOp& op = *single.op().mutable_elementwise() = header.op();
   BALLAST_RETURN_IF_ERROR(single.Bind("a", *op.mutable_a()));
   BALLAST_RETURN_IF_ERROR(single.Bind("b", *op.mutable_b()));
+  BALLAST_RETURN_IF_ERROR(single.Bind("c", *op.mutable_c()));
   return std::move(single).Finish();
 }
 
@@ -226,6 +228,7 @@ Shape Unflatten(const TensorType& output, const std::optional<Shape>& leading) {
 v1::ReplyHeader ToProto(const Reply& reply, const std::optional<Shape>& leading) {
   v1::ReplyHeader header;
   header.set_device(reply.device);
+  header.set_weights_version(reply.weights_version);
   for (const Reply::Output& output : reply.outputs) {
     v1::Output& proto = *header.add_outputs();
     proto.set_name(output.name);

@@ -68,6 +68,22 @@ std::vector<std::string> RequestSeeds() {
       RunSeed(to_t("positions {}") + to_y("gather { weight: 'q' indices " + t + "}")),
       RunSeed(to_y("output_dtype: DATA_TYPE_BOOL "
                    "elementwise { function: ELEMENTWISE_FUNCTION_CAST a { weight: 'i' } }")),
+      RunSeed(to_t("transpose { first: 0 second: 2 x " + x + "}") +
+              to("u", "unfold { axis: 0 size: 4 step: 3 x " + t + "}") +
+              to_y("reduce { kind: REDUCTION_MAX axes: [0, 3] x " + u + "}")),
+      RunSeed(to_t("pad { before: [1] after: [2] x " + x + "}") +
+              to("u", "cumsum { axis: 2 x " + t + "}") +
+              to_y("elementwise { function: ELEMENTWISE_FUNCTION_CLAMP a " + u +
+                   "b { integer: 0 } c " + t + "}")),
+      RunSeed(to_t("permute { axes: [0, 2, 1] x " + x + "}") +
+              to_y("matmul { a " + x + "b " + t + "}")),
+      RunSeed(to_t("arange { count: 2 }") +
+              to_y("index_select { axis: 1 x " + x + "indices " + t + "}")),
+      RunSeed(to_t("argmax { x " + x + "}") + to("u", "unsqueeze { axis: 2 x " + t + "}") +
+              to_y("take_along { axis: 2 x " + x + "indices " + u + "}")),
+      RunSeed(to_t("constant { type { dtype: DATA_TYPE_F16 shape: [1] } data: '<<' }") +
+              to("u", "expand { shape: [4, 2, 3] x " + t + "}") +
+              to_y("convolution { stride: 2 padding: 1 x " + x + "weight " + u + "}")),
       Seed<v1::LinearRequest>(1, "op { weight: 'q' index: 1 x " + Sent("BF16", "2, 3, 32") +
                                      "bias " + Sent("F32", "4") + "}"),
       Seed<v1::AttentionRequest>(2, "op { soft_cap: 5 q " + dense + "k " + dense + "v " + dense +

@@ -113,12 +113,12 @@ def test_errors_name_the_op_and_the_shapes(client, rng):
 def test_builder_refuses_what_a_program_cannot_hold():
     p = Program()
     x = p.input("x", "f32", (4,))
-    with fails("INVALID_ARGUMENT", "ndarray", "upload"):
-        np.ones(4, np.float32) + x
+    with fails("INVALID_ARGUMENT", "list", "upload"):
+        x + [1, 2, 3, 4]  # noqa: RUF005
     with fails("INVALID_ARGUMENT", "another program"):
         Program().softmax(x)
-    with fails("INVALID_ARGUMENT", "step"):
-        x[::2]
+    with fails("INVALID_ARGUMENT", "indexed by 1.5"):
+        x[1.5]
     with fails("INVALID_ARGUMENT", "already"):
         p.input("x", "f32", (4,))
     with fails("INVALID_ARGUMENT", "name of an input"):

@@ -484,9 +484,7 @@ class Ops(ABC, Generic[_T]):
 
     def expand(self, x: Operand, shape: Sequence[Extent], **options: Unpack[Options]) -> _T:
         """Broadcasts x to `shape`, which may have `TOKENS`."""
-        op = Op(
-            "expand", {"x": x}, {"shape": shape}, lambda of: _shapes.broadcast(of(x), (*shape,))
-        )
+        op = Op("expand", {"x": x}, {"shape": shape}, lambda of: _shapes.expanded(of(x), shape))
         return self._apply(op, options)[0]
 
     def unfold(

@@ -111,6 +111,11 @@ class Program(Ops[Value]):
         self._message.weight_versions.update(versions)
         self._id = None
 
+    def limit_length(self, tokens: int) -> None:
+        """Has runs fail in which a sequence, with what is cached of it, has more tokens."""
+        self._message.max_length = tokens
+        self._id = None
+
     def serialize(self) -> bytes:
         """The program as a `ballast.v1.Program` message, which a client in any language can run."""
         return self._to_proto().SerializeToString(deterministic=True)

@@ -136,6 +136,11 @@ def broadcast(*shapes: Shape) -> Shape:
     )
 
 
+def expanded(source: Shape, target: Sequence[Extent]) -> Shape:
+    own = (1,) * (len(target) - len(source)) + source
+    return tuple(n if had == 1 or _counts(n) else had for had, n in zip(own, target, strict=True))
+
+
 def reshaped(source: Shape, target: Sequence[Extent]) -> Shape:
     if -1 not in target:
         return tuple(target)

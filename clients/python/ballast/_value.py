@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
-from ballast._errors import invalid
+from ballast._errors import Error, invalid
 from ballast._ops import Operand
 from ballast._shapes import Extent, Shape, Size
 
@@ -162,10 +163,19 @@ class Value:
         if isinstance(item, Value):
             return p.index_select(self, item, axis=axis)
         if isinstance(item, slice):
-            whole = item == slice(None)
-            return (
-                self if whole else p.slice(self, item.start or 0, item.stop, item.step, axis=axis)
-            )
+            if item == slice(None):
+                return self
+            return p.slice(self, *self._within(item, axis), item.step, axis=axis)
         if isinstance(item, int | Size) and not isinstance(item, bool):
             return p.select(self, item, axis=axis)
         raise invalid(f"a value cannot be indexed by {item!r}")
+
+    def _within(self, bounds: slice, axis: int) -> tuple[Extent, Extent | None]:
+        """NumPy cuts a slice down to its axis. That takes a size that is known here."""
+        start, stop = bounds.start or 0, bounds.stop
+        with contextlib.suppress(Error, IndexError):
+            size = self.shape[axis]
+            if isinstance(size, int) and size >= 0 and Size not in (type(start), type(stop)):
+                start, stop, _ = slice(start, stop).indices(size)
+                return start, max(start, stop)
+        return start, stop

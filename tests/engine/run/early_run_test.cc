@@ -20,8 +20,7 @@ class EarlyRunTest : public EngineTest {
     options_.run.max_batch_tokens = 1;
     Start();
     Put("w", {1, 1}, {2});
-    return With(MakeProgram({{"x", {DType::kF32, {kTokensAxis, 1}}}},
-                            {{ops::Linear{V("x"), "w"}, {"y"}}}, {"y"}),
+    return With(MakeProgram({{"x", {DType::kF32, {kTokensAxis, 1}}}}, {ops::Linear("x")}),
                 Tensor({kRows, 1}, Floats(kRows, NAN)));
   }
 
@@ -64,7 +63,7 @@ TEST_P(EarlyRunTest, ASteadyTrickleLosesItsLeasesAndStillGetsItsAnswer) {
 TEST_P(EarlyRunTest, ARequestThatIsNeverFinishedKeepsNothing) {
   Request request = Begin();
   request.workspace = NewWorkspace();
-  request.keep = {{"y", "kept"}};
+  request.keep = {{"0", "kept"}};
   {
     EarlyRun run(*engine_, request, {.least_bytes = 0, .patience = 1h});
     for (int64_t row = 0; row < kRows; ++row) Deliver(request, run, row);

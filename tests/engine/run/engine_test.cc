@@ -59,13 +59,14 @@ class ControlledBackend : public Backend {
   }
   absl::Status Launch(const kernels::Op& op, std::span<std::byte> scratch) override {
     if (controls_.host_out_of_memory) throw std::bad_alloc();
+    ++controls_.launches;
     return real_->Launch(op, scratch);
   }
-  absl::StatusOr<std::unique_ptr<Graph>> Record(std::span<const kernels::Op> ops,
-                                                std::span<std::byte> scratch) override {
+  absl::StatusOr<std::unique_ptr<Recording>> Record(std::span<const kernels::Op> ops,
+                                                    std::span<std::byte> scratch) override {
     return real_->Record(ops, scratch);
   }
-  absl::Status Replay(const Graph& graph) override { return real_->Replay(graph); }
+  absl::Status Replay(const Recording& recording) override { return real_->Replay(recording); }
   absl::Status Mark() override { return real_->Mark(); }
 
  private:
@@ -89,13 +90,6 @@ HostTensor ToHost(HostPool& pool, DType dtype, Shape shape, const std::vector<T>
 }
 
 }  // namespace
-
-std::shared_ptr<const Program> MakeProgram(std::vector<NamedValueType> inputs, std::vector<Op> ops,
-                                           std::vector<std::string> outputs) {
-  static std::atomic<int> count = 0;
-  return std::make_shared<const Program>(Cat("program ", ++count), std::move(inputs),
-                                         std::move(ops), std::move(outputs));
-}
 
 ::testing::AssertionResult Close(const Floats& got, const Floats& want, double nmse) {
   if (got.empty() || got.size() != want.size()) {
@@ -163,19 +157,13 @@ std::string EngineTest::NewWorkspace() { return engine_->CreateWorkspace("", nul
 std::shared_ptr<const Program> EngineTest::PutDecoder() {
   Put("embedding", {kVocabulary, kWidth}, Random(kVocabulary * kWidth));
   Put("mix", {kWidth, kWidth}, Random(kWidth * kWidth));
-  const ops::Attention attend = {
-      .q = V("q"), .k = V("q"), .v = V("heads"), .causal = true, .cache = {{"0", DType::kF32}}};
   return MakeProgram({{"x", {DType::kI32, {kTokensAxis}}}},
-                     {{ops::Gather{"embedding", V("x")}, {"h"}},
-                      {ops::Linear{V("h"), "mix"}, {"mixed"}},
-                      {ops::Reshape{V("mixed"), {-1, 2, kWidth / 2}}, {"heads"}},
-                      {ops::Rope{V("heads")}, {"q"}},
-                      {attend, {"attended"}},
-                      {ops::Reshape{V("attended"), {-1, kWidth}}, {"flat"}},
-                      {ops::Elementwise{kernels::Function::kAdd, V("flat"), V("h")}, {"sum"}},
-                      {ops::Pool{kernels::Pooling::kLast, V("sum")}, {"last"}},
-                      {ops::Linear{V("last"), "embedding"}, {"logits"}}},
-                     {"logits"});
+                     {ops::Gather("embedding", "x"), ops::Linear("0", "mix"),
+                      ops::On("reshape", "1", {{"shape", ops::List{-1, 2, kWidth / 2}}}),
+                      ops::On("rope", "2"), ops::CachedAttention("3", "3", "2", DType::kF32),
+                      ops::On("reshape", "4", {{"shape", ops::List{-1, kWidth}}}),
+                      ops::Map(ops::Function::kAdd, {V("5"), V("0")}),
+                      ops::On("pool", "6", {{"kind", ops::kLast}}), ops::Linear("7", "embedding")});
 }
 
 Request EngineTest::Step(std::shared_ptr<const Program> decoder, const std::string& workspace,
@@ -189,7 +177,7 @@ Request EngineTest::Step(std::shared_ptr<const Program> decoder, const std::stri
 std::future<absl::StatusOr<Reply>> EngineTest::Occupy() {
   const int before = controls_.at_gate;
   auto occupant = std::async(std::launch::async,
-                             [this] { return engine_->Run({.program = MakeProgram({}, {}, {})}); });
+                             [this] { return engine_->Run({.program = MakeProgram({}, {})}); });
   Await([&] { return controls_.at_gate > before; });
   return occupant;
 }

@@ -11,6 +11,7 @@
 
 #include "engine/engine.h"
 #include "tests/engine/matchers.h"
+#include "tests/engine/statements.h"
 
 #define BALLAST_ON_EVERY_DEVICE(Suite)                                \
   INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::Values("cpu", "cuda"), \
@@ -22,6 +23,7 @@ namespace ballast {
 struct Controls {
   std::mutex gate;                        // While it is locked, a batch cannot finish.
   std::atomic<int> at_gate = 0;           // Batches that have reached it.
+  std::atomic<int> launches = 0;          // Of kernels, outside graphs.
   std::atomic<int> allocations = 0;       // Of device and pinned memory.
   std::atomic<int> failing_finishes = 0;  // How many batches fail, after all their writes.
   std::atomic<bool> out_of_memory = false;
@@ -31,11 +33,6 @@ struct Controls {
 
 using Floats = std::vector<float>;
 using Ints = std::vector<int32_t>;
-
-inline Operand V(std::string name) { return ValueName{std::move(name)}; }
-
-std::shared_ptr<const Program> MakeProgram(std::vector<NamedValueType> inputs, std::vector<Op> ops,
-                                           std::vector<std::string> outputs);
 
 template <class T = float>
 std::vector<T> Values(const absl::StatusOr<Reply>& reply, size_t output = 0) {

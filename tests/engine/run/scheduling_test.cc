@@ -18,11 +18,11 @@ class SchedulingTest : public EngineTest {
   // y = x * [[1, 1], [0, 2]]^T
   std::shared_ptr<const Program> PutLinear() {
     Put("w", {2, 2}, {1, 1, 0, 2});
-    return OneOp(ops::Linear{V("x"), "w"}, {kTokensAxis, 2});
+    return OneOp(ops::Linear("x"), {kTokensAxis, 2});
   }
 
-  static std::shared_ptr<const Program> OneOp(ops::Any op, Shape shape) {
-    return MakeProgram({{"x", {DType::kF32, std::move(shape)}}}, {{std::move(op), {"y"}}}, {"y"});
+  static std::shared_ptr<const Program> OneOp(Statement op, Shape shape) {
+    return MakeProgram({{"x", {DType::kF32, std::move(shape)}}}, {std::move(op)});
   }
 
   static Ints Prompt(int length, int first) {
@@ -91,12 +91,11 @@ TEST_P(SchedulingTest, PoolingIsPerSequenceHoweverTheTokensAreCut) {
   for (const int limit : {1, 2, 3, 512}) {
     options_.run.max_batch_tokens = limit;
     Start();
-    const std::vector<std::pair<kernels::Pooling, Floats>> cases = {
-        {kernels::Pooling::kFirst, {0, 1, 0, 4, 5, 0}},
-        {kernels::Pooling::kLast, {0, 3, 0, 4, 6, 0}},
-        {kernels::Pooling::kMean, {0, 2, 0, 4, 5.5, 0}}};
+    const std::vector<std::pair<ops::Kind, Floats>> cases = {{ops::kFirst, {0, 1, 0, 4, 5, 0}},
+                                                             {ops::kLast, {0, 3, 0, 4, 6, 0}},
+                                                             {ops::kMean, {0, 2, 0, 4, 5.5, 0}}};
     for (const auto& [kind, want] : cases) {
-      const auto pool = OneOp(ops::Pool{kind, V("x")}, {kTokensAxis});
+      const auto pool = OneOp(ops::On("pool", "x", {{"kind", kind}}), {kTokensAxis});
       std::vector<Request> requests;
       requests.push_back(With(pool, Tensor({6}, {1, 2, 3, 4, 5, 6})));
       requests.back().sequence_lengths = {0, 3, 0, 1, 2, 0};
@@ -111,7 +110,7 @@ TEST_P(SchedulingTest, PoolingIsPerSequenceHoweverTheTokensAreCut) {
 TEST_P(SchedulingTest, PositionsRunOnAcrossSlices) {
   options_.run.max_batch_tokens = 2;
   Start();
-  Request request = With(OneOp(ops::Positions{}, {kTokensAxis}), Tensor({5}, Floats(5)));
+  Request request = With(OneOp({"positions"}, {kTokensAxis}), Tensor({5}, Floats(5)));
   request.sequence_lengths = {3, 2};
   request.position = 10;
   EXPECT_THAT(Values<int32_t>(engine_->Run(request)), ElementsAre(10, 11, 12, 10, 11));
@@ -120,7 +119,7 @@ TEST_P(SchedulingTest, PositionsRunOnAcrossSlices) {
 TEST_P(SchedulingTest, BatchStatisticsStayWithTheirRequest) {
   options_.run.max_batch_tokens = 1;
   Start();
-  const auto norm = OneOp(ops::Normalize{ops::Normalize::Kind::kBatch, V("x")}, {kTokensAxis, 1});
+  const auto norm = OneOp(ops::On("normalize", "x", {{"kind", ops::kBatch}}), {kTokensAxis, 1});
   std::vector<Request> requests;
   requests.push_back(With(norm, Tensor({2, 1}, {1, 3})));
   requests.push_back(With(norm, Tensor({2, 1}, {500, 100})));
@@ -245,7 +244,7 @@ TEST_P(SchedulingTest, OutOfHostMemoryFailsOneRequest) {
 
 TEST_P(SchedulingTest, ASmallRequestForHoursOfWorkIsRefused) {
   const Shape shape = {1, 1, 6'000'000, 1};
-  const auto attend = OneOp(ops::Attention{V("x"), V("x"), V("x")}, shape);
+  const auto attend = OneOp(ops::Attention("x", "x", "x"), shape);
   EXPECT_TRUE(FailsWith(engine_->Run(With(attend, Tensor(shape, Floats(shape[2])))),
                         Code::kResourceExhausted, "--max_batch_time is 60 s"));
 }
@@ -273,9 +272,22 @@ TEST_P(SchedulingTest, AStickyErrorFailsWhatIsInFlightAndIsReported) {
   EXPECT_TRUE(FailsWith(engine_->Maintain(), Reason::kDeviceFailed));
 }
 
+TEST_P(SchedulingTest, ADeviceThatNeverAnswersHasFailed) {
+  options_.run.device_timeout = Seconds(0.01);
+  Start();
+  std::unique_lock hold(controls_.gate);
+  auto stuck = Occupy();
+  absl::Status health;
+  while (health.ok()) health = engine_->Maintain();
+  EXPECT_TRUE(FailsWith(health, Reason::kDeviceFailed, "--device_timeout"));
+  hold.unlock();
+  stuck.wait();
+  EXPECT_TRUE(FailsWith(engine_->Maintain(), Reason::kDeviceFailed));
+}
+
 TEST_P(SchedulingTest, AWarmRequestAllocatesNoDeviceOrPinnedMemory) {
   Put("w", {512, 512}, Random(int64_t{512} * 512));
-  const auto linear = OneOp(ops::Linear{V("x"), "w"}, {kTokensAxis, 512});
+  const auto linear = OneOp(ops::Linear("x"), {kTokensAxis, 512});
   const auto run = [&] {
     for (const int64_t m : {1, 200}) {
       EXPECT_OK(engine_->Run(With(linear, Tensor({m, 512}, Floats(m * 512, 1)))));
@@ -292,7 +304,7 @@ TEST_P(SchedulingTest, WeightsThatFillTheBudgetCanStillBeMultiplied) {
   constexpr int64_t kTokens = 300;
   Start(4 << 20);
   Put("w", {kSide, kSide}, Floats(kSide * kSide, 1));
-  const Request request = With(OneOp(ops::Linear{V("x"), "w"}, {kTokensAxis, kSide}),
+  const Request request = With(OneOp(ops::Linear("x"), {kTokensAxis, kSide}),
                                Tensor({kTokens, kSide}, Floats(kTokens * kSide, 2)));
   EXPECT_EQ(Values(engine_->Run(request)), Floats(kTokens * kSide, 2 * kSide));
   EXPECT_LE(Stats().memory.scratch_bytes, Stats().info.scratch_allowance());
@@ -301,7 +313,7 @@ TEST_P(SchedulingTest, WeightsThatFillTheBudgetCanStillBeMultiplied) {
 TEST_P(SchedulingTest, ScratchBeyondTheAllowanceIsGivenBack) {
   constexpr int64_t kCount = 300'000;
   Start(4 << 20);
-  const auto negate = OneOp(ops::Elementwise{kernels::Function::kNeg, V("x")}, {kCount});
+  const auto negate = OneOp(ops::Map(ops::Function::kNeg, {V("x")}), {kCount});
   EXPECT_EQ(Values(engine_->Run(With(negate, Tensor({kCount}, Floats(kCount, 1))))),
             Floats(kCount, -1));
   EXPECT_EQ(Stats().memory.scratch_bytes, 0);
@@ -340,17 +352,24 @@ TEST_P(SchedulingTest, ManyClientsAtOnceEachGetTheirOwnAnswers) {
   }
 }
 
-TEST(Program, CostsACacheByItsKernelsNotItsOps) {
-  const Op join = {ops::Concat{std::vector<Operand>(1024, V("x"))}, {"y"}};
-  EXPECT_EQ(MakeProgram({}, {join, join}, {})->cost(), 3);
+TEST_P(SchedulingTest, StoredProgramsAreBoundedInBytes) {
+  std::vector<Statement> chain = {ops::On("softmax", "x")};
+  while (chain.size() < 100) chain.push_back(ops::On("softmax", Cat(chain.size() - 1)));
+  const auto make = [&] { return MakeProgram({{"x", {DType::kF32, {2}}}}, chain); };
+  options_.run.program_cache_bytes = 4 * (2 * make()->bytes());
+  Start();
+  const std::vector programs = {make(), make(), make()};
+  for (const auto& program : programs) ASSERT_OK(engine_->StoreProgram(program, ""));
+  EXPECT_TRUE(FailsWith(engine_->FindProgram(programs[0]->id()), Reason::kProgramNotFound));
+  EXPECT_OK(engine_->FindProgram(programs[1]->id()));
 }
 
-TEST_P(SchedulingTest, StoredProgramsAreBounded) {
+TEST_P(SchedulingTest, StoredProgramsAreBoundedInNumber) {
   options_.max_programs = 2;
   Start();
   std::vector<std::shared_ptr<const Program>> programs;
   for (int i = 0; i < 3; ++i) {
-    programs.push_back(OneOp(ops::Softmax{V("x")}, {2}));
+    programs.push_back(OneOp(ops::On("softmax", "x"), {2}));
     ASSERT_OK(engine_->StoreProgram(programs.back(), ""));
     EXPECT_OK(engine_->FindProgram(programs.front()->id()));
   }

@@ -54,12 +54,12 @@ TEST_P(WorkspaceTest, AFailedStepLeavesItAsItWas) {
   const auto decoder = PutDecoder();
   const std::string workspace = NewWorkspace();
   Request first = Step(decoder, workspace, 0, {1, 2, 3});
-  first.keep = {{"logits", "kept"}};
+  first.keep = {{"8", "kept"}};
   ASSERT_OK(engine_->Run(first));
   const int64_t bytes = Stats().memory.workspace_bytes;
 
   Request doomed = Step(decoder, workspace, 3, Ints(100, 9));
-  doomed.keep = {{"logits", "kept"}};
+  doomed.keep = {{"8", "kept"}};
   controls_.failing_finishes = 2;  // Padded, and then again without padding.
   EXPECT_TRUE(FailsWith(engine_->Run(doomed), Code::kInternal));
 
@@ -120,17 +120,16 @@ TEST_P(WorkspaceTest, AStepOverTheBudgetFailsAlone) {
 TEST_P(WorkspaceTest, KeptTensorsFeedLaterCallsEvenInSlices) {
   options_.run.max_batch_tokens = 2;
   Start();
-  const auto twice =
-      MakeProgram({{"x", {DType::kF32, {kTokensAxis}}}},
-                  {{ops::Elementwise{kernels::Function::kMul, V("x"), 2.0}, {"y"}}}, {"y", "x"});
+  const auto twice = MakeProgram({{"x", {DType::kF32, {kTokensAxis}}}},
+                                 {ops::Map(ops::Function::kMul, {V("x"), 2.0})}, {"x"});
   Request first = With(twice, Tensor({5}, {1, 2, 3, 4, 5}));
   first.workspace = NewWorkspace();
-  first.keep = {{"y", "t"}};
+  first.keep = {{"0", "t"}};
   const auto reply = engine_->Run(first);
   EXPECT_THAT(Values(reply, 1), ElementsAre(1, 2, 3, 4, 5));
   EXPECT_TRUE(reply->outputs[0].kept);
 
-  Request again = {.program = twice, .keep = {{"y", "t"}}, .workspace = first.workspace};
+  Request again = {.program = twice, .keep = {{"0", "t"}}, .workspace = first.workspace};
   again.inputs.push_back({"x", KeptName{"t"}});
   EXPECT_THAT(Values(engine_->Run(again), 1), ElementsAre(2, 4, 6, 8, 10));
   EXPECT_THAT(Values(engine_->Run(again), 1), ElementsAre(4, 8, 12, 16, 20));

@@ -1,0 +1,73 @@
+// The ops of kernels/fused_ops.h. Passes make their nodes, whose rules follow from their members'.
+#include <algorithm>
+#include <array>
+
+#include "engine/ops/op.h"
+
+namespace ballast {
+namespace {
+
+BatchRule BatchOfMembers(const Node& node) {
+  BatchRule all = RowByRow(node);
+  for (const Node& member : node.members) {
+    const BatchRule own = member.op->batch(member);
+    all = {std::min(all.cut, own.cut), all.reads_tables || own.reads_tables};
+  }
+  return all;
+}
+
+Work CostOfMembers(const Node& node, const BatchShape& shape) {
+  Work all;
+  for (const Node& member : node.members) {
+    const Work own = member.op->cost(member, shape);
+    all = {all.matrix + own.matrix, all.plain + own.plain};
+  }
+  return all;
+}
+
+template <class Kernel>
+Kernel KernelOf(const Node& member, const Placement& place) {
+  return std::get<Kernel>(member.op->bind(member, place));
+}
+
+kernels::Op BindFusedLinears(const Node& node, const Placement& place) {
+  kernels::FusedLinears fused;
+  for (const Node& member : node.members) {
+    if (member.Is("normalize")) {
+      fused.norm = KernelOf<kernels::Normalize>(member, place);
+    } else if (member.Is("linear")) {
+      fused.linears.push_back(KernelOf<kernels::Linear>(member, place));
+    } else {
+      fused.join = KernelOf<kernels::Elementwise>(member, place);
+    }
+  }
+  return fused;
+}
+
+// Its members are [[norm] rope] [norm] rope append: the queries' first, then the keys'.
+kernels::Op BindRotateAndAppend(const Node& node, const Placement& place) {
+  std::span<const Node> members = node.members;
+  const auto take_last = [&]<class Kernel>(std::string_view op, std::optional<Kernel>& kernel) {
+    if (members.empty() || !members.back().Is(op)) return;
+    kernel = KernelOf<Kernel>(members.back(), place);
+    members = members.first(members.size() - 1);
+  };
+  kernels::RotateAndAppend fused;
+  fused.append = KernelOf<kernels::AppendToCache>(members.end()[-1], place);
+  fused.keys = KernelOf<kernels::Rope>(members.end()[-2], place);
+  members = members.first(members.size() - 2);
+  take_last("normalize", fused.key_norm);
+  take_last("rope", fused.queries);
+  take_last("normalize", fused.query_norm);
+  return fused;
+}
+
+constexpr std::array kFusedOps = {
+    OpDef{"fused_linears", NoStatement, BatchOfMembers, CostOfMembers, BindFusedLinears},
+    OpDef{"rotate_and_append", NoStatement, BatchOfMembers, CostOfMembers, BindRotateAndAppend}};
+
+}  // namespace
+
+std::span<const OpDef> FusedOps() { return kFusedOps; }
+
+}  // namespace ballast

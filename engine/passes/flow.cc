@@ -1,0 +1,61 @@
+#include "engine/passes/flow.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/ops/op.h"
+
+namespace ballast {
+
+Flow::Flow(const Graph& graph)
+    : graph_(graph), writers_(graph.buffers.size()), readers_(graph.buffers.size()) {
+  for (int i = 0; i < std::ssize(graph.nodes); ++i) {
+    for (const View& output : graph.nodes[i].outputs) writers_[output.buffer].push_back(i);
+    for (const View& input : graph.nodes[i].inputs) {
+      if (input.present()) readers_[input.buffer].push_back(i);
+    }
+  }
+}
+
+std::optional<int> Flow::Writer(const View& view) const {
+  const std::vector<int>& writers = writers_[view.buffer];
+  if (writers.size() != 1 || writers[0] < graph_.folded) return std::nullopt;
+  return writers[0];
+}
+
+std::optional<int> Flow::WriterOfWhole(const View& view, std::string_view op) const {
+  const std::optional<int> writer = Writer(view);
+  if (!writer || IsHole(graph_.nodes[*writer]) || !graph_.nodes[*writer].Is(op))
+    return std::nullopt;
+  return graph_.IsWhole(view) ? writer : std::nullopt;
+}
+
+int Flow::LastWriter(const View& view) const {
+  return !view.present() || writers_[view.buffer].empty() ? -1 : writers_[view.buffer].back();
+}
+
+bool Flow::IsInner(const View& view, std::span<const int> readers) const {
+  const Buffer& buffer = graph_.buffers[view.buffer];
+  return buffer.kind == Buffer::Kind::kTemporary && buffer.dtype == DType::kF32 &&
+         buffer.elements.count > 0 && std::ranges::is_permutation(Readers(view), readers);
+}
+
+void FuseNodes(Graph& graph, std::string_view op, std::span<const int> members, int lead,
+               int place) {
+  const Node& first = graph.nodes[lead];
+  Node fused = {FindOp(op), first.inputs, first.outputs, {}, first.origin};
+  for (const int index : members) {
+    const Node& member = fused.members.emplace_back(std::exchange(graph.nodes[index], {}));
+    if (index == lead) continue;
+    fused.inputs.insert(fused.inputs.end(), member.inputs.begin(), member.inputs.end());
+    fused.outputs.insert(fused.outputs.end(), member.outputs.begin(), member.outputs.end());
+  }
+  graph.nodes[place] = std::move(fused);
+}
+
+Graph CloseHoles(Graph graph) {
+  std::erase_if(graph.nodes, IsHole);
+  return graph;
+}
+
+}  // namespace ballast

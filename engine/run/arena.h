@@ -1,0 +1,59 @@
+// Where each of a graph's buffers lies in one block of device memory, for one batch shape.
+//
+//   | constants | tables | inputs | outputs | temporaries, reused as they die |
+//   0           ^ constants_end   ^ inputs_end                                ^ bytes
+//                        ^ tables_end       ^ outputs_end
+//
+// What the host writes for each batch is in one run, and so is what it reads, so a small batch
+// takes one copy each way. Constants lie in the same places at every shape.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "engine/ops/op.h"
+
+namespace ballast {
+
+class ArenaLayout {
+ public:
+  struct Place {
+    int64_t offset = 0;
+    int64_t bytes = 0;  // 0 for a buffer that nothing uses.
+  };
+
+  static absl::StatusOr<ArenaLayout> Make(const Graph& graph, const BatchShape& shape,
+                                          bool has_tables);
+
+  const Place& place(int buffer) const { return places_[buffer]; }  // Not for a weight.
+  int64_t constants_end() const { return constants_end_; }
+  int64_t tables_end() const { return tables_end_; }
+  int64_t inputs_end() const { return inputs_end_; }
+  int64_t outputs_end() const { return outputs_end_; }
+  int64_t bytes() const { return bytes_; }
+
+  // Of the tables that begin at `first`: on the device, or in a host copy.
+  SequenceTables Tables(std::byte* first) const;
+
+ private:
+  int64_t Append(int64_t bytes);
+  int64_t AppendBuffers(const Graph& graph, Buffer::Kind kind);
+  void AppendTables(const Graph& graph, const BatchShape& shape);
+  void PlaceTemporaries(const Graph& graph, std::span<const int> last_uses);
+
+  std::vector<Place> places_;
+  // From the end of the constants, where the query starts are.
+  int64_t key_starts_ = 0;
+  int64_t positions_ = 0;
+  int64_t token_sequences_ = 0;
+  int64_t pages_ = 0;
+
+  int64_t constants_end_ = 0;
+  int64_t tables_end_ = 0;
+  int64_t inputs_end_ = 0;
+  int64_t outputs_end_ = 0;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace ballast
