@@ -1,5 +1,6 @@
 """Language models: a trained one, and small random ones against float64."""
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -8,10 +9,10 @@ import pytest
 
 import ballast
 from ballast.models import CausalLM
-from ballast.models._causal_lm import sample
+from ballast.models._sampling import sample
 from checks import EXACT, assert_within, eventually, fails
 from relay import Relay
-from tiny_models import VOCABULARY, Decoder
+from tiny_models import VOCABULARY, Decoder, logits_by_steps
 
 ONCE_UPON_A_TIME = [1, 403, 407, 261, 378]
 THE_STORY = [432, 383, 286, 261, 376, 298, 315, 421, 395, 317, 426, 338, 401, 396, 267, 337]
@@ -24,6 +25,9 @@ VARIANTS = {
     "llama3": {"tied": True, "rope_factors": True, "head_size": 64},
     "qwen2": {"architecture": "qwen2", "kv_heads": 1},
     "qwen3": {"architecture": "qwen3", "head_size": 128, "kv_heads": 4},
+    "gemma2": {"architecture": "gemma2", "tied": True},
+    "gemma3": {"architecture": "gemma3", "tied": True, "kv_heads": 1},
+    "phi3": {"architecture": "phi3"},
 }
 
 
@@ -66,10 +70,42 @@ def test_logits_match_float64(client, tmp_path, rng, variant, quantize, cache_dt
     path = tiny.write(tmp_path / "tiny.gguf")
     model = CausalLM(client, path, cache_dtype=cache_dtype, chunk_tokens=37)
     tokens = rng.integers(VOCABULARY, size=85)
-    with model.workspace() as context:
-        pieces = np.split(tokens, [80, 81, 82, 83, 84])
-        got = np.concatenate([model.logits(piece, workspace=context) for piece in pieces])
-    assert_within(got, tiny.logits(tokens), bound)
+    assert_within(logits_by_steps(model, tokens), tiny.logits(tokens), bound)
+
+
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "llama3"])
+def test_folder_has_the_same_logits(client, tmp_path, rng, variant):
+    tiny = Decoder(**VARIANTS[variant])
+    model = CausalLM(client, tiny.write_folder(tmp_path), cache_dtype="f32", traced=False)
+    tokens = rng.integers(VOCABULARY, size=30)
+    assert_within(logits_by_steps(model, tokens), tiny.logits(tokens), EXACT)
+
+
+@pytest.mark.parametrize("variant", ["qwen2", "gemma2"])
+@pytest.mark.parametrize(("dtype", "bound"), [("f16", WHOLE_MODEL), ("bf16", 64 * WHOLE_MODEL)])
+def test_activations_may_have_16_bits(client, tmp_path, variant, dtype, bound):
+    tiny = Decoder(**VARIANTS[variant])
+    model = CausalLM(client, tiny.write_folder(tmp_path), dtype=dtype, cache_dtype="f32")
+    got = model.logits(PROMPT)
+    assert got.dtype == np.float32
+    assert_within(got, tiny.logits(PROMPT), bound)
+    with pytest.raises(AssertionError):
+        assert_within(got, tiny.logits(PROMPT), EXACT)
+
+
+def test_f32_is_exact_where_a_folder_has_it_or_a_caller_asks(client, tmp_path, path, tiny):
+    folder = tiny.write_folder(tmp_path / "folder")
+    for model in (CausalLM(client, folder), CausalLM(client, path, dtype="f32")):
+        assert_within(logits_by_steps(model, PROMPT), tiny.logits(PROMPT), EXACT)
+
+
+@pytest.mark.parametrize("quantize", ["q8_0", "q4_0"])
+def test_folder_is_quantized_as_it_loads(client, tmp_path, quantize):
+    folder = Decoder("qwen2").write_folder(tmp_path)
+    model = CausalLM(client, folder, quantize=quantize, cache_dtype="f32")
+    want = Decoder("qwen2", quantize=quantize).logits(PROMPT)
+    assert_within(model.logits(PROMPT), want, WHOLE_MODEL)
+    assert {w.dtype for w in client.weights() if len(w.shape) == 2} == {quantize}
 
 
 @pytest.mark.parametrize("chunk_tokens", [3, 512])
@@ -100,18 +136,53 @@ def test_text_is_the_same_over_a_connection_that_keeps_breaking(server, client, 
     assert text == tiny.greedy(PROMPT, 24)
 
 
-def test_text_outlasts_its_program_but_not_its_server(start_server, path, tiny):
-    server = start_server(max_programs=1)
-    with ballast.Client(server.address) as client:
+def test_text_outlasts_its_program(start_server, path, tiny):
+    with ballast.Client(start_server(max_programs=1).address) as client:
         model = CausalLM(client, path, cache_dtype="f32")
         tokens = model.generate(PROMPT)
         for want in tiny.greedy(PROMPT, 12):
             assert next(tokens) == want
             client.register(model.program)
-        server.stop()
+
+
+def test_open_model_carries_on_after_its_server_restarts(start_server, path, tiny):
+    def restart() -> None:
+        server.stop(signal.SIGKILL)
         server.start()
+
+    server, want = start_server(), tiny.greedy(PROMPT, 12)
+    with ballast.Client(server.address) as client:
+        model = CausalLM(client, path, cache_dtype="f32", chunk_tokens=4)
+        context, foreign = model.workspace(), model.workspace()
+        foreign.run(model.program, {"tokens": PROMPT})
+        texts = [model.generate(PROMPT, 12), model.generate(PROMPT, 12, workspace=context)]
+        starts = [[next(text) for _ in range(5)] for text in texts]
+        restart()
+        assert [start + list(text) for start, text in zip(starts, texts, strict=True)] == [want] * 2
+        with pytest.raises(ballast.WorkspaceLostError):  # The model never saw that text.
+            model.logits([1], workspace=foreign)
+
+        restart()
+        assert list(model.generate(PROMPT, 12)) == want
+        context.close()
         with pytest.raises(ballast.WorkspaceLostError):
-            list(tokens)
+            model.logits([1], workspace=context)
+
+
+def test_text_is_kept_while_its_weights_cannot_be_loaded_again(start_server, path, tiny):
+    server = start_server()
+    with ballast.Client(server.address) as client:
+        model = CausalLM(client, path, cache_dtype="f32")
+        with model.workspace() as context:
+            model.logits(PROMPT, workspace=context)
+            server.stop(signal.SIGKILL)
+            server.start()
+            elsewhere = path.rename(path.with_suffix(".moved"))
+            with fails("NOT_FOUND", path.name):
+                model.logits([1], workspace=context)
+            elsewhere.rename(path)
+            got = model.logits([1], workspace=context)
+    assert_within(got, tiny.logits([*PROMPT, 1])[-1:], EXACT)
 
 
 def test_workspace_carries_a_text_on(model, tiny):
@@ -119,14 +190,6 @@ def test_workspace_carries_a_text_on(model, tiny):
         first = list(model.generate(PROMPT, 4, workspace=context))
         second = list(model.generate([first[-1], 7], 4, workspace=context))
     assert second == tiny.greedy([*PROMPT, *first, 7], 4)
-
-
-def test_end_token_stops_the_text(client, tmp_path, tiny):
-    text = tiny.greedy(PROMPT, 8)
-    tiny.metadata["tokenizer.ggml.eos_token_id"] = text[5]
-    model = CausalLM(client, tiny.write(tmp_path / "ends.gguf"), cache_dtype="f32")
-    assert list(model.generate(PROMPT, 8)) == text[: text.index(text[5])]
-    assert list(model.generate(PROMPT, 8, stop=())) == text
 
 
 def test_abandoned_text_frees_its_workspace(client, model):
@@ -176,6 +239,27 @@ def test_changed_file_is_loaded_again_and_voids_old_caches(client, model, path):
             model.logits([1], workspace=context)
 
 
+def test_open_model_never_speaks_with_other_weights(client, model, path):
+    text = model.generate(PROMPT)
+    next(text)
+    Decoder(seed=1).write(path.with_suffix(".new")).replace(path)
+    CausalLM(client, path)
+
+    def by_its_program() -> None:
+        with client.workspace() as context:
+            context.run(ballast.Program.parse(model.program.serialize()), {"tokens": PROMPT})
+
+    for call in (
+        by_its_program,
+        lambda: list(text),
+        lambda: list(model.generate(PROMPT)),
+        lambda: list(model.generate(PROMPT, temperature=1)),
+        lambda: model.logits(PROMPT),
+    ):
+        with fails("FAILED_PRECONDITION", reason="weight_replaced"):
+            call()
+
+
 def test_compute_only_token_runs_a_loaded_model(start_server, tmp_path, path, tiny):
     tokens = tmp_path / "tokens"
     tokens.write_text("manage boss-0123456789abcdef\ncompute user-0123456789abcdef\n")
@@ -188,20 +272,6 @@ def test_compute_only_token_runs_a_loaded_model(start_server, tmp_path, path, ti
             CausalLM(user, path)
         manager.load(path, prefix="shared/")
         assert list(CausalLM(user, path).generate(PROMPT, 1)) == tiny.greedy(PROMPT, 1)
-
-
-@pytest.mark.parametrize(
-    ("metadata", "named"),
-    [
-        ({"general.architecture": "mamba"}, "mamba"),
-        ({"llama.expert_count": 8}, "experts"),
-        ({"llama.rope.scaling.type": "yarn"}, "yarn"),
-    ],
-)
-def test_unknown_model_is_named_and_not_loaded(client, tmp_path, metadata, named):
-    with fails("UNIMPLEMENTED", named):
-        CausalLM(client, Decoder(metadata=metadata).write(tmp_path / "other.gguf"))
-    assert client.weights() == []
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The manual's Python and `ballast` commands, examples/, and the usual slips in following them."""
 
+import io
 import json
 import re
 import runpy
@@ -35,7 +36,10 @@ def models(tmp_path) -> dict[str, str]:
     vocabulary = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": letters}
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))
     documents = {"tokenizer.json": json.loads(words.to_str())}
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    chat = documents | {"chat_template.jinja": template}
     return {
+        "Qwen/Qwen3-0.6B": str(Decoder("qwen3").write_folder(tmp_path / "chat", chat)),
         "model.gguf": str(Decoder(metadata=vocabulary).write(tmp_path / "model.gguf")),
         "all-MiniLM-L6-v2": str(Bert().write(tmp_path / "encoder", documents=documents)),
     }
@@ -91,6 +95,7 @@ def test_commands_run(client, server, models, monkeypatch, capsys, page):
     commands = re.findall(r"^ballast (.*)", "".join(blocks_of(page, "sh")), re.MULTILINE)
     assert commands
     for command in commands:
+        monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n"))
         words = shlex.split(command, comments=True)
         assert not run_command(monkeypatch, *(models.get(word, word) for word in words))
         assert capsys.readouterr().out

@@ -19,6 +19,7 @@ _app = make_app(
     _weights.unpin,
     _weights.prefetch,
     _weights.evict,
+    _models.chat,
     _models.generate,
     _models.profile,
 )

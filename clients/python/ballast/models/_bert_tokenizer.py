@@ -15,7 +15,7 @@ from ballast.models._file import ModelFile
 from ballast.models._network import Backend
 from ballast.models._sentence_files import read_settings
 from ballast.models._settings import Settings
-from ballast.models._tokenizer import import_tokenizers
+from ballast.models._vocabulary import import_tokenizers
 
 _Json: TypeAlias = dict[str, Any]
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import itertools
+import numbers
 import os
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
-from typing import Any, TypeAlias
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,42 +15,60 @@ from numpy.typing import NDArray
 from ballast import _tensors
 from ballast._client import Client
 from ballast._errors import invalid
-from ballast._program import Program
 from ballast._weights import Progress
 from ballast._workspace import Workspace
+from ballast.models._chat import ChatTemplate, Message
+from ballast.models._decoding import Decoding
 from ballast.models._file import ModelFile
-from ballast.models._llama import Llama
+from ballast.models._folder_vocabulary import FolderVocabulary
+from ballast.models._generation import Generation, Writer
+from ballast.models._gguf_vocabulary import GgufVocabulary
+from ballast.models._open_decoder import is_folder, open_decoders
+from ballast.models._sampling import Sampler
+from ballast.models._steps import ALL_LOGITS, GREEDY, Steps, text_length
+from ballast.models._stopping import StopStrings
 from ballast.models._tokenizer import Tokenizer
+from ballast.models._vocabulary import Vocabulary
 
-Outputs: TypeAlias = dict[str, Any]
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-_END_TOKEN_KEYS = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")]
-_LOGITS_CHUNK_BYTES = 64 << 20
+_FLOATS = ("f32", "f16", "bf16")
 
 
-def sample(
-    logits: NDArray[Any], temperature: float, top_p: float, generator: np.random.Generator
-) -> int:
-    """Draws an index of descending `logits`, among the first whose chances add up to `top_p`."""
-    cumulative = np.exp((logits.astype(np.float64) - logits[0]) / temperature).cumsum()
-    if not np.isfinite(cumulative[-1]):
-        raise invalid(f"cannot sample: the model's largest logit is {logits[0]}")
-    last = np.searchsorted(cumulative, top_p * cumulative[-1])
-    return int(np.searchsorted(cumulative[:last], generator.random() * cumulative[last], "right"))
+class Choosing(TypedDict, total=False):
+    """How `generate` and `chat` choose tokens, and when they stop."""
+
+    temperature: float
+    """0, the default, is greedy."""
+    top_k: int
+    """It samples from this many of the likeliest tokens: 40 by default, and 1024 at most."""
+    top_p: float
+    """Those are cut to the fewest whose chances add up to this."""
+    seed: int | None
+    repetition_penalty: float | None
+    """Weakens the logits of the tokens that the text has. By default the model's own, or 1."""
+    stop: str | Collection[int | str] | None
+    """Strings end the text as `end_tokens` do. Token ids, or an empty list, replace those."""
 
 
 class CausalLM:
-    """A `llama`, `qwen2` or `qwen3` GGUF file on the server. Threads may share one.
+    """A language model on the server: a GGUF file or a Hugging Face folder. Threads may share one.
 
     Args:
         prefix: Of the weights' names. By default one that the file is loaded under, or "PATH/".
-        cache_dtype: Of the KV cache: "f16", "bf16" or "f32".
+        dtype: Of the activations: "f32", the default, "f16" or "bf16".
+        cache_dtype: Of the KV cache. By default `dtype`, if that is given. Otherwise "f32" for a
+            folder that runs with F32 weights, and "f16" for any other model.
+        quantize: "q8_0" or "q4_0" has the server quantize the matrices as it loads them.
+        traced: Whether a folder is traced by PyTorch. By default only if it is not built in.
+        tokenizer_style: How a GGUF vocabulary cuts text into words, if its file does not say.
         chunk_tokens: The most tokens of a prompt that one request carries.
         progress: Called while the file loads, with the bytes done and in all.
 
     Attributes:
         metadata: The file's.
-        end_tokens: Those that end a text or a turn.
+        trained_length: The most tokens of a text, if the model says.
         program: One greedy step, from "tokens" [tokens] to "next" [sequences], both I32.
     """
 
@@ -61,159 +79,193 @@ class CausalLM:
         *,
         prefix: str | None = None,
         device: str | None = None,
-        cache_dtype: str = "f16",
+        dtype: str | None = None,
+        cache_dtype: str | None = None,
+        quantize: str | None = None,
+        traced: bool | None = None,
+        tokenizer_style: str | None = None,
         chunk_tokens: int = 512,
         progress: Progress | None = None,
     ) -> None:
         if chunk_tokens < 1:
             raise invalid(f"chunk_tokens is {chunk_tokens}, not positive")
-        file = ModelFile(client, path, prefix, device)
-        self._client = client
-        self._device = device
-        self._chunk_tokens = chunk_tokens
-        self._model = Llama(file, cache_dtype)
-        self._top_k_programs: dict[int, Program] = {}
-        self.metadata = file.metadata
-        self.end_tokens = frozenset(file.metadata[k] for k in _END_TOKEN_KEYS if k in file.metadata)
-        self.program = p = Program()
-        p.output(next=p.argmax(self._model.logits(p, last_only=True)))
+        for name, value in (("dtype", dtype), ("cache_dtype", cache_dtype)):
+            if value not in (None, *_FLOATS):
+                raise invalid(f"{name} is {value!r}, not one of {', '.join(_FLOATS)}")
+        file = ModelFile(client, path, prefix, device, quantize=quantize)
+        cache_dtype = cache_dtype or dtype or ("f16" if quantize else _own_cache_dtype(file))
+        decoders = open_decoders(file, cache_dtype, dtype or "f32", traced)
+        self._path = file.path
+        self._steps = Steps(client, file, decoders, device, chunk_tokens)
+        self._vocabulary = _vocabulary(file, self._steps.vocabulary_size, tokenizer_style)
         file.load(progress)
+        self.metadata = file.metadata
+        self.trained_length = self._steps.trained_length
+        self.program = self._steps.program(GREEDY)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        """Built from the file's vocabulary. It needs the `text` extra."""
-        return Tokenizer(self.metadata)
+        """Built from the model's vocabulary. It needs the `text` extra."""
+        return Tokenizer(self._vocabulary.codec())
+
+    @functools.cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """Those that end a text or a turn."""
+        return self._decoding.end_tokens
 
     def workspace(self) -> Workspace:
-        """An empty context, for `generate` and `logits` to continue from call to call."""
-        return self._client.workspace(self.program, device=self._device)
+        """An empty context, for `generate`, `chat` and `logits` to continue from call to call."""
+        return self._steps.workspace()
 
     def generate(
         self,
         tokens: Sequence[int],
         max_tokens: int = 256,
         *,
-        temperature: float = 0.0,
-        top_k: int = 40,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        stop: Collection[int] | None = None,
         workspace: Workspace | None = None,
-    ) -> Iterator[int]:
+        **choosing: Unpack[Choosing],
+    ) -> Generation[int]:
         """Yields the tokens that follow `tokens`, each as soon as it is known.
 
+        An end token is not yielded, nor is a token that holds any part of a stop string.
+
         Args:
-            temperature: 0 is greedy. Otherwise it samples from the `top_k` likeliest tokens (1024
-                at most), cut to the fewest whose chances add up to `top_p`.
-            stop: Tokens that end it, and are not yielded. By default `end_tokens`.
-            workspace: A context to continue. It is left holding all but the token chosen last.
+            workspace: A context to continue. It is left holding the prompt and what was yielded,
+                but for the result's `unread`.
         """
-        prompt = _token_array(tokens)
-        if not (temperature >= 0 and 0 < top_p <= 1):
-            raise invalid(f"temperature {temperature} is negative, or top_p {top_p} not in (0, 1]")
-        generator = np.random.default_rng(seed)
-        ends = self.end_tokens if stop is None else stop
+        writer = self._writer(self._prompt(tokens, workspace), max_tokens, workspace, **choosing)
 
-        def sampled(outputs: Outputs) -> int:
-            rank = sample(outputs["logits"][0], temperature, top_p, generator)
-            return int(outputs["candidates"][0, rank])
+        def text() -> str:
+            return "".join(writer.spell(iter(writer.written), self.tokenizer))
 
-        def text() -> Iterator[int]:
-            with self._context(workspace) as context:
-                if temperature:
-                    program = self._top_k_program(top_k)
-                    chosen = self._steps(context, program, sampled, prompt, max_tokens)
-                elif workspace is None:
-                    chosen = self._steps_ahead(context, prompt, max_tokens)
-                else:
-                    chosen = self._steps(context, self.program, _greedy, prompt, max_tokens)
-                with closing(chosen):
-                    yield from itertools.takewhile(lambda token: token not in ends, chosen)
+        return Generation(writer, writer.tokens(), text)
 
-        return text()
+    def chat(
+        self,
+        messages: Sequence[Message],
+        max_tokens: int = 256,
+        *,
+        variables: Mapping[str, Any] | None = None,
+        template: str | None = None,
+        workspace: Workspace | None = None,
+        **choosing: Unpack[Choosing],
+    ) -> Generation[str]:
+        """Yields the reply to `messages`, piece by piece. Their text is never a control token.
+
+        Args:
+            messages: The whole conversation, such as [{"role": "user", "content": "Hi"}].
+            variables: For the template, such as `tools` or `enable_thinking`.
+            template: Jinja source to use in place of the model's own.
+            workspace: Keeps the conversation's cache, so that only what has changed is read.
+        """
+        prompt = self._prompt(self.chat_prompt(messages, variables=variables, template=template))
+        held = 0 if workspace is None else _shared_length(workspace._tokens, prompt[:-1])
+        writer = self._writer(prompt[held:], max_tokens, workspace, **choosing)
+        if workspace is not None and held < text_length(workspace):
+            self._steps.rewind(workspace, held)
+        tokenizer = self.tokenizer
+
+        def text() -> str:
+            spelled = "".join(writer.spell(iter(writer.written), tokenizer))
+            return spelled.removeprefix(" " if tokenizer._codec.adds_space else "")
+
+        return Generation(writer, writer.pieces(tokenizer), text)
+
+    def chat_prompt(
+        self,
+        messages: Sequence[Message],
+        *,
+        variables: Mapping[str, Any] | None = None,
+        template: str | None = None,
+    ) -> list[int]:
+        """The tokens that `chat` continues."""
+        return self._chat_template.prompt(messages, variables or {}, template)
 
     def logits(
         self, tokens: Sequence[int], *, workspace: Workspace | None = None
     ) -> NDArray[np.float32]:
         """[tokens, vocabulary]: the scores for what follows each of `tokens`."""
-        fitting = max(_LOGITS_CHUNK_BYTES // (4 * self._model.vocabulary_size), 1)
-        chunk = min(self._chunk_tokens, fitting)
-        with self._context(workspace) as context:
-            chunks = _feed(context, self._logits_program, _token_array(tokens), chunk)
-            return np.concatenate([outputs["logits"] for outputs in chunks])
+        prompt = self._prompt(tokens, workspace)
+        with self.workspace() if workspace is None else nullcontext(workspace) as context:
+            chunks = self._steps.feed(context, ALL_LOGITS, prompt)
+        return np.concatenate([outputs["logits"] for outputs in chunks])
 
-    def _steps(
+    @functools.cached_property
+    def _decoding(self) -> Decoding:
+        return self._vocabulary.decoding()
+
+    @functools.cached_property
+    def _chat_template(self) -> ChatTemplate:
+        return ChatTemplate(self._vocabulary, self.tokenizer._codec.encoder, self._path)
+
+    def _prompt(self, tokens: Sequence[int], workspace: Workspace | None = None) -> list[int]:
+        """`tokens`, checked before any of them can reach a cache."""
+        if isinstance(tokens, str):
+            raise invalid("a prompt is token ids, not text: use model.tokenizer.encode(text)")
+        array = _tensors.as_value(list(tokens), "i32")
+        if array.ndim != 1 or array.size == 0:
+            raise invalid(f"a prompt is one or more token ids, not an array of shape {array.shape}")
+        self._check_tokens(array.min(), array.max())
+        self._steps.stage_for(len(array) + (0 if workspace is None else text_length(workspace)))
+        return list(array.tolist())
+
+    def _check_tokens(self, *tokens: int) -> None:
+        size = self._steps.vocabulary_size
+        for token in tokens:
+            if not 0 <= token < size:
+                raise invalid(f"token {token} is outside a vocabulary of {size}")
+
+    def _writer(
         self,
-        context: Workspace,
-        program: Program,
-        choose: Callable[[Outputs], int],
-        tokens: NDArray[np.int32],
-        count: int,
-    ) -> Generator[int, None, None]:
-        for _ in range(count):
-            *_earlier, outputs = _feed(context, program, tokens, self._chunk_tokens)
-            yield (token := choose(outputs))
-            tokens = np.array([token], np.int32)
+        prompt: list[int],
+        max_tokens: int,
+        workspace: Workspace | None,
+        *,
+        temperature: float = 0.0,
+        top_k: int = 40,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        repetition_penalty: float | None = None,
+        stop: str | Collection[int | str] | None = None,
+    ) -> Writer:
+        if not isinstance(max_tokens, numbers.Integral) or max_tokens < 0:
+            raise invalid(f"max_tokens is {max_tokens!r}, not a count")
+        own, size = self._decoding, self._steps.vocabulary_size
+        penalty = own.repetition_penalty if repetition_penalty is None else repetition_penalty
+        sampler = Sampler(size, temperature, top_k, top_p, seed, penalty, own.suppressed)
+        ends, strings = self._stops(stop)
+        finder = StopStrings(strings, self.tokenizer) if strings else None
+        return Writer(self._steps, sampler, prompt, max_tokens, ends, finder, workspace)
 
-    def _steps_ahead(
-        self, context: Workspace, tokens: NDArray[np.int32], count: int
-    ) -> Generator[int, None, None]:
-        """Greedy steps that each leave their token on the device, so the next need not wait."""
-        program, keep = self._chained_program, {"copy": "token"}
-        while count > 0:
-            *_, first = _feed(context, program, tokens, self._chunk_tokens, keep)
-            later = context._run_ahead(program, {"tokens": first["copy"]}, keep, count - 1)
-            with closing(later):
-                for outputs in itertools.chain([first], later):
-                    yield _greedy(outputs)
-                    tokens, count = outputs["next"], count - 1
-
-    def _context(self, workspace: Workspace | None) -> AbstractContextManager[Workspace]:
-        return self.workspace() if workspace is None else nullcontext(workspace)
-
-    @functools.cached_property
-    def _logits_program(self) -> Program:
-        p = Program()
-        p.output(logits=self._model.logits(p, last_only=False))
-        return p
-
-    @functools.cached_property
-    def _chained_program(self) -> Program:
-        p = Program()
-        token = p.argmax(self._model.logits(p, last_only=True))
-        p.output(next=token, copy=token.astype("i32"))  # An output is either returned or kept.
-        return p
-
-    def _top_k_program(self, k: int) -> Program:
-        if k not in self._top_k_programs:
-            p = Program()
-            last = self._model.logits(p, last_only=True)
-            logits, candidates = p.top_k(last, min(k, self._model.vocabulary_size))
-            p.output(logits=logits, candidates=candidates)
-            self._top_k_programs[k] = p
-        return self._top_k_programs[k]
+    def _stops(self, stop: str | Collection[int | str] | None) -> tuple[Collection[int], list[str]]:
+        """The tokens and the strings that end a text."""
+        if stop is None:
+            return self.end_tokens, list(self._decoding.stop_strings)
+        whole = isinstance(stop, str | bytes | numbers.Number)
+        items: list[Any] = [stop] if whole else list(stop)
+        strings = [item for item in items if isinstance(item, str) and item]
+        tokens = [int(item) for item in items if isinstance(item, numbers.Integral)]
+        if len(strings) + len(tokens) < len(items):
+            raise invalid(f"stop takes token ids, and strings that are not empty, not {stop!r}")
+        self._check_tokens(*tokens)
+        if strings and not tokens:
+            return self.end_tokens, [*strings, *self._decoding.stop_strings]
+        return frozenset(tokens), strings
 
 
-def _token_array(tokens: Sequence[int]) -> NDArray[np.int32]:
-    if isinstance(tokens, str):
-        raise invalid("a prompt is token ids, not text: use model.tokenizer.encode(text)")
-    array = _tensors.as_value(list(tokens), "i32")
-    if array.ndim != 1 or array.size == 0:
-        raise invalid(f"a prompt is one or more token ids, not an array of shape {array.shape}")
-    return array
+def _own_cache_dtype(file: ModelFile) -> str:
+    matrices = {file.dtypes[name] for name, shape in file.shapes.items() if len(shape) == 2}
+    return "f32" if is_folder(file) and matrices == {"f32"} else "f16"
 
 
-def _greedy(outputs: Outputs) -> int:
-    return int(outputs["next"][0])
+def _vocabulary(file: ModelFile, size: int, style: str | None) -> Vocabulary:
+    if not is_folder(file):
+        return GgufVocabulary(file.metadata, file.path, style)
+    if style is not None:
+        raise invalid(f"tokenizer_style is for GGUF files, and {file.path} is a folder")
+    return FolderVocabulary(file, size)
 
 
-def _feed(
-    context: Workspace,
-    program: Program,
-    tokens: NDArray[np.int32],
-    chunk: int,
-    keep: Mapping[str, str] | None = None,
-) -> Iterator[Outputs]:
-    """Appends `tokens` to the context, and yields the outputs of each chunk."""
-    for start in range(0, len(tokens), chunk):
-        yield context.run(program, {"tokens": tokens[start : start + chunk]}, keep=keep)
+def _shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    pairs = enumerate(zip(a, b, strict=False))
+    return next((index for index, (x, y) in pairs if x != y), min(len(a), len(b)))

@@ -15,7 +15,7 @@ from ballast.models._file import ModelFile, unsupported
 from ballast.models._network import Backend, Text
 from ballast.models._sentence_files import SentenceFiles, read_settings
 from ballast.models._settings import Settings
-from ballast.models._tokenizer import import_tokenizers
+from ballast.models._vocabulary import import_tokenizers
 
 _CONFIG = "tokenizer_config.json"
 _NO_LIMIT = 10**9  # transformers writes 10**30.

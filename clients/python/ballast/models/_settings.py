@@ -17,6 +17,7 @@ from ballast.models._file import unsupported
 
 _T = TypeVar("_T")
 _Default = TypeVar("_Default")
+_Number = TypeVar("_Number", int, float)
 
 _MOST_NAMED = 8
 _KINDS: dict[type, str] = {
@@ -49,9 +50,9 @@ class Settings:
     def __contains__(self, key: str) -> bool:
         return self._values.get(key) is not None
 
-    def is_null(self, key: str) -> bool:
-        """Whether the key is there to say "none", where its absence would mean a default."""
-        return key in self._values and self._values[key] is None
+    def as_dict(self) -> dict[str, Any]:
+        """All of it, for a ledger of its own."""
+        return dict(self._values)
 
     @overload
     def get(self, key: str, kind: type[_T]) -> _T | None: ...
@@ -75,6 +76,21 @@ class Settings:
         if value is None:
             raise invalid(f"{self.source} lacks the key {self._prefix}{key}")
         return value
+
+    def positive(self, key: str, kind: type[_Number], default: _Number | None = None) -> _Number:
+        """Takes a size or a rate. Without a default, it must be there."""
+        value = self.need(key, kind) if default is None else self.get(key, kind, default)
+        if value <= 0:
+            raise self.malformed(key, "positive")
+        return value
+
+    def items(self, key: str, kind: type[_T]) -> list[_T] | None:
+        """Takes a list whose items are all of one kind."""
+        values = self.get(key, list)
+        allowed = {float, int} if kind is float else {kind}
+        if values is not None and not allowed.issuperset(map(type, values)):
+            raise self.malformed(key, f"a list in which each item is {_KINDS[kind]}")
+        return values
 
     def choice(self, key: str, *supported: _T) -> _T:
         """Takes a key, and refuses any value but these. The first is its default."""

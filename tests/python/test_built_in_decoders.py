@@ -1,0 +1,40 @@
+"""The built-in decoders against transformers, from its folders and as GGUF files."""
+
+import pytest
+
+from ballast.models import CausalLM
+from checks import assert_within
+from tiny_models import logits_by_steps
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("transformers")
+models = pytest.importorskip("transformers_models")
+
+BOUNDS = {"f32": 1e-6, "f16": 1e-4}  # By the cache's dtype.
+
+
+@pytest.mark.parametrize("name", models.DECODERS | models.MORE_DECODERS)
+def test_logits_are_those_of_transformers_step_by_step(client, tmp_path, name):
+    local = models.random_decoder(name)
+    local.save_pretrained(tmp_path / "m")
+    paths = [tmp_path / "m"]
+    if name in models.DECODERS:
+        paths.append(models.write_gguf(local, tmp_path / "m.gguf"))
+    for length in (19, 70):  # On either side of LongRoPE's switch.
+        tokens = torch.randint(models.VOCABULARY, (1, length))
+        want = local(tokens).logits[0]
+        for path in paths:
+            for cache_dtype, bound in BOUNDS.items():
+                remote = CausalLM(client, path, cache_dtype=cache_dtype, traced=False)
+                assert_within(logits_by_steps(remote, tokens[0], steps=12), want, bound)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "phi3-longrope"])
+def test_greedy_text_is_that_of_transformers(client, tmp_path, name):
+    local = models.random_decoder(name)
+    local.generation_config.repetition_penalty = 1.5
+    local.save_pretrained(tmp_path)
+    prompt = torch.randint(models.VOCABULARY, (1, 25))
+    want = local.generate(prompt, max_new_tokens=16, do_sample=False)[0, 25:].tolist()
+    remote = CausalLM(client, tmp_path, cache_dtype="f32", traced=False)
+    assert list(remote.generate(prompt[0].tolist(), 16)) == want
