@@ -1,18 +1,16 @@
-"""Real models, against transformers and llama.cpp. These download, so they run only when named:
+"""Real language models, against transformers and llama.cpp. These run only when named:
 
-    pytest tests/python/outside -s
+    pytest tests/python/outside/test_real_models.py -s
 
-They need torch and transformers, and llama.cpp's programs on the PATH.
+They download, and need torch and transformers, and llama.cpp's programs on the PATH.
 """
 
 import json
 import re
 import subprocess
-import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import gguf
 import huggingface_hub
 import numpy as np
 import pytest
@@ -20,15 +18,23 @@ import torch
 import transformers
 
 import ballast
-from ballast.models import CausalLM, Encoder
-from ballast.torch import offload
-from checks import EXACT, assert_within
+from ballast.models import CausalLM
+from checks import assert_within
 from reference import softmax
+from transformers_models import DECODERS, VOCABULARY, random_decoder, write_gguf
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE = topics["objects"] + topics["execmodel"]  # From Python's manual.
 CONTEXT, CHUNKS = 256, 8
-SENTENCES = ["A ship takes on ballast.", "Naïve cafés, 42 of them!", "", PROSE[:700], PROSE]
+CONVERSATIONS = [
+    [{"role": "user", "content": "What is the capital of France?"}],
+    [
+        {"role": "system", "content": "Answer briefly."},
+        {"role": "user", "content": "My café has 12 tables."},
+        {"role": "assistant", "content": "That sounds cosy!"},
+        {"role": "user", "content": " How many\n\nhas it? 🙂"},
+    ],
+]
 
 
 @pytest.fixture(autouse=True)
@@ -43,76 +49,71 @@ def run(*command: object) -> str:
     return result.stdout + result.stderr
 
 
-def add_vocabulary(writer: gguf.GGUFWriter, name: str) -> None:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    definition = json.loads(tokenizer.backend_tokenizer.to_str())
-    tokens = tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
-    control = {token["content"] for token in definition["added_tokens"]}
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokens)
-    writer.add_token_types([3 if token in control else 1 for token in tokens])
-    writer.add_token_merges([" ".join(pair) for pair in definition["model"]["merges"]])
-    writer.add_bos_token_id(tokenizer.bos_token_id)
-    writer.add_eos_token_id(tokenizer.eos_token_id)
-    writer.add_add_bos_token(False)
-
-
-def write_gguf(model, path: Path, vocabulary: str | None = None) -> Path:
-    """Converts a transformers decoder, with the names that the gguf package gives."""
-    config = model.config
-    writer = gguf.GGUFWriter(path, config.model_type)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    if vocabulary:
-        add_vocabulary(writer, vocabulary)
-    frequencies = model.model.rotary_emb.inv_freq.numpy()
-    pairs = len(frequencies)
-    if config.rope_parameters["rope_type"] == "llama3":
-        plain = config.rope_parameters["rope_theta"] ** (-np.arange(pairs) / pairs)
-        writer.add_tensor("rope_freqs.weight", (plain / frequencies).astype(np.float32))
-    names = gguf.get_tensor_name_map(
-        gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers
-    )
-    for name, parameter in model.named_parameters():
-        array = parameter.detach().numpy()
-        if config.model_type == "llama" and re.search(r"[qk]_proj", name):
-            # A Llama GGUF has each rotary pair in adjacent rows.
-            array = array.reshape(-1, 2, pairs, array.shape[-1]).swapaxes(1, 2).reshape(array.shape)
-        writer.add_tensor(names.get_name(name, (".weight", ".bias")), array)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+def in_gguf(**keys) -> dict:
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
 @pytest.fixture(scope="module")
-def smol_file(tmp_path_factory) -> Path:
+def smol_folder() -> Path:
+    patterns = ["*.json", "*.txt", "model.safetensors"]
+    return Path(huggingface_hub.snapshot_download(SMOL, allow_patterns=patterns))
+
+
+@pytest.fixture(scope="module")
+def smol(smol_folder):
+    """Its model, in F32, and its tokenizer."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(smol_folder, dtype=torch.float32)
+    return model, transformers.AutoTokenizer.from_pretrained(smol_folder)
+
+
+@pytest.fixture(scope="module")
+def smol_file(tmp_path_factory, smol) -> Path:
+    model, tokenizer = smol
+    definition = json.loads(tokenizer.backend_tokenizer.to_str())
+    tokens = tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
+    control = {token["content"] for token in definition["added_tokens"]}
+    vocabulary = {"tokenizer.chat_template": tokenizer.chat_template} | in_gguf(
+        model="gpt2",
+        pre="smollm",
+        tokens=tokens,
+        token_type=[np.int32(3 if token in control else 1) for token in tokens],
+        merges=[" ".join(pair) for pair in definition["model"]["merges"]],
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+        add_bos_token=False,
+    )
     folder = tmp_path_factory.mktemp("smol")
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    unquantized = write_gguf(model, folder / "f32.gguf", SMOL)
+    unquantized = write_gguf(model, folder / "f32.gguf", vocabulary)
     run("llama-quantize", unquantized, folder / "q4_k_m.gguf", "Q4_K_M")
     unquantized.unlink()
     return folder / "q4_k_m.gguf"
 
 
-def test_smollm2_answers_a_question(client, smol_file):
+def test_smollm2_chats_from_its_folder_as_in_transformers(start_server, device, smol_folder, smol):
+    local, tokenizer = smol
+    server = start_server(devices=device, weights_root=smol_folder.parents[1])
+    with ballast.Client(server.address) as client:
+        model = CausalLM(client, smol_folder, dtype="f32", traced=False)
+        for messages in CONVERSATIONS:
+            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)[
+                "input_ids"
+            ]
+            assert model.chat_prompt(messages) == prompt
+            whole = local.generate(torch.tensor([prompt]), max_new_tokens=32, do_sample=False)[0]
+            reply = model.chat(messages, max_tokens=32)
+            assert "".join(reply) == tokenizer.decode(
+                whole[len(prompt) :], skip_special_tokens=True
+            )
+            assert (reply.reason == "end_token") == (whole[-1] == tokenizer.eos_token_id)
+            print(f"\n{reply.text!r}, {reply.reason}")
+
+
+def test_smollm2_answers_a_question_from_a_quantized_file(client, smol_file, smol):
     model = CausalLM(client, smol_file)
-    question = "What is the capital of France, and what is it known for?"
-    prompt = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
-    ids = model.tokenizer.encode(prompt)
-    assert ids == transformers.AutoTokenizer.from_pretrained(SMOL).encode(prompt)
-    tokens, times = zip(*((t, time.perf_counter()) for t in model.generate(ids, 64)), strict=True)
-    text = model.tokenizer.decode(tokens)
-    print(f"\n{text}\n{(len(tokens) - 1) / (times[-1] - times[0]):.1f} tokens/s")
-    assert "Paris" in text
+    for messages in CONVERSATIONS:
+        prompt = smol[1].apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert model.chat_prompt(messages) == prompt
+    assert "Paris" in "".join(model.chat(CONVERSATIONS[0], 64))
 
 
 def test_smollm2_has_llama_cpps_perplexity(client, smol_file, tmp_path):
@@ -135,63 +136,17 @@ def test_smollm2_has_llama_cpps_perplexity(client, smol_file, tmp_path):
     assert ours == pytest.approx(theirs, rel=0.01)
 
 
-LLAMA_3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 5e5,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-
-
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        ("llama", {"rope_parameters": LLAMA_3_ROPE, "tie_word_embeddings": True}),
-        ("qwen2", {}),
-        ("qwen3", {"head_dim": 48}),
-    ],
-)
-def test_random_decoder_has_transformers_logits(client, tmp_path, family, settings):
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 200, "hidden_size": 128, "intermediate_size": 192}
-    counts = {"num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.AutoConfig.for_model(family, **sizes, **counts, **settings)
-    local = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for parameter in local.parameters():  # Biases and norms too, which start as 0 and 1.
-        parameter += torch.randn_like(parameter) * 0.1
-    tokens = torch.randint(200, (1, 50))
-    remote = CausalLM(client, write_gguf(local, tmp_path / "m.gguf"), cache_dtype="f32")
-    assert_within(remote.logits(tokens[0].tolist()), local(tokens).logits[0], EXACT)
-
-
-@pytest.mark.parametrize(
-    "name", ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased"]
-)
-def test_embeddings_are_transformers(start_server, device, name):
-    patterns = ["*.json", "*.txt", "model.safetensors"]
-    folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
-    server = start_server(devices=device, weights_root=folder.parents[1])
-    with ballast.Client(server.address) as client:
-        encoder = Encoder(client, folder)
-        ours = torch.from_numpy(encoder.embed(SENTENCES))
-    cut = {"padding": True, "truncation": True, "max_length": encoder.max_tokens}
-    batch = transformers.AutoTokenizer.from_pretrained(name)(SENTENCES, **cut, return_tensors="pt")
-    states = transformers.AutoModel.from_pretrained(name)(**batch).last_hidden_state
-    theirs = (states * batch["attention_mask"][..., None]).sum(1)
-    lowest = torch.cosine_similarity(ours.double(), theirs.double()).min()
-    print(f"\n{name}: lowest cosine 1 - {1 - lowest:.1e}")
-    assert lowest >= 0.9999
-
-
-def test_offloaded_distilbert_has_its_local_logits(client):
-    name = "distilbert/distilbert-base-uncased"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    batch = tokenizer("Paris is the [MASK] of France.", return_tensors="pt")
-    model = transformers.AutoModelForMaskedLM.from_pretrained(name)
-    local = model(**batch).logits
-    remote = offload(model, client)(**batch).logits
-    assert not any(isinstance(module, torch.nn.Linear) for module in model.modules())
-    print(f"\nNMSE {((remote - local) ** 2).sum() / (local**2).sum():.1e}")
-    assert_within(remote.numpy(), local, EXACT)
+@pytest.mark.parametrize("name", DECODERS)
+def test_random_decoder_has_llama_cpps_logits(client, tmp_path, name):
+    characters = ["▁", "<0x0A>", *map(chr, range(33, 28 + VOCABULARY))]
+    vocabulary = in_gguf(model="llama", tokens=["<unk>", "<s>", "</s>", *characters])
+    path = write_gguf(random_decoder(name), tmp_path / "m.gguf", vocabulary)
+    text = "A ship takes on ballast, and then it sails upright."
+    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+    saving = ["--save-logits", "--logits-output-dir", tmp_path]
+    run("llama-debug", "-m", path, "-p", text, "-c", 256, *exact, *saving)
+    theirs = np.fromfile(tmp_path / "llamacpp-m.bin", np.float32)
+    model = CausalLM(client, path, cache_dtype="f32")
+    ours = model.logits(model.tokenizer.encode(text))[-1]
+    print(f"\n{name}: NMSE {((ours - theirs) ** 2).sum() / (theirs**2).sum():.1e}")
+    assert_within(ours, theirs, 1e-4 if "gemma" in name else 1e-6)  # Its GELU is a table of F16.
