@@ -153,7 +153,8 @@ class Request:
         if self.stored is not None:
             return weights_of(self.stored)
         if self.op is not None:
-            return frozenset(each for each in self.op.operands.values() if isinstance(each, str))
+            named = (self.op.attributes.get("weight"), *self.op.operands.values())
+            return frozenset(name for name in named if isinstance(name, str))
         return frozenset(_named_weights(self.header["program"]))
 
     def _send(self, connection: Connection) -> Answer:
