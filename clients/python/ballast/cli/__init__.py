@@ -5,12 +5,14 @@ import sys
 
 from ballast._errors import Error
 from ballast._terminal import printable
-from ballast.cli import _models, _status, _top, _weights
+from ballast.cli import _models, _pull, _status, _top, _weights, _workspaces
 from ballast.cli._app import make_app
 
 _app = make_app(
     _status.status,
     _top.top,
+    _workspaces.workspaces,
+    _pull.pull,
     _weights.load,
     _weights.upload,
     _weights.ls,
