@@ -1,4 +1,4 @@
-"""A GGUF file in the shape of Llama 3 8B, with random weights in the Q4_K_M mix of formats."""
+"""A GGUF file in the shape of a Llama or a Qwen3, with random weights in the Q4_K_M mix of formats."""
 
 from __future__ import annotations
 
@@ -14,15 +14,26 @@ from ballast import _gguf
 _BLOCK_VALUES = 256
 _BLOCK_BYTES = {"q4_k": 144, "q6_k": 210}
 _FRESH_BLOCKS = 65521  # Then they repeat; being prime, never in step with the rows.
-_HEAD_SIZE = 128
+HEAD_SIZE = 128
 
 
 @dataclass(frozen=True)
 class Shape:
+    """By default, that of Llama 3 8B."""
+
     layers: int = 32
     width: int = 4096
     hidden: int = 14336
     vocabulary: int = 128256
+    architecture: str = "llama"
+
+    @property
+    def heads(self) -> int:
+        return self.width // HEAD_SIZE
+
+    @property
+    def kv_heads(self) -> int:
+        return max(self.heads // 4, 1)
 
 
 def _halves(*values: float) -> NDArray[np.uint8]:
@@ -43,9 +54,7 @@ def _matrix(random: np.random.Generator, dtype: str, rows: int, columns: int) ->
 
 def write(path: Path, shape: Shape) -> None:
     random = np.random.default_rng(0)
-    width, hidden = shape.width, shape.hidden
-    heads = width // _HEAD_SIZE
-    kv_heads = max(heads // 4, 1)
+    width, hidden, kv_heads = shape.width, shape.hidden, shape.kv_heads
     ones = np.ones(width, np.float32)
     tensors: dict[str, _gguf.Blocks | NDArray[np.float32]] = {
         "token_embd": _matrix(random, "q4_k", shape.vocabulary, width),
@@ -56,8 +65,8 @@ def write(path: Path, shape: Shape) -> None:
         finer = "q6_k" if layer % 2 == 0 else "q4_k"
         matrices = {
             "attn_q": ("q4_k", width, width),
-            "attn_k": ("q4_k", kv_heads * _HEAD_SIZE, width),
-            "attn_v": (finer, kv_heads * _HEAD_SIZE, width),
+            "attn_k": ("q4_k", kv_heads * HEAD_SIZE, width),
+            "attn_v": (finer, kv_heads * HEAD_SIZE, width),
             "attn_output": ("q4_k", width, width),
             "ffn_gate": ("q4_k", hidden, width),
             "ffn_up": ("q4_k", hidden, width),
@@ -65,12 +74,15 @@ def write(path: Path, shape: Shape) -> None:
         }
         tensors |= {f"blk.{layer}.{name}": _matrix(random, *of) for name, of in matrices.items()}
         tensors |= {f"blk.{layer}.{name}": ones for name in ("attn_norm", "ffn_norm")}
-    metadata = {
-        "general.architecture": "llama",
-        "llama.block_count": shape.layers,
-        "llama.attention.head_count": heads,
-        "llama.attention.head_count_kv": kv_heads,
-        "llama.attention.layer_norm_rms_epsilon": 1e-5,
-        "llama.rope.freq_base": 500000.0,
+        if shape.architecture == "qwen3":
+            tensors |= {f"blk.{layer}.attn_{part}_norm": ones[:HEAD_SIZE] for part in "qk"}
+    settings = {
+        "block_count": shape.layers,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": kv_heads,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "rope.freq_base": 500000.0,
     }
+    metadata: dict[str, object] = {"general.architecture": shape.architecture}
+    metadata |= {f"{shape.architecture}.{name}": value for name, value in settings.items()}
     _gguf.write(path, {f"{name}.weight": tensor for name, tensor in tensors.items()}, metadata)

@@ -10,6 +10,7 @@ import functools
 import tempfile
 from pathlib import Path
 
+import families
 import peer
 import random_llama
 import scaling
@@ -18,7 +19,7 @@ import speed
 from figures import Figures
 from sizes import FULL, SMALL
 
-PARTS = ("model", "transport", "scaling")
+PARTS = ("model", "transport", "qwen3", "traced", "scaling")
 
 
 def parse_flags() -> argparse.Namespace:
@@ -58,6 +59,10 @@ def main() -> None:
             if "model" in flags.parts:
                 speed.metrics_cost(ballast, sizes, figures)
                 speed.model(ballast, sizes, figures)
+            if "qwen3" in flags.parts:
+                families.qwen3(ballast, sizes, figures)
+            if "traced" in flags.parts:
+                families.traced(ballast, sizes, figures)
             logits = {} if flags.peer is None else peer.reference_logits(ballast, sizes)
         if flags.peer is not None:
             peer.measure(flags.peer_program, flags.peer, file, sizes, logits, figures)

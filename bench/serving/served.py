@@ -30,6 +30,7 @@ class Served:
     def __init__(self, server: Server, client: ballast.Client, file: Path) -> None:
         self._server = server
         self._file = file
+        self.address = server.address
         self.client = client
         self.first_load_seconds = self._load()
         self.model = ballast.models.CausalLM(client, file.name, prefix=_PREFIX)
@@ -76,7 +77,7 @@ class Served:
 
     def _command(self, *scenario: object) -> list[str]:
         program = Path(self._server.binary).with_name("ballast_load")
-        return [str(word) for word in (program, self._server.address, *scenario)]
+        return [str(word) for word in (program, self.address, *scenario)]
 
 
 @contextmanager

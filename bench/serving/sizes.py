@@ -10,6 +10,7 @@ from random_llama import Shape
 @dataclass(frozen=True)
 class Sizes:
     shape: Shape
+    qwen3: Shape
     keys: int
     steps: int
     prefill: int
@@ -22,6 +23,7 @@ class Sizes:
 
 FULL = Sizes(
     Shape(),
+    Shape(layers=36, hidden=12288, vocabulary=151936, architecture="qwen3"),
     keys=1024,
     steps=256,
     prefill=512,
@@ -35,6 +37,7 @@ FULL = Sizes(
 # Wide enough for two KV heads, so that comparing logits with the peer checks their grouping.
 SMALL = Sizes(
     Shape(layers=2, width=1024, hidden=256, vocabulary=512),
+    Shape(layers=2, width=1024, hidden=256, vocabulary=512, architecture="qwen3"),
     keys=64,
     steps=8,
     prefill=32,
