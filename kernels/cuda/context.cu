@@ -1,12 +1,18 @@
 #include <cublasLt.h>
 
 #include "kernels/cuda/context.h"
+#include "kernels/cuda/ptx.cuh"
 
 namespace ballast::kernels::cuda {
 namespace {
 
-// Never launched: its attributes tell which of the built architectures the driver chose.
+// These tell which of the built architectures the driver chose. The kernel is never launched.
 __global__ void Marker() {}
+#ifdef BALLAST_HAS_WGMMA
+__device__ bool loaded_wgmma = true;
+#else
+__device__ bool loaded_wgmma = false;
+#endif
 
 template <class T>
 cudaError_t AllocateFilled(T*& array, int count, int byte, cudaStream_t stream) {
@@ -29,6 +35,7 @@ cudaError_t Context::Create(int64_t scratch_allowance, std::unique_ptr<Context>&
   cudaFuncAttributes marker{};
   BALLAST_CUDA_TRY(cudaFuncGetAttributes(&marker, Marker));
   made->architecture_ = marker.ptxVersion;
+  BALLAST_CUDA_TRY(cudaMemcpyFromSymbol(&made->has_wgmma_, loaded_wgmma, sizeof(bool)));
 
   // The highest priority, so that repacking a weight on another stream does not delay compute.
   int least = 0;

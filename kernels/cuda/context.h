@@ -23,6 +23,8 @@ struct alignas(16) MailSlot {
   uint32_t words[4];
 };
 
+inline constexpr int kMostMembers = 16;  // Of the blocks that meet in the mailbox.
+
 class Context {
  public:
   static constexpr int kCounters = 16384;
@@ -43,6 +45,9 @@ class Context {
 
   // What the loaded code was compiled for (80, 90, ...), which may be older than the card.
   int architecture() const { return architecture_; }
+
+  // Whether that code has wgmma, which is in 90a and not in 90.
+  bool has_wgmma() const { return has_wgmma_; }
 
   // kCounters words by which the blocks of a launch meet. Zero between launches.
   uint32_t* counters() const { return counters_; }
@@ -69,6 +74,7 @@ class Context {
   int multiprocessors_ = 0;
   int max_shared_bytes_ = 0;
   int architecture_ = 0;
+  bool has_wgmma_ = false;
   int64_t scratch_allowance_ = 0;
 };
 

@@ -5,8 +5,9 @@
 // words have come. It empties them again, which leaves the context's mailbox empty between
 // launches.
 //
-// Every slot that is posted must be collected, once. A receiver spins, so the blocks that meet must
-// run at the same time: they are neighbours in a grid that has at most a block a multiprocessor.
+// Every slot that is posted must be collected, once. A receiver spins, and nothing promises that
+// the device has room for a whole grid: it may be shared, or divided. So a block collects only what
+// ClaimShares() gives it, which is nothing unless every sender is running or has finished.
 #pragma once
 
 #include <cstdint>
@@ -17,6 +18,32 @@
 namespace ballast::kernels::cuda {
 
 inline constexpr uint32_t kEmptyWord = Context::kEmptyMailByte * 0x01010101U;
+
+// Each of `members` blocks, at most kMostMembers, has a share of the collecting, and calls this
+// from one thread. Returns a bit for each share that this block must collect. That is its own if
+// all the others turn up soon. Otherwise it leaves its share to the last of them, and so frees its
+// place.
+//
+// `roll` has a bit for each member that has come, and above those for each that has left. It starts
+// and ends as zero.
+BALLAST_DEVICE uint32_t ClaimShares(uint32_t* roll, int member, int members) {
+  constexpr int kPatience = 128;  // Trips to L2.
+  const uint32_t own = 1U << member;
+  const uint32_t all = (1U << members) - 1;
+  uint32_t seen = atomicOr(roll, own) | own;
+  if ((seen & all) == all) {
+    atomicExch(roll, 0);
+    return own | seen >> kMostMembers;
+  }
+  for (int trip = 0; seen != 0 && (seen & all) != all; ++trip) {
+    const uint32_t before = seen;
+    const bool leaving = trip >= kPatience;
+    seen = leaving ? atomicCAS(roll, before, before | own << kMostMembers)
+                   : *static_cast<volatile uint32_t*>(roll);
+    if (leaving && seen == before) return 0;
+  }
+  return own;
+}
 
 BALLAST_DEVICE void Post(MailSlot* slot, float4 values) {
   const auto word = [](float value) { return min(__float_as_uint(value), kEmptyWord - 1); };

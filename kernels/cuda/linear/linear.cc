@@ -38,7 +38,7 @@ Choice Choose(const Products& op, const Context& context) {
   const Linear& first = op.linears.front();
   if (first.m == 0 || first.n == 0) return {Path::kNothing};
   const bool tiled = IsTiled(first.weight);
-  if (tiled && context.architecture() == 90) {
+  if (tiled && context.has_wgmma()) {
     const auto scratch = HasFewTokens(op) ? std::nullopt : WgmmaScratch(op, context);
     if (scratch) return {Path::kWgmma, *scratch};
   } else if (first.m > MostTokensWithoutBlas(first.weight)) {

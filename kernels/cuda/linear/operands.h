@@ -143,6 +143,8 @@ struct StreamKernel {
 inline constexpr int kWgmmaTokens[] = {16, 32, 64, 128, 256};  // The sizes of a token block.
 inline constexpr int kWgmmaRowTiles = 8;                       // One for each multiplying warp.
 inline constexpr int kWgmmaStages = 4;
+// Two for each stage of activations, and the place of two for a block's shares of the splits.
+inline constexpr int kWgmmaBarriers = 2 * kWgmmaStages + 2;
 inline constexpr int kMostSplitTokens = 128;  // A larger block is never split.
 inline constexpr int kSplitsTogether = 4;     // Whose sums are collected in one trip.
 inline constexpr int kChunkColumns = 64;
@@ -176,6 +178,7 @@ struct WgmmaOperands {
   int splits;  // Of k. More than 1 only if each piece has a block to itself, and never for a pair.
   int weight_stages;
   MailSlot* mailbox;
+  uint32_t* rolls;  // For ClaimShares(), one for the splits of each piece.
 };
 
 // ---- row_kernels.cuh ----

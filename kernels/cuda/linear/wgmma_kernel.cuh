@@ -123,6 +123,31 @@ BALLAST_DEVICE void BringActivations(const WgmmaOperands& op, ActivationRing<kTo
   }
 }
 
+// Which splits' shares of the sums this block adds up. The thread that brings activations finds out
+// while the last of them are multiplied.
+class SplitShares {
+ public:
+  BALLAST_DEVICE explicit SplitShares(uint8_t* place)
+      : barrier_(ptx::SharedAddress(place)),
+        shares_(reinterpret_cast<uint32_t*>(place + kBarrierBytes)) {}
+
+  BALLAST_DEVICE void InitBarrier() const { ptx::InitBarrier(barrier_, 1); }
+
+  BALLAST_DEVICE void Claim(const WgmmaOperands& op) const {
+    *shares_ = ClaimShares(op.rolls + blockIdx.x / op.splits, blockIdx.x % op.splits, op.splits);
+    ptx::Arrive(barrier_);
+  }
+
+  BALLAST_DEVICE uint32_t Await() const {
+    ptx::AwaitPhase(barrier_, 0);
+    return *shares_;
+  }
+
+ private:
+  uint32_t barrier_;
+  uint32_t* shares_;
+};
+
 // Walks along a row tile.
 template <class F>
 struct RowWalk {
@@ -152,7 +177,7 @@ class WgmmaWarp {
                            Activations& activations)
       : op_(op), warp_(warp), weights_(weights), activations_(activations) {}
 
-  BALLAST_DEVICE void Run() {
+  BALLAST_DEVICE void Run(const SplitShares& shares) {
     WgmmaWork work = WgmmaWork::At(op_, 0);
     // The kernel before is short, and its loads would queue behind a whole ring's.
     RowExponents exponents = Begin(work, /*in_flight=*/1);
@@ -168,7 +193,9 @@ class WgmmaWarp {
       float sums[kSums] = {};
       Multiply(work, exponents, sums);
 
-      if (kTokens <= kMostSplitTokens && op_.splits > 1) return AddSplits(work, exponents, sums);
+      if (kTokens <= kMostSplitTokens && op_.splits > 1) {
+        return AddSplits(work, exponents, sums, shares);
+      }
       const bool more = WgmmaWork::Exists(op_, turn);
       const WgmmaWork done = work;
       const RowExponents done_exponents = exponents;
@@ -234,7 +261,7 @@ class WgmmaWarp {
   // The warps that have the splits of one row tile all post their sums. Then they take turns of a
   // few tokens, for which they add the sums in the order of the splits, and store them.
   BALLAST_DEVICE void AddSplits(const WgmmaWork& work, RowExponents exponents,
-                                const float (&sums)[kSums]) const {
+                                const float (&sums)[kSums], const SplitShares& shares) const {
     constexpr int kFours = kSums / 4;  // Each is of 8 tokens.
     constexpr int kTurnFours = kTokens < 64 ? 1 : 2;
     constexpr int kTogether = kSplitsTogether;
@@ -249,8 +276,11 @@ class WgmmaWarp {
     }
 
     const FragmentOutput output = OutputOf(work);
+    uint32_t own_turns = shares.Await();  // Split s has turns s, s + splits, and so on.
+    for (int period = op_.splits; period < turns; period *= 2) own_turns |= own_turns << period;
 #pragma unroll 1
-    for (int turn = work.split; turn < turns; turn += op_.splits) {
+    for (own_turns &= (1U << turns) - 1; own_turns != 0; own_turns &= own_turns - 1) {
+      const int turn = __ffs(own_turns) - 1;
       const int first = FirstToken(work) + turn * 8 * kTurnFours;
       float factors[4 * kTurnFours];
       float others[4 * kTurnFours] = {};
@@ -344,19 +374,25 @@ __global__ void __maxnreg__(WgmmaRegisters(kTokens))
   uint8_t* tiles = wgmma_shared + Activations::kBytes;
   uint8_t* barriers = tiles + kWgmmaRowTiles * op.weight_stages * Tile<F>::kLiveBytes;
   Activations activations(wgmma_shared, barriers);
-  if (threadIdx.x == 0) activations.InitBarriers();
+  const SplitShares shares(barriers + Activations::kBarriers * kBarrierBytes);
+  if (threadIdx.x == 0) {
+    shares.InitBarrier();
+    activations.InitBarriers();
+  }
   __syncthreads();
 
   const int warp = WarpIndex();
   if (warp >= kWgmmaRowTiles) {
     if constexpr (IsWide(kTokens)) ptx::ShrinkRegisters<40>();
     AwaitPredecessor();
-    if (warp == kWgmmaRowTiles && ptx::ElectOne()) BringActivations(op, activations);
+    if (warp == kWgmmaRowTiles && ptx::ElectOne()) {
+      BringActivations(op, activations);
+      if (op.splits > 1) shares.Claim(op);
+    }
   } else {
     if constexpr (IsWide(kTokens)) ptx::GrowRegisters<232>();
-    TileRing<F> weights(tiles, barriers + Activations::kBarriers * kBarrierBytes, warp,
-                        op.weight_stages);
-    WgmmaWarp<F, kTokens>(op, warp, weights, activations).Run();
+    TileRing<F> weights(tiles, barriers + kWgmmaBarriers * kBarrierBytes, warp, op.weight_stages);
+    WgmmaWarp<F, kTokens>(op, warp, weights, activations).Run(shares);
   }
 #else
   __trap();  // Never chosen for other architectures.

@@ -10,7 +10,6 @@ namespace ballast::kernels::cuda {
 namespace {
 
 constexpr int64_t kMaxPanelTokens = 4096;  // More would not stay in L2 between blocks.
-constexpr int kMaxSplits = 16;
 constexpr int kMaxWeightStages = 3;  // Deeper rings are slower: the activations queue behind them.
 
 struct Plan {
@@ -57,7 +56,7 @@ int64_t Cost(const Products& op, const Plan& plan, const Context& context) {
   return CeilDiv(plan.Pieces(), context.multiprocessors()) * piece;
 }
 
-// Splits wait for each other, so they must all run at once.
+// Each split takes a block of its own, and they are quick only if they all run at once.
 bool SplitsCanMeet(const Plan& plan, const Context& context) {
   return plan.Tokens() <= kMostSplitTokens && plan.Pieces() <= context.multiprocessors() &&
          plan.Pieces() * WgmmaMailSlots(plan.Tokens()) <= Context::kMailSlots;
@@ -68,7 +67,7 @@ Plan BestPlan(const Products& op, const Context& context) {
   Plan best = MakePlan(op, 0, 1);
   int64_t least = Cost(op, best, context);
   const int64_t most_splits =
-      std::min<int64_t>(op.paired() ? 1 : kMaxSplits, CeilDiv(op.k(), kTileColumns));
+      std::min<int64_t>(op.paired() ? 1 : kMostMembers, CeilDiv(op.k(), kTileColumns));
   for (int size = 0; size < std::ssize(kWgmmaTokens); ++size) {
     for (int splits = 1; splits <= most_splits; ++splits) {
       const Plan plan = MakePlan(op, size, splits);
@@ -110,8 +109,8 @@ cudaError_t LaunchPanel(const Products& op, Context& context, Scratch scratch) {
 
   const TileKernels& kernels = KernelsOf(op.linears.front().weight.dtype).tiles;
   const int activation_bytes =
-      kWgmmaStages *
-      (StageChunks(plan.Tokens()) * plan.Tokens() * kChunkRowBytes + 2 * kBarrierBytes);
+      kWgmmaStages * StageChunks(plan.Tokens()) * plan.Tokens() * kChunkRowBytes +
+      kWgmmaBarriers * kBarrierBytes;
   const int stage_bytes = kWgmmaRowTiles * (kernels.live_bytes + kBarrierBytes);
   const int stages =
       std::min((context.max_shared_bytes() - activation_bytes) / stage_bytes, kMaxWeightStages);
@@ -127,7 +126,8 @@ cudaError_t LaunchPanel(const Products& op, Context& context, Scratch scratch) {
                                   .token_blocks = plan.token_blocks,
                                   .splits = plan.splits,
                                   .weight_stages = stages,
-                                  .mailbox = context.mailbox()};
+                                  .mailbox = context.mailbox(),
+                                  .rolls = context.counters()};
   // Never two blocks on one multiprocessor, while another has none.
   const int over_half = context.max_shared_bytes() / 2 + kAlignment;
   const Grid grid = {.blocks = Blocks(std::min<int64_t>(plan.Pieces(), context.multiprocessors())),
