@@ -9,5 +9,6 @@ namespace ballast::bench {
 void BenchLinear(Flags& flags);
 void BenchAttention(Flags& flags);
 void BenchElementwise(Flags& flags);
+void BenchProduct(Flags& flags);
 
 }  // namespace ballast::bench

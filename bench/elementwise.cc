@@ -74,11 +74,16 @@ class Table {
     for (const Definition& definition : kFunctions) PrintFunction(definition, dtype_);
     PrintFunction({"cast", Function::kCast, [](double a, double) { return a; }},
                   dtype_ == DType::kF32 ? DType::kF16 : DType::kF32);
-    PrintAddRow();
+    PrintBroadcast("add_row", {0, 1});
+    PrintBroadcast("add_column", {1, 0});
     PrintNorm("rms_norm", Norm::kRms);
     PrintNorm("layer_norm", Norm::kLayer);
     PrintNorm("l2_norm", Norm::kL2);
     PrintSoftmax();
+    PrintChain();
+    PrintCopy("map_copy", {columns_, 1});
+    PrintCopy("transpose", {1, rows_});
+    PrintSums();
   }
 
  private:
@@ -104,14 +109,19 @@ class Table {
             [&](const Row& a, const Row& b) { return Combine(a, b, definition.value); });
   }
 
-  void PrintAddRow() {
+  void PrintBroadcast(const char* name, const kernels::Extents& strides) {
     const Elementwise op = {.function = Function::kAdd,
                             .rank = 2,
                             .shape = {rows_, columns_},
                             .a = {.array = inputs_.operand(), .strides = {columns_, 1}},
-                            .b = {.array = B(), .strides = {0, 1}}};
-    Measure("add_row", op, 1, dtype_,
-            [&](const Row& a, const Row&) { return Combine(a, RowAt(b_start_), std::plus{}); });
+                            .b = {.array = B(), .strides = strides}};
+    MeasureRows(name, op, Bytes(dtype_), dtype_, rows_, [&](int64_t row) {
+      Row want = RowAt(row * columns_);
+      for (int64_t i = 0; i < columns_; ++i) {
+        want[i] += inputs_[b_start_ + row * strides[0] + i * strides[1]];
+      }
+      return want;
+    });
   }
 
   void PrintNorm(const char* name, Norm norm) {
@@ -137,21 +147,86 @@ class Table {
     });
   }
 
+  // tanh(a * the first row of b + 1) * b, rounded only at its end.
+  void PrintChain() {
+    constexpr uint8_t kFirst = kernels::kMaxMapInputs;
+    const kernels::Map op = {
+        .rank = 2,
+        .shape = {rows_, columns_},
+        .input_count = 3,
+        .inputs = {{{inputs_.operand(), {columns_, 1}}, {B(), {0, 1}}, {B(), {columns_, 1}}}},
+        .instruction_count = 5,
+        .instructions =
+            {{{.function = Function::kMul, .operands = {0, 1}},
+              {.function = Function::kConstant, .real = 1},
+              {.function = Function::kAdd, .operands = {kFirst, kFirst + 1}},
+              {.function = Function::kTanh, .operands = {kFirst + 2}},
+              {.function = Function::kMul, .dtype = dtype_, .operands = {kFirst + 3, 2}}}},
+        .out_strides = {columns_, 1}};
+    Measure("map_chain", op, 2, dtype_, [&](const Row& a, const Row& b) {
+      const auto gate = [](double x, double weight) { return std::tanh(x * weight + 1); };
+      return Combine(Combine(a, RowAt(b_start_), gate), b, std::multiplies{});
+    });
+  }
+
+  void PrintCopy(const char* name, const kernels::Extents& strides) {
+    const kernels::Map op = {.rank = 2,
+                             .shape = {rows_, columns_},
+                             .input_count = 1,
+                             .inputs = {{{inputs_.operand(), strides}}},
+                             .instruction_count = 1,
+                             .instructions = {{{.dtype = dtype_}}},
+                             .out_strides = {columns_, 1}};
+    MeasureRows(name, op, Bytes(dtype_), dtype_, rows_, [&](int64_t row) {
+      Row want(columns_);
+      for (int64_t i = 0; i < columns_; ++i) want[i] = inputs_[row * strides[0] + i * strides[1]];
+      return want;
+    });
+  }
+
+  void PrintSums() {
+    const auto sum = [&](const char* name, int64_t outer, int64_t length, int64_t inner) {
+      const kernels::Reduce op = {kernels::Reduction::kSum, inputs_.operand(), outer, length,
+                                  inner};
+      MeasureRows(name, op, Bytes(dtype_), DType::kF32, 1, [&](int64_t) {
+        Row want(outer * inner);
+        for (int64_t row = 0; row < rows_; ++row) {
+          for (int64_t i = 0; i < columns_; ++i)
+            want[inner == 1 ? row : i] += inputs_[row * columns_ + i];
+        }
+        return want;
+      });
+    };
+    sum("sum_rows", rows_, columns_, 1);
+    sum("sum_columns", 1, rows_, columns_);
+  }
+
   // `reference` gives a row of the output from the same rows of `a` and `b`.
   template <class Op>
   void Measure(const std::string& name, Op op, int arrays_read, DType output,
                const std::function<Row(const Row&, const Row&)>& reference) {
+    MeasureRows(name, op, arrays_read * Bytes(dtype_), output, rows_, [&](int64_t row) {
+      return reference(RowAt(row * columns_), RowAt(b_start_ + row * columns_));
+    });
+  }
+
+  // `reference` gives any of the output's `rows` rows.
+  template <class Op>
+  void MeasureRows(const std::string& name, Op op, int64_t bytes_read, DType output, int64_t rows,
+                   const std::function<Row(int64_t)>& reference) {
     const Buffer out = device_.Allocate(Bytes(output));
     op.out = {out.get(), output};
     device_.Run(op);
-    for (const int64_t row : Spread(rows_, 4)) {
-      const int64_t start = row * columns_;
-      const Row want = reference(RowAt(start), RowAt(b_start_ + start));
-      RequireWithin(1e-9 + RoundingAllowance(output), RowError(device_, op.out, start, want), name);
+    int64_t columns = 0;
+    for (const int64_t row : Spread(rows, 4)) {
+      const Row want = reference(row);
+      columns = std::ssize(want);
+      RequireWithin(1e-9 + RoundingAllowance(output),
+                    RowError(device_, op.out, row * columns, want), name);
     }
     const double microseconds = device_.Time(std::vector(device_.on_gpu() ? kGpuRepeats : 1, op));
     const double speed =
-        static_cast<double>(arrays_read * Bytes(dtype_) + Bytes(output)) / microseconds;
+        static_cast<double>(bytes_read + ByteSize(output, rows * columns)) / microseconds;
     std::printf("%s\t%s\t%.2f\t%.0f\t%.2f\n", name.c_str(), std::string(Info(dtype_).name).c_str(),
                 microseconds, speed / 1e3, speed / copy_speed_);
     std::fflush(stdout);

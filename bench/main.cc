@@ -23,6 +23,7 @@ constexpr Command kCommands[] = {
      "[--cases=BATCHxQUERIESxKEYS,...] [--dtype=f16] [--head_size=128] [--layout=paged|dense] "
      "[--peer=CUDA0]"},
     {"elementwise", BenchElementwise, "[--dtypes=f32,f16] [--shape=ROWSxCOLUMNS]"},
+    {"product", BenchProduct, "[--dtype=f32] [--shapes=BATCHxMxNxK,...]"},
 };
 
 int Main(std::span<char* const> arguments) {

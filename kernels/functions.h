@@ -164,6 +164,13 @@ inline int64_t ElementCount(int rank, const Extents& shape) {
   return count;
 }
 
+inline Extents DenseStrides(int rank, const Extents& shape) {
+  Extents strides{};
+  for (int64_t axis = rank - 1, stride = 1; axis >= 0; stride *= shape[axis--])
+    strides[axis] = stride;
+  return strides;
+}
+
 inline int64_t ElementCount(const Elementwise& op) { return ElementCount(op.rank, op.shape); }
 
 // Calls `body` with an unsigned integer of the size of `dtype`, which IsValueType().

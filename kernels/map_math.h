@@ -1,9 +1,8 @@
-// What a Map's instructions and a Reduce compute, for one value, on host and device.
+// What a Map's instructions compute, for one value, on host and device.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
-#include <limits>
 #include <type_traits>
 
 #include "kernels/functions.h"
@@ -157,8 +156,14 @@ BALLAST_HOST_DEVICE bool IsCondition(Function function, int i) {
   return i == 0 && (function == Function::kWhere || function == Function::kNot);
 }
 
+// Whether the result keeps its low 32 bits, instead of saturating.
+BALLAST_HOST_DEVICE bool WrapsToI32(const Instruction& instruction) {
+  return instruction.integer && instruction.dtype == DType::kI32 &&
+         instruction.function != Function::kCast;
+}
+
 // The type of an input or of an instruction's result.
-inline DType OperandType(const Map& op, int operand) {
+BALLAST_HOST_DEVICE DType OperandType(const Map& op, int operand) {
   return operand < kMaxMapInputs ? op.inputs[operand].array.dtype
                                  : op.instructions[operand - kMaxMapInputs].dtype;
 }
@@ -179,36 +184,5 @@ inline int TransposedAxis(const Map& op, const Strided& source) {
   }
   return -1;
 }
-
-// A reduction's arithmetic in T, which is a floating-point type or int64_t.
-template <class T>
-struct Reducer {
-  Reduction reduction;
-
-  BALLAST_HOST_DEVICE T Identity() const {
-    using Limits = std::numeric_limits<T>;
-    if (reduction == Reduction::kMax)
-      return Limits::has_infinity ? -Limits::infinity() : Limits::min();
-    if (reduction == Reduction::kMin)
-      return Limits::has_infinity ? Limits::infinity() : Limits::max();
-    return 0;
-  }
-
-  BALLAST_HOST_DEVICE T operator()(T a, T b) const {
-    if constexpr (std::is_integral_v<T>) {
-      if (reduction == Reduction::kMax) return a > b ? a : b;
-      if (reduction == Reduction::kMin) return a < b ? a : b;
-      return WrappingAdd(a, b);
-    } else {
-      if (reduction == Reduction::kMax) return a > b || std::isnan(a) ? a : b;
-      if (reduction == Reduction::kMin) return a < b || std::isnan(a) ? a : b;
-      return a + b;
-    }
-  }
-
-  BALLAST_HOST_DEVICE T Finish(T total, int64_t length) const {
-    return reduction == Reduction::kMean ? total / static_cast<T>(length) : total;
-  }
-};
 
 }  // namespace ballast::kernels

@@ -135,8 +135,9 @@ inline constexpr int kMaxMapInputs = 8;
 inline constexpr int kMaxMapInstructions = 24;
 
 // One function of a Map. Its operands are converted to I64 if `integer` and else to F32, and its
-// result to `dtype`, both as kCast does; I64 to I32 saturates. The condition of a kWhere or kNot is
-// tested before conversion. Integers wrap, their kDiv truncates, and dividing one by 0 gives 0.
+// result to `dtype`, both as kCast does. The condition of a kWhere or kNot is tested before
+// conversion. Integers wrap, at 32 bits for an I32 result, but a kCast saturates. Their kDiv
+// truncates, and dividing one by 0 gives 0.
 struct Instruction {
   Function function = Function::kCast;
   bool integer = false;
@@ -298,9 +299,10 @@ struct Rope {
   Out out;
 };
 
-enum class Pooling : uint8_t { kFirst, kLast, kMean };
+enum class Pooling : uint8_t { kFirst, kLast, kMean, kMax, kSum };
 
-// out[s] = one row for rows starts[s] .. starts[s + 1] of x; zeros for an empty sequence.
+// out[s] = one row for rows starts[s] .. starts[s + 1] of x; zeros for an empty sequence. NaN
+// propagates.
 struct Pool {
   Pooling pooling = Pooling::kLast;
   In x;

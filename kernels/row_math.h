@@ -1,5 +1,5 @@
-// The mathematics of norms, softmax, RoPE, pooling and top-k that does not depend on how a device
-// shares out the work.
+// The mathematics of norms, softmax, RoPE and top-k that does not depend on how a device shares out
+// the work.
 #pragma once
 
 #include <bit>
@@ -164,23 +164,6 @@ struct Pair {
 
 BALLAST_HOST_DEVICE Pair RotatedPair(const Rope& op, int64_t pair) {
   return op.split_halves ? Pair{pair, pair + op.rotary_size / 2} : Pair{2 * pair, 2 * pair + 1};
-}
-
-struct RowRange {
-  int64_t begin;
-  int64_t end;
-
-  BALLAST_HOST_DEVICE float Mean(double sum) const {
-    return begin < end ? static_cast<float>(sum / static_cast<double>(end - begin)) : 0;
-  }
-};
-
-// Every pooling is the mean of some of a sequence's rows.
-BALLAST_HOST_DEVICE RowRange PooledRows(const Pool& op, int64_t sequence) {
-  const RowRange all = {op.starts[sequence], op.starts[sequence + 1]};
-  if (op.pooling == Pooling::kMean || all.begin == all.end) return all;
-  return op.pooling == Pooling::kFirst ? RowRange{all.begin, all.begin + 1}
-                                       : RowRange{all.end - 1, all.end};
 }
 
 // A value and its column as one integer, larger for the one that top-k puts first. Never zero.

@@ -129,6 +129,11 @@ class Piece {
         }
       });
     }
+    if constexpr (std::is_integral_v<T>) {
+      if (WrapsToI32(instruction)) {
+        std::transform(out, out + count_, out, [](T value) { return static_cast<int32_t>(value); });
+      }
+    }
     Narrow(out, instruction.dtype, registers_[target]);
   }
 

@@ -2,22 +2,23 @@
 
 #include "kernels/cpu/convert.h"
 #include "kernels/cpu/cpu.h"
-#include "kernels/row_math.h"
+#include "kernels/reduce_math.h"
 
 namespace ballast::kernels::cpu {
 namespace {
 
 void PoolSequence(const Pool& op, int64_t sequence) {
-  const RowRange rows = PooledRows(op, sequence);
+  const PooledRows rows(op, sequence);
   for (int64_t column = 0; column < op.columns; column += kPiece) {
     const int64_t size = std::min(kPiece, op.columns - column);
-    double sums[kPiece] = {};
+    double totals[kPiece];
+    std::fill_n(totals, size, rows.reducer.Identity());
     float buffer[kPiece];
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const float* x = ViewFloats(op.x, row * op.columns + column, size, buffer);
-      for (int64_t i = 0; i < size; ++i) sums[i] += x[i];
+      std::transform(totals, totals + size, x, totals, rows.reducer);
     }
-    for (int64_t i = 0; i < size; ++i) buffer[i] = rows.Mean(sums[i]);
+    for (int64_t i = 0; i < size; ++i) buffer[i] = rows.Finish(totals[i]);
     StoreFloats(buffer, size, op.out, sequence * op.columns + column);
   }
 }

@@ -4,7 +4,7 @@
 #include "kernels/cpu/convert.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/simd.h"
-#include "kernels/map_math.h"
+#include "kernels/reduce_math.h"
 
 namespace ballast::kernels::cpu {
 namespace {
@@ -45,7 +45,8 @@ void ReduceStrip(const Reduce& op, int64_t outer, int64_t column, int64_t column
     LoadTerms(op.x, (outer * op.length + i) * op.inner + column, count, terms);
     if (op.inner == 1) {
       totals[0] = reducer(
-          totals[0], Fold(count, reducer.Identity(), [&](int64_t j) { return terms[j]; }, reducer));
+          totals[0], Fold(
+                         count, reducer.Identity(), [&](int64_t j) { return terms[j]; }, reducer));
     } else {
       std::transform(totals, totals + columns, terms, totals, reducer);
     }

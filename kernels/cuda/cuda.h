@@ -27,6 +27,7 @@ int64_t ScratchBytes(const Linear& op, const Context& context);
 int64_t ScratchBytes(const BatchNormalize& op, const Context& context);
 int64_t ScratchBytes(const Reduce& op, const Context& context);
 int64_t ScratchBytes(const Product& op, const Context& context);
+int64_t ScratchBytes(const Convolution& op, const Context& context);
 int64_t ScratchBytes(const TopK& op, const Context& context);
 int64_t ScratchBytes(const Attention& op, const Context& context);
 int64_t ScratchBytes(const FusedLinears& op, const Context& context);

@@ -37,7 +37,6 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   int shared_bytes = 0;
-  dim3 cluster = {1, 1, 1};  // Hopper and later.
   // Gives up L1 for shared memory even if this kernel needs none. A multiprocessor changes that
   // split only when idle, so only then can a successor that needs much start beside this kernel.
   bool most_shared = false;
@@ -57,7 +56,7 @@ cudaError_t LaunchKernel(void (*kernel)(Parameters...), const Grid& grid, Contex
   if (grid.shared_bytes > 32 << 10) {
     BALLAST_CUDA_TRY(context.AllowAllSharedMemory(reinterpret_cast<const void*>(kernel)));
   }
-  cudaLaunchAttribute attributes[3] = {};
+  cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config = {
       grid.blocks,      grid.threads, static_cast<size_t>(grid.shared_bytes),
       context.stream(), attributes,   0};
@@ -65,11 +64,6 @@ cudaError_t LaunchKernel(void (*kernel)(Parameters...), const Grid& grid, Contex
     cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (grid.cluster.x * grid.cluster.y * grid.cluster.z > 1) {
-    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
-    cluster.id = cudaLaunchAttributeClusterDimension;
-    cluster.val.clusterDim = {grid.cluster.x, grid.cluster.y, grid.cluster.z};
   }
   if (grid.most_shared) {
     cudaLaunchAttribute& carveout = attributes[config.numAttrs++];

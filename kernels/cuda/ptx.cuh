@@ -184,6 +184,13 @@ BALLAST_DEVICE void CopyAsync(uint32_t target, const void* source, bool valid = 
                : "memory");
 }
 
+// 4, 8 or 16 bytes, through L1.
+template <int kBytes>
+BALLAST_DEVICE void CopyAsyncCached(uint32_t target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(target), "l"(source), "n"(kBytes)
+               : "memory");
+}
+
 BALLAST_DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's committed groups are unfinished.

@@ -17,7 +17,7 @@ using Sequence = AttentionProblem::Sequence;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
-std::vector<int32_t> RunningTotals(const std::vector<Sequence>& sequences, int Sequence::* count) {
+std::vector<int32_t> RunningTotals(const std::vector<Sequence>& sequences, int Sequence::*count) {
   std::vector<int32_t> totals = {0};
   for (const Sequence& sequence : sequences) totals.push_back(totals.back() + sequence.*count);
   return totals;
@@ -73,7 +73,8 @@ std::ostream& operator<<(std::ostream& stream, const AttentionProblem& problem) 
          << ", sizes " << problem.head_size << "/" << problem.value_size << ", scale "
          << problem.scale << ", cap " << problem.soft_cap << ", causal " << problem.causal
          << ", window " << problem.window << ", mask "
-         << (problem.mask_type ? Info(*problem.mask_type).name : "none") << ", queries x keys";
+         << (problem.mask_type ? Info(*problem.mask_type).name : "none") << ", sinks "
+         << problem.sinks.size() << ", queries x keys";
   for (const auto [queries, keys] : problem.sequences) stream << " " << queries << "x" << keys;
   return stream;
 }
@@ -101,7 +102,7 @@ std::vector<double> ReferenceAttention(const AttentionProblem& problem) {
       scores.emplace_back(key, score + bias);
       largest = std::max(largest, score + bias);
     }
-    double total = 0;
+    double total = problem.sinks.empty() ? 0 : std::exp(problem.sinks[head] - largest);
     for (const auto& [key, score] : scores) total += std::exp(score - largest);
     double* result = &out[row * problem.value_size];
     for (const auto& [key, score] : scores) {
@@ -209,6 +210,7 @@ Attention AttentionFixture::Prepare(const AttentionProblem& problem) {
                   .window = problem.window,
                   .mask_strides = problem.mask_strides};
   if (problem.mask_type) op.mask = Input(problem.mask, *problem.mask_type);
+  if (!problem.sinks.empty()) op.sinks = Input(problem.sinks);
   if (problem.layout == Layout::kDense) {
     op.q = Input(SwapAxes(problem.q, op.queries, op.heads, op.head_size), problem.dtype);
     op.k = Input(SwapAxes(problem.k, op.keys, op.kv_heads, op.head_size), problem.dtype);

@@ -38,6 +38,7 @@ struct AttentionProblem {
   // Packed, whatever the layout: [tokens, heads, size].
   std::vector<double> q, k, v;
   std::vector<double> mask;
+  std::vector<double> sinks;  // None, or one for each head.
 
   int MostQueries() const;
   int MostKeys() const;

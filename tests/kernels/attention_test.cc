@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "tests/kernels/attention_fixture.h"
+#include "tests/kernels/op_test.h"
 
 namespace ballast::kernels {
 namespace {
@@ -109,6 +110,62 @@ TEST_P(AttentionTest, DecodesAndPrefillsShareABatch) {
                                         .padding_rows = 2}));
       }
     }
+  }
+}
+
+TEST_P(AttentionTest, SinksMatchTheDefinition) {
+  for (int trial = 0; trial < 60; ++trial) {
+    AttentionProblem problem = RandomProblem();
+    problem.sinks = Random(problem.heads, DType::kF32, 2);
+    problem.sinks[0] = OneOf({problem.sinks[0], 5.0, -kInfinity});
+    EXPECT_TRUE(SolvesRandomInputs(problem));
+  }
+}
+
+TEST_P(AttentionTest, ASinkTakesItsShareAndHasNoValue) {
+  for (const DType dtype : kTypes) {
+    AttentionProblem problem = Averaging(Layout::kPaged, dtype, 1, {2, 4});
+    problem.sinks = {0};
+    EXPECT_TRUE(Near(Solve(problem), ConstantRows({2}, 64), 1e-6)) << problem;
+    problem.sinks = {1000};
+    EXPECT_TRUE(Near(Solve(problem), ConstantRows({0}, 64))) << problem;
+  }
+}
+
+TEST_P(AttentionTest, PartsDivideEvenOneHeadOfOneSequence) {
+  for (const Layout layout : kLayouts) {
+    for (const DType dtype : {DType::kF32, DType::kF16}) {
+      AttentionProblem problem = {.layout = layout,
+                                  .sequences = {{700, 750}},
+                                  .heads = 1,
+                                  .kv_heads = 1,
+                                  .dtype = dtype,
+                                  .causal = true};
+      Fill(problem);
+      Attention op = Prepare(problem);
+      const Doubles want = Solve(problem, op);
+      for (const int parts : {3, OneOf({2, 50})}) {
+        Doubles whole(want.size(), kNaN);
+        for (op.part = {0, parts}; op.part.index < parts; ++op.part.index) {
+          EXPECT_LT(MergePart(Solve(problem, op), whole), std::ssize(want) * 0.6) << problem;
+        }
+        EXPECT_TRUE(Near(whole, want)) << problem;
+      }
+    }
+  }
+}
+
+TEST_P(AttentionTest, PartsWriteWhatTheWholeDoes) {
+  for (int trial = 0; trial < 30; ++trial) {
+    AttentionProblem problem = RandomProblem();
+    Fill(problem);
+    Attention op = Prepare(problem);
+    const Doubles want = Solve(problem, op);
+    Doubles whole(want.size(), kNaN);
+    for (op.part = {0, Between(2, 5)}; op.part.index < op.part.count; ++op.part.index) {
+      MergePart(Solve(problem, op), whole);
+    }
+    EXPECT_TRUE(Near(whole, want)) << problem;
   }
 }
 

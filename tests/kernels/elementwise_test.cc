@@ -40,10 +40,9 @@ double Reference(Function function, double a, double b) {
     case kSilu: return a / (1 + std::exp(-a));
     case kGelu: return a * std::erfc(-a / std::numbers::sqrt2) / 2;
     case kGeluTanh: return a / (1 + std::exp(-2 * u));  // 1 + tanh(u) would cancel, even here.
-    case kCast: return a;
+    default: return a;
       // clang-format on
   }
-  return kNan;
 }
 
 Doubles Reference(Function function, const Doubles& a, const Doubles& b) {
@@ -132,6 +131,34 @@ TEST_P(ElementwiseTest, LargeTensorsAreWrittenWhole) {
     EXPECT_TRUE(Near(Result(op, std::ssize(want), dtype), Rounded(want, dtype)));
   }
   CheckRandomOperands(kSub, {31, 37, 1028});
+}
+
+TEST_P(ElementwiseTest, LargeTensorsBroadcastOverRowsOfAnyLength) {
+  if (!OnGpu()) GTEST_SKIP() << "the CPU has one kernel for all sizes";
+  constexpr int64_t kCount = 1'200'000;
+  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
+    const Doubles values = Random(kCount, dtype);
+    const In array = Input(values, dtype);
+    for (const int64_t columns : {2, 3, 4, 5, 6, 7, 9, 1001, 1004}) {
+      const int64_t rows = kCount / 3 / columns - 1;
+      const Extents flat = {rows * columns, columns, 1};
+      const Extents row = {columns, 0, 1};
+      const Extents column = {rows, 1, 0};
+      for (const auto& [a, b] : {std::pair{flat, row}, {column, flat}, {row, column}}) {
+        const Elementwise op = {kSub, 3, {3, rows, columns}, {array, 0, a}, {array, 0, b}};
+        Doubles want(3 * rows * columns);
+        for (int64_t i = 0; i < std::ssize(want); ++i) {
+          const Extents at = {i / columns / rows, i / columns % rows, i % columns};
+          const auto value = [&](const Extents& strides) {
+            return values[at[0] * strides[0] + at[1] * strides[1] + at[2] * strides[2]];
+          };
+          want[i] = value(a) - value(b);
+        }
+        EXPECT_TRUE(Near(Result(op, std::ssize(want), dtype), Rounded(want, dtype)))
+            << Info(dtype).name << ", " << columns << " columns";
+      }
+    }
+  }
 }
 
 TEST_P(ElementwiseTest, EmptyTensorsAreFine) {

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <initializer_list>
 #include <limits>
+#include <utility>
 #include <vector>
 
 #include "tests/kernels/kernel_test.h"
@@ -36,6 +37,19 @@ inline Doubles Rounded(const Doubles& values, DType dtype = DType::kF32) {
   return Widen(Encode(values, dtype), dtype);
 }
 
+// Copies the values of `part` that are not NaN into `whole`, which must lack them, and counts them.
+inline int64_t MergePart(const Doubles& part, Doubles& whole) {
+  int64_t written = 0;
+  int64_t repeated = 0;
+  for (size_t i = 0; i < part.size(); ++i) {
+    if (std::isnan(part[i])) continue;
+    ++written;
+    if (!std::isnan(std::exchange(whole[i], part[i]))) ++repeated;
+  }
+  EXPECT_EQ(repeated, 0);
+  return written;
+}
+
 class OpTest : public KernelTest {
  protected:
   template <class T>
@@ -57,6 +71,17 @@ class OpTest : public KernelTest {
     op.out = Output(count, dtype);
     Execute(op);
     return Values(op.out, count);
+  }
+
+  // The same in `parts` parts. Each value must be written by one of them alone, and no part may
+  // write more than `most` values.
+  template <class AnyOp>
+  Doubles ResultInParts(AnyOp op, int64_t count, int parts, int64_t most) {
+    Doubles whole(count, kNan);
+    for (op.part = {0, parts}; op.part.index < parts; ++op.part.index) {
+      EXPECT_LE(MergePart(Result(op, count), whole), most) << "part " << op.part.index;
+    }
+    return whole;
   }
 
   // Checks `op` against `want` with F32 output, and that a narrower output is that result rounded.

@@ -37,6 +37,22 @@ TEST_P(RopeTest, BothLayoutsGiveTheKnownValues) {
   EXPECT_TRUE(Near(Result(op, 4), {-1.98411, 1.95990, 2.46238, 4.01980}, 1e-5));
 }
 
+TEST_P(RopeTest, TakesATableOfFrequenciesAndAnAmplitude) {
+  const Rope op = {.x = Input(Doubles{1, 0, 0, 1, 7}),
+                   .tokens = 1,
+                   .heads = 1,
+                   .head_size = 5,
+                   .rotary_size = 4,
+                   .frequency_scale = 0.5,
+                   .positions = Input(Doubles{6}, DType::kI32),
+                   .factors = Input(Doubles{1, 4}),
+                   .frequencies = Input(Doubles{0.25, 3}, DType::kF16),
+                   .amplitude = 2};
+  EXPECT_TRUE(Near(
+      Result(op, 5),
+      {2 * std::cos(0.75), 2 * std::sin(0.75), -2 * std::sin(2.25), 2 * std::cos(2.25), 7}, 1e-6));
+}
+
 TEST_P(RopeTest, MatchesFloat64AtAnyPosition) {
   for (int trial = 0; trial < 40; ++trial) {
     SCOPED_TRACE(trial);

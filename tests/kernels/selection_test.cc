@@ -14,6 +14,8 @@ Doubles Reference(const Pool& op, const Doubles& x, const std::vector<int32_t>& 
     for (int row = begin; row < end; ++row) {
       const double value = x[row * op.columns + i % op.columns];
       if (op.pooling == Pooling::kMean) want[i] += value / (end - begin);
+      if (op.pooling == Pooling::kSum) want[i] += value;
+      if (op.pooling == Pooling::kMax && (row == begin || value > want[i])) want[i] = value;
       if (op.pooling == Pooling::kLast || (op.pooling == Pooling::kFirst && row == begin))
         want[i] = value;
     }
@@ -26,7 +28,8 @@ BALLAST_ON_EVERY_BACKEND(PoolTest);
 
 TEST_P(PoolTest, MatchesFloat64) {
   const std::vector<int32_t> starts = {0, 0, 1, 4, 4, 75, 91};
-  for (const Pooling pooling : {Pooling::kFirst, Pooling::kLast, Pooling::kMean}) {
+  for (const Pooling pooling :
+       {Pooling::kFirst, Pooling::kLast, Pooling::kMean, Pooling::kMax, Pooling::kSum}) {
     for (const int64_t columns : {0, 1, 33, 384, 1100}) {
       SCOPED_TRACE(::testing::Message() << int(pooling) << ", " << columns);
       const DType dtype = AnyFloat();
@@ -41,6 +44,12 @@ TEST_P(PoolTest, MeanDoesNotOverflowAndNanStaysInItsSequence) {
   const Pool op = {Pooling::kMean, Input(Doubles{0x1p127, 0x1p127, kNan, 1, 2}),
                    Upload<int32_t>({0, 2, 3, 5}), 3, 1};
   EXPECT_TRUE(Near(Result(op, 3), {0x1p127, kNan, 1.5}));
+}
+
+TEST_P(PoolTest, MaxKeepsNegativesAndNan) {
+  const Pool op = {Pooling::kMax, Input(Doubles{-3, -2, 1, kNan, 2, -kInf}),
+                   Upload<int32_t>({0, 2, 5, 5, 6}), 4, 1};
+  EXPECT_TRUE(Near(Result(op, 4), {-2, kNan, 0, -kInf}));
 }
 
 class TopKTest : public OpTest {

@@ -80,14 +80,15 @@ __global__ void __launch_bounds__(kThreads) Append(const __grid_constant__ Appen
 }
 
 // The first blocks take the queries, the next the keys, and the rest the values.
+template <bool kNormalizes>
 __global__ void __launch_bounds__(kThreads)
     RotateThenAppend(const __grid_constant__ Rotator queries, const __grid_constant__ Rotator keys,
                      const __grid_constant__ AppendToCache op) {
   int64_t block = blockIdx.x;
-  if (block < queries.blocks()) return queries.Run(block);
+  if (block < queries.blocks()) return queries.Run<kNormalizes>(block);
   block -= queries.blocks();
   if (block >= keys.blocks()) return AppendChunk(op, block - keys.blocks(), /*keys=*/false);
-  keys.Run(block, [&](int64_t token) {
+  keys.Run<kNormalizes>(block, [&](int64_t token) {
     return [&, place = TokenPlace(op, token, /*keys=*/true)](int head, int column, float value) {
       if (place.layer() == nullptr) return;
       const int64_t target = place.Chunk(head, column / kChunkValues) + column % kChunkValues;
@@ -109,13 +110,15 @@ cudaError_t Launch(const AppendToCache& op, Context& context, Scratch /*scratch*
 template <>
 cudaError_t Launch(const RotateAndAppend& op, Context& context, Scratch /*scratch*/) {
   using namespace attention;
-  const Rotator queries(op.queries.value_or(Rope{}));
-  const Rotator keys(op.keys);
+  const Rotator queries(op.queries.value_or(Rope{}), op.query_norm);
+  const Rotator keys(op.keys, op.key_norm);
   const int64_t value_blocks = CeilDiv(Chunks(op.append, op.append.value_size), kThreads);
   const Grid grid = {.blocks = Blocks(queries.blocks() + keys.blocks() + value_blocks),
                      .threads = kThreads,
                      .most_shared = true};
-  return LaunchKernel(RotateThenAppend, grid, context, queries, keys, op.append);
+  const auto kernel =
+      op.query_norm || op.key_norm ? RotateThenAppend<true> : RotateThenAppend<false>;
+  return LaunchKernel(kernel, grid, context, queries, keys, op.append);
 }
 
 }  // namespace ballast::kernels::cuda

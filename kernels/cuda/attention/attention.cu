@@ -30,7 +30,7 @@ std::array<Share, 2> ChooseKernels(const Attention& op, const Context& context) 
   const int few = std::max(1, kMostDecodeRows / (op.heads / op.kv_heads));
   if (op.queries <= few) return {Share{DecodeKernel(op), 1, op.queries}};
 
-  const bool hopper = context.architecture() == 90 && !AdjustsScores(op);
+  const bool hopper = context.has_wgmma() && !AdjustsScores(op);
   const Kernel prefill = hopper ? HopperPrefillKernel(op) : PrefillKernel(op);
   if (op.layout == Layout::kDense || op.sequences == 1) return {Share{prefill, 1, op.queries}};
   return {Share{prefill, few + 1, op.queries}, Share{DecodeKernel(op), 1, few}};
@@ -119,7 +119,7 @@ cudaError_t Launch(const Attention& op, Context& context, Scratch scratch) {
     Splitting& splitting = work.splitting;
     splitting.records = static_cast<SplitRecord*>(scratch.data);
     splitting.counters = context.counters();
-    const Grid grid = {.blocks = Blocks(work.Blocks(), splitting.most),
+    const Grid grid = {.blocks = Blocks(BlocksOfPart(work.Blocks(), op.part), splitting.most),
                        .threads = Blocks(kernel.threads),
                        .shared_bytes = kernel.shared_bytes,
                        .most_shared = kernel.most_shared};

@@ -193,7 +193,7 @@ __global__ void __launch_bounds__(kThreads, 2) Decode(const __grid_constant__ Wo
 
   ShareWithBlock(softmax, sums, tile.rows(), shared);
   __syncthreads();
-  split.Finish([&](int row, int column) {
+  split.Finish(Softmax::kHeadroom, [&](int row, int column) {
     Partial parts[kWarps];
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) {

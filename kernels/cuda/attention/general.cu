@@ -199,7 +199,7 @@ __global__ void __launch_bounds__(kThreads, 3) General(const __grid_constant__ W
   }
 
   __syncthreads();
-  split.Finish([&](int row, int column) {
+  split.Finish(/*headroom=*/0, [&](int row, int column) {
     return Partial{LoadQuad(&sums[row * sum_pitch + column]), shared.largest[row],
                    shared.totals[row]};
   });

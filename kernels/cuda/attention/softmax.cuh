@@ -31,6 +31,9 @@ class OnlineSoftmax {
   using Weights = uint32_t[kKeys / kStep][4];
   using Sums = float[kSize / 2];
 
+  // Weights are at most 1, which would waste half of F16's exponents; they are scaled by 2^this.
+  static constexpr float kHeadroom = std::is_same_v<T, Half> ? 14 : 0;
+
   BALLAST_DEVICE OnlineSoftmax(const Work& work, const RowTile& tile, int first_row)
       : work_(work),
         tile_(tile),
@@ -99,8 +102,8 @@ class OnlineSoftmax {
     const Attention& op = work_.op;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float factor = Normalizer(Total(half));
       const int row = row_ + 8 * half;
+      const float factor = tile_.Factor(row, largest_[half], Total(half), kHeadroom);
       const int columns = row < tile_.rows() ? op.value_size : 0;
       const int64_t offset = tile_.QueryRow(row) * op.value_size + LaneColumn();
       WithFloatType(op.out.dtype, [&]<class Target>(Target) {
@@ -116,9 +119,6 @@ class OnlineSoftmax {
   }
 
  private:
-  // Weights are at most 1, which would waste half of F16's exponents; they are scaled by 2^this.
-  static constexpr float kHeadroom = std::is_same_v<T, Half> ? 14 : 0;
-
   BALLAST_DEVICE void HideInvisible(Scores& scores, int first_key) const {
     const bool whole = first_key >= visible_[1].begin && first_key + kKeys <= visible_[0].end;
     if (__all_sync(kAllLanes, whole)) return;
@@ -146,7 +146,7 @@ BALLAST_DEVICE uint32_t AtStep(uint32_t address, int step) {
 
 template <int kCount>
 BALLAST_DEVICE auto& Fragment(float (&values)[kCount], int index) {
-  return reinterpret_cast<float (&)[4]>(values[4 * index]);
+  return reinterpret_cast<float(&)[4]>(values[4 * index]);
 }
 
 // scores = 16 queries times kKeys keys. Tiles start on 1 KiB boundaries.

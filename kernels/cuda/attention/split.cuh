@@ -66,12 +66,13 @@ class Split {
   BALLAST_DEVICE int end_key() const { return keys_.end; }
   BALLAST_DEVICE int stride() const { return splits_ * kPageTokens; }
 
-  // Called by the whole block. `result(row, column)` is its Partial at a multiple of 4 columns.
+  // Called by the whole block. `result(row, column)` is its Partial at a multiple of 4 columns, in
+  // which the largest score has the weight 2^headroom.
   template <class Result>
-  BALLAST_DEVICE void Finish(Result result) const {
+  BALLAST_DEVICE void Finish(float headroom, Result result) const {
     ForEachQuad([&](int row, int column, SplitRecord* records) {
       const Partial partial = result(row, column);
-      if (splits_ == 1) return Store(row, column, partial);
+      if (splits_ == 1) return Store(row, column, partial, headroom);
       records[blockIdx.y].sums[Lane()] = partial.sum;
       if (Lane() == 0) records[blockIdx.y].statistics = {partial.largest, partial.total};
     });
@@ -80,7 +81,7 @@ class Split {
     uint32_t* counter = &work_.splitting.counters[blockIdx.x];
     if (__syncthreads_or(threadIdx.x == 0 && ptx::ArriveLast(counter, splits_)) == 0) return;
     ForEachQuad([&](int row, int column, const SplitRecord* records) {
-      Store(row, column, MergeSplits(records));
+      Store(row, column, MergeSplits(records), headroom);
     });
   }
 
@@ -117,9 +118,9 @@ class Split {
     return merged;
   }
 
-  BALLAST_DEVICE void Store(int row, int column, const Partial& whole) const {
+  BALLAST_DEVICE void Store(int row, int column, const Partial& whole, float headroom) const {
     const Attention& op = work_.op;
-    const float factor = Normalizer(whole.total);
+    const float factor = tile_.Factor(row, whole.largest, whole.total, headroom);
     const float4& sum = whole.sum;
     const float values[] = {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
     WithFloatType(op.out.dtype, [&]<class Target>(Target) {

@@ -9,6 +9,7 @@
 
 #include "kernels/attention_math.h"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/parts.cuh"
 #include "kernels/cuda/ptx.cuh"
 #include "kernels/ops.h"
 
@@ -82,10 +83,11 @@ class RowTile {
   BALLAST_DEVICE RowTile(const Work& work, int tile_rows) : work_(work) {
     if (work.op.layout == Layout::kPacked) AwaitPredecessor();
     // Last tiles first: under a causal mask they take the longest.
-    const int slot = static_cast<int>(work.tiles - 1 - blockIdx.x / work.op.kv_heads);
+    const unsigned block = BlockOfWhole(work.op.part);
+    const int slot = static_cast<int>(work.tiles - 1 - block / work.op.kv_heads);
     const bool even = work.tiles_per_sequence > 0;
     const int sequence = even ? slot / work.tiles_per_sequence : FindSequence(slot, tile_rows);
-    group_ = HeadGroup(work.op, sequence, static_cast<int>(blockIdx.x % work.op.kv_heads));
+    group_ = HeadGroup(work.op, sequence, static_cast<int>(block % work.op.kv_heads));
     const int64_t first_slot =
         even ? sequence * work.tiles_per_sequence
              : FirstTileSlot(sequence, group_.query_start(), work.group, tile_rows);
@@ -102,6 +104,15 @@ class RowTile {
   BALLAST_DEVICE int64_t MaskOffset(int row) const { return group_.MaskOffset(InGroup(row)); }
   BALLAST_DEVICE KeyRange VisibleTo(int row) const { return group_.VisibleTo(InGroup(row)); }
   BALLAST_DEVICE KeyRange VisibleToAny() const { return group_.VisibleToAny(first_row_, rows_); }
+
+  // What turns a row's sums into its output, if its largest score has the weight 2^headroom.
+  BALLAST_DEVICE float Factor(int row, float largest, float total, float headroom) const {
+    if (work_.op.sinks.data != nullptr && total != 0) {
+      const float scale = work_.adjusts_scores ? 1 : work_.op.scale;
+      total += ptx::Exp2((group_.Sink(InGroup(row)) - largest * scale) * kLog2E + headroom);
+    }
+    return Normalizer(total);
+  }
 
   // The keys from `first` to `end`, if there are any.
   template <class T>

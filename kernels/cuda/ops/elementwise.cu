@@ -1,10 +1,16 @@
 // One kernel serves every function, type and broadcast: each is a branch that all threads take
 // alike, and costs little beside the memory traffic. Only large tensors of one 16-bit type, which
-// leave half as much time for each value, get a copy of it with the type fixed.
+// leave half as much time for each value, get a copy of it with the type fixed. Large tensors
+// whose rows are not whole packets have a second kernel.
 #include <algorithm>
+#include <limits>
+#include <numeric>
+#include <optional>
+#include <utility>
 
 #include "kernels/cuda/cuda.h"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/map/walk.cuh"
 #include "kernels/cuda/ops/narrow_functions.cuh"
 #include "kernels/cuda/ops/packet.cuh"
 #include "kernels/functions.h"
@@ -15,6 +21,7 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kVector = 4;
 constexpr int kNarrowVector = 8;
+constexpr int kThreadValues = 16;       // Once there is enough work to fill the GPU.
 constexpr DType kMixed = DType::kBool;  // Not a float: each array has the type it says.
 
 // Elements [begin, end) of the op's output.
@@ -83,11 +90,41 @@ class OperandPackets {
   Packet<kWidth> packets_[kPackets];
 };
 
+template <DType kDType>
+__device__ __forceinline__ DType TypeIn(DType given) {
+  return kDType == kMixed ? given : kDType;
+}
+
+// Finishes a thread's packets, the first of which starts at element `first`.
+template <DType kDType, int kWidth, int kPackets>
+__device__ __forceinline__ void ApplyAndStore(const Job& job, int64_t first,
+                                              Values<kWidth> (&a)[kPackets],
+                                              const Values<kWidth> (&b)[kPackets]) {
+  const Elementwise& op = job.op;
+  WithFunction(op.function, [&]<class Constant>(Constant) {
+    Unrolled<kPackets>([&](int p) {
+      a[p] = Packet<kWidth>::Each([&](int i) {
+        if constexpr (kDType == kMixed) {
+          return Apply<Constant::value>(a[p].at[i], b[p].at[i]);
+        } else {
+          return ApplyNarrow<Constant::value>(a[p].at[i], b[p].at[i]);
+        }
+      });
+    });
+  });
+
+  WithConstantDType(TypeIn<kDType>(op.out.dtype), [&](DType dtype) {
+    Unrolled<kPackets>([&](int p) {
+      const int64_t index = first + p * kThreads * kWidth;
+      if (index < job.end) Packet<kWidth>::Store({op.out.data, dtype}, index, a[p]);
+    });
+  });
+}
+
 template <int kWidth, int kPackets, DType kDType>
 __global__ void __launch_bounds__(kThreads, kDType == kMixed ? 8 : 10)
     Compute(const __grid_constant__ Job job) {
   const Elementwise& op = job.op;
-  const auto type = [](DType given) { return kDType == kMixed ? given : kDType; };
   const int64_t first =
       job.begin + (int64_t{blockIdx.x} * kPackets * kThreads + threadIdx.x) * kWidth;
   constexpr int kStep = kThreads * kWidth;
@@ -103,8 +140,8 @@ __global__ void __launch_bounds__(kThreads, kDType == kMixed ? 8 : 10)
   });
   AwaitPredecessor();
 
-  OperandPackets<kWidth, kPackets> a_packets(op.a, type(op.a.array.dtype), job.a_repeats);
-  OperandPackets<kWidth, kPackets> b_packets(op.b, type(op.b.array.dtype), job.b_repeats);
+  OperandPackets<kWidth, kPackets> a_packets(op.a, TypeIn<kDType>(op.a.array.dtype), job.a_repeats);
+  OperandPackets<kWidth, kPackets> b_packets(op.b, TypeIn<kDType>(op.b.array.dtype), job.b_repeats);
   a_packets.Fetch(a_offsets);
   b_packets.Fetch(b_offsets);
   Values<kWidth> a[kPackets];
@@ -112,24 +149,75 @@ __global__ void __launch_bounds__(kThreads, kDType == kMixed ? 8 : 10)
   a_packets.Widen(a);
   if (IsBinary(op.function)) b_packets.Widen(b);
 
-  WithFunction(op.function, [&]<class Constant>(Constant) {
-    Unrolled<kPackets>([&](int p) {
-      a[p] = Packet<kWidth>::Each([&](int i) {
-        if constexpr (kDType == kMixed) {
-          return Apply<Constant::value>(a[p].at[i], b[p].at[i]);
-        } else {
-          return ApplyNarrow<Constant::value>(a[p].at[i], b[p].at[i]);
-        }
-      });
-    });
-  });
+  ApplyAndStore<kDType>(job, first, a, b);
+}
 
-  WithConstantDType(type(op.out.dtype), [&](DType dtype) {
+// Rows that are not whole packets. A packet has the end of one row and the start of the next.
+struct RaggedRows {
+  Walk<int32_t> rows;
+  NarrowDivisor columns;
+  bool a_flat;  // It is indexed as the output is.
+  bool b_flat;
+
+  // The values of an operand, whose last stride is 0 or 1, for the packet at `index`.
+  template <int kWidth>
+  __device__ __forceinline__ Values<kWidth> Gather(const Elementwise& op,
+                                                   const Elementwise::Operand& operand, DType dtype,
+                                                   int32_t index) const {
+    const auto [row, column] = columns.Divide(index);
+    const int32_t left = static_cast<int32_t>(op.shape[op.rank - 1]) - column;
+    const int32_t start = rows.Offset(row, operand.strides);
+    const int32_t next = left < kWidth ? rows.Offset(row + 1, operand.strides) : start;
+    const auto load = [&](int64_t offset) { return LoadFloat(operand.array.data, dtype, offset); };
+    if (operand.strides[op.rank - 1] == 0) {
+      const float values[] = {load(start), load(next)};
+      return Packet<kWidth>::Each([&](int i) { return i < left ? values[0] : values[1]; });
+    }
+    return Packet<kWidth>::Each(
+        [&](int i) { return load(int64_t{i < left ? start + column : next - left} + i); });
+  }
+};
+
+// A function of two arrays. One that is flat still moves in packets, as the output does.
+template <int kWidth, int kPackets, DType kDType>
+__global__ void __launch_bounds__(kThreads, 8)
+    ComputeRagged(const __grid_constant__ Job job, const __grid_constant__ RaggedRows ragged) {
+  const Elementwise& op = job.op;
+  __builtin_assume(IsBinary(op.function));
+  const int32_t first = (blockIdx.x * kPackets * kThreads + threadIdx.x) * kWidth;
+  const auto index = [&](int p) {
+    return min(first + p * kThreads * kWidth, static_cast<int32_t>(job.end) - kWidth);
+  };
+  const auto fetch = [&](const In& array, Packet<kWidth>(&packets)[kPackets]) {
     Unrolled<kPackets>([&](int p) {
-      const int64_t index = first + p * kStep;
-      if (index < job.end) Packet<kWidth>::Store({op.out.data, dtype}, index, a[p]);
+      packets[p].Fetch({array.data, TypeIn<kDType>(array.dtype)}, index(p));
     });
-  });
+  };
+  const auto read = [&](const Elementwise::Operand& operand, bool flat,
+                        const Packet<kWidth>(&packets)[kPackets],
+                        Values<kWidth>(&values)[kPackets]) {
+    WithConstantDType(TypeIn<kDType>(operand.array.dtype), [&](DType dtype) {
+      if (flat) return Unrolled<kPackets>([&](int p) { values[p] = packets[p].Widen(dtype); });
+      Unrolled<kPackets>(
+          [&](int p) { values[p] = ragged.Gather<kWidth>(op, operand, dtype, index(p)); });
+    });
+  };
+  AwaitPredecessor();
+
+  // The other operand is gathered while the flat one is on its way.
+  Packet<kWidth> packets[kPackets];
+  Values<kWidth> a[kPackets];
+  Values<kWidth> b[kPackets];
+  if (ragged.a_flat) {
+    fetch(op.a.array, packets);
+    read(op.b, false, packets, b);
+    read(op.a, true, packets, a);
+  } else {
+    if (ragged.b_flat) fetch(op.b.array, packets);
+    read(op.a, false, packets, a);
+    read(op.b, ragged.b_flat, packets, b);
+  }
+  ApplyAndStore<kDType>(job, first, a, b);
 }
 
 __global__ void CastIntegers(const __grid_constant__ Elementwise op, int64_t count) {
@@ -141,48 +229,83 @@ __global__ void CastIntegers(const __grid_constant__ Elementwise op, int64_t cou
 }
 
 template <int kWidth, int kPackets, DType kDType = kMixed>
-cudaError_t LaunchRange(Job job, int64_t begin, int64_t end, Context& context) {
-  job.begin = begin;
-  job.end = end;
-  const auto blocks = static_cast<unsigned>(CeilDiv(end - begin, kThreads * kWidth * kPackets));
+cudaError_t LaunchAligned(const Job& job, Context& context) {
+  const dim3 blocks = Blocks(CeilDiv(job.end - job.begin, kThreads * kWidth * kPackets));
   return LaunchKernel(Compute<kWidth, kPackets, kDType>, {blocks, kThreads}, context, job);
 }
 
-// Whether each aligned vector of the output comes from one aligned vector, or value, of `operand`.
-bool IsVectorizable(const Elementwise& op, const Elementwise::Operand& operand, int width) {
-  const int last = op.rank - 1;
-  if (operand.array.data == nullptr) return true;
-  if (last > 0 && op.shape[last] % width != 0) return false;
-  if (operand.strides[last] == 0) return true;
-  return operand.strides[last] == 1 &&
-         std::all_of(operand.strides.begin(), operand.strides.begin() + last,
-                     [=](int64_t stride) { return stride % width == 0; });
+bool IsFlat(const Elementwise& op, const Elementwise::Operand& operand) {
+  const Extents dense = DenseStrides(op.rank, op.shape);
+  return std::equal(dense.begin(), dense.begin() + op.rank, operand.strides.begin());
 }
 
-// The widest packets that `op` can use.
-int WidthOf(const Elementwise& op, bool large) {
-  const auto fits = [&](int width) {
-    return IsVectorizable(op, op.a, width) && IsVectorizable(op, op.b, width);
+template <int kWidth, int kPackets, DType kDType = kMixed>
+cudaError_t LaunchRagged(const Job& job, Context& context) {
+  const Elementwise& op = job.op;
+  const RaggedRows ragged = {{op.rank - 1, op.shape},
+                             NarrowDivisor(op.shape[op.rank - 1]),
+                             IsFlat(op, op.a),
+                             IsFlat(op, op.b)};
+  return LaunchKernel(ComputeRagged<kWidth, kPackets, kDType>,
+                      {Blocks(CeilDiv(job.end, kThreads * kWidth * kPackets)), kThreads}, context,
+                      job, ragged);
+}
+
+// Whether each aligned vector of the output comes from one aligned vector, or value, of each
+// operand.
+bool IsVectorizable(const Elementwise& op, int width) {
+  const int last = op.rank - 1;
+  const auto fits = [&](const Elementwise::Operand& operand) {
+    if (operand.array.data == nullptr) return true;
+    if (last > 0 && op.shape[last] % width != 0) return false;
+    return operand.strides[last] == 0 ||
+           HasAlignedRows(operand.array, op.rank, operand.strides, width);
   };
+  return fits(op.a) && fits(op.b);
+}
+
+// Whether ComputeRagged can take `op`: no packet reaches a third row, and 32 bits index all.
+bool IsRagged(const Elementwise& op, int width) {
+  constexpr int64_t kLimit = std::numeric_limits<int32_t>::max() - kThreads * kThreadValues;
+  const int64_t count = ElementCount(op);
+  const int64_t columns = op.shape[op.rank - 1];
+  const auto fits = [&](const Elementwise::Operand& operand) {
+    return operand.array.data != nullptr && operand.strides[op.rank - 1] <= 1 &&
+           OperandOffset(op, operand, count - 1) < kLimit;
+  };
+  return op.rank > 1 && columns + std::gcd(columns, width) >= width && count < kLimit &&
+         fits(op.a) && fits(op.b);
+}
+
+// A kernel for the whole packets of `width` values.
+struct Choice {
+  int width;
+  cudaError_t (*launch)(const Job& job, Context& context);
+};
+
+template <int kWidth, DType kDType = kMixed>
+std::optional<Choice> ChooseForLarge(const Elementwise& op) {
+  constexpr int kPackets = kThreadValues / kWidth;
+  if (IsVectorizable(op, kWidth)) return Choice{kWidth, LaunchAligned<kWidth, kPackets, kDType>};
+  if (IsRagged(op, kWidth)) return Choice{kWidth, LaunchRagged<kWidth, kPackets, kDType>};
+  return std::nullopt;
+}
+
+// The widest packets that `op` can use. A thread takes few values unless the op is large.
+Choice Choose(const Elementwise& op, bool large) {
   const auto is_like_output = [&](const In& array) {
     return array.data == nullptr || array.dtype == op.out.dtype;
   };
-  const bool narrow =
-      op.out.dtype != DType::kF32 && is_like_output(op.a.array) && is_like_output(op.b.array);
-  if (large && narrow && fits(kNarrowVector)) return kNarrowVector;
-  return fits(kVector) ? kVector : 1;
-}
-
-using Launcher = cudaError_t (*)(Job, int64_t, int64_t, Context&);
-
-// A thread takes 16 values once there is enough work to fill the GPU, and otherwise few.
-Launcher ChooseLauncher(int width, bool large, DType dtype) {
-  if (width == kNarrowVector) {
-    return dtype == DType::kF16 ? LaunchRange<kNarrowVector, 2, DType::kF16>
-                                : LaunchRange<kNarrowVector, 2, DType::kBF16>;
+  constexpr Choice kSingles = {1, LaunchAligned<1, 4>};
+  if (!large)
+    return IsVectorizable(op, kVector) ? Choice{kVector, LaunchAligned<kVector, 1>} : kSingles;
+  if (op.out.dtype != DType::kF32 && is_like_output(op.a.array) && is_like_output(op.b.array)) {
+    const auto narrow = op.out.dtype == DType::kF16
+                            ? ChooseForLarge<kNarrowVector, DType::kF16>(op)
+                            : ChooseForLarge<kNarrowVector, DType::kBF16>(op);
+    if (narrow) return *narrow;
   }
-  if (width == kVector) return large ? LaunchRange<kVector, 4> : LaunchRange<kVector, 1>;
-  return LaunchRange<1, 4>;
+  return ChooseForLarge<kVector>(op).value_or(kSingles);
 }
 
 bool IsDense(const Elementwise& op, const Elementwise::Operand& operand) {
@@ -208,11 +331,11 @@ cudaError_t Launch(const Elementwise& op, Context& context, Scratch /*scratch*/)
   job.dense = IsDense(op, op.a) && IsDense(op, job.op.b);
   for (int axis = 0; axis < op.rank; ++axis) job.extents[axis] = Divisor(op.shape[axis]);
 
-  const bool large = count > resident_threads * kVector;
-  const int width = WidthOf(job.op, large);
-  const int64_t whole = count / width * width;
-  BALLAST_CUDA_TRY(ChooseLauncher(width, large, op.out.dtype)(job, 0, whole, context));
-  return LaunchRange<1, 4>(job, whole, count, context);
+  const Choice choice = Choose(job.op, /*large=*/count > resident_threads * kVector);
+  job.end = count / choice.width * choice.width;
+  BALLAST_CUDA_TRY(choice.launch(job, context));
+  job.begin = std::exchange(job.end, count);
+  return LaunchAligned<1, 4>(job, context);
 }
 
 }  // namespace ballast::kernels::cuda

@@ -17,6 +17,7 @@ __device__ __forceinline__ float NarrowLog2(float x) {
 }
 
 __device__ __forceinline__ float NarrowPow(float a, float b) {
+  if (a > 0 && a < kInfinity && fabsf(b) < kInfinity) return exp2f(b * NarrowLog2(a));
   const bool is_one = b == 0 || a == 1 || (a == -1 && isinf(b));
   const float magnitude = is_one ? 1 : exp2f(b * NarrowLog2(fabsf(a)));
   const float clamped = fminf(fabsf(b), 0x1p24F);  // From there on, every float is even.

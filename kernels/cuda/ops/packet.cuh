@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/float16.h"
 #include "kernels/ops.h"
@@ -125,27 +126,36 @@ class Packet {
   uint32_t words_[kWidth];
 };
 
-// Divides non-negative 64-bit indices by multiplying: a GPU has no divide instruction.
-class Divisor {
+// Divides non-negative indices by multiplying: a GPU has no divide instruction.
+template <class Index>
+class BasicDivisor {
+  using Unsigned = std::make_unsigned_t<Index>;
+
  public:
   struct Result {
-    int64_t quotient;
-    int64_t remainder;
+    Index quotient;
+    Index remainder;
   };
 
-  Divisor() = default;
-  explicit Divisor(int64_t divisor) : divisor_(divisor), reciprocal_(UINT64_MAX / divisor) {}
+  BasicDivisor() = default;
+  explicit BasicDivisor(int64_t divisor)
+      : divisor_(static_cast<Index>(divisor)), reciprocal_(~Unsigned{0} / divisor) {}
 
-  __device__ __forceinline__ Result Divide(int64_t index) const {
-    const auto quotient = static_cast<int64_t>(__umul64hi(index, reciprocal_));  // Or one less.
-    const int64_t remainder = index - quotient * divisor_;
+  __device__ __forceinline__ Result Divide(Index index) const {
+    // It may be one too small.
+    const Index quotient =
+        sizeof(Index) == 8 ? __umul64hi(index, reciprocal_) : __umulhi(index, reciprocal_);
+    const Index remainder = index - quotient * divisor_;
     return remainder < divisor_ ? Result{quotient, remainder}
                                 : Result{quotient + 1, remainder - divisor_};
   }
 
  private:
-  int64_t divisor_ = 1;
-  uint64_t reciprocal_ = UINT64_MAX;
+  Index divisor_ = 1;
+  Unsigned reciprocal_ = ~Unsigned{0};
 };
+
+using Divisor = BasicDivisor<int64_t>;
+using NarrowDivisor = BasicDivisor<int32_t>;
 
 }  // namespace ballast::kernels::cuda

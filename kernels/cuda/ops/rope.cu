@@ -4,7 +4,9 @@
 namespace ballast::kernels::cuda {
 namespace {
 
-__global__ void Rotate(const __grid_constant__ Rotator rotator) { rotator.Run(blockIdx.x); }
+__global__ void Rotate(const __grid_constant__ Rotator rotator) {
+  rotator.Run</*kNormalizes=*/false>(blockIdx.x);
+}
 
 }  // namespace
 

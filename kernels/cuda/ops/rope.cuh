@@ -1,9 +1,13 @@
 // RoPE, apart from where its results go. A thread has one pair of columns of a few heads, which
-// share an angle. Past rotary_size, pairs are only copied.
+// share an angle. Past rotary_size, pairs are only copied. With a norm, a head takes whole warps,
+// and each of them finds its sum of squares.
 #pragma once
+
+#include <optional>
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ops/packet.cuh"
+#include "kernels/cuda/ops/team.cuh"
 #include "kernels/row_math.h"
 
 namespace ballast::kernels::cuda {
@@ -12,24 +16,28 @@ class Rotator {
  public:
   static constexpr int kThreads = 128;
 
-  explicit Rotator(const Rope& op)
+  // `norm`, if any, is the RMS norm of heads that makes op.x, and is computed here too.
+  explicit Rotator(const Rope& op, const std::optional<Normalize>& norm = {})
       : op_(op),
+        norm_(norm.value_or(Normalize{.x = op.x})),
         angles_(op),
-        pairs_(std::max<int64_t>(Pairs(op), 1)),
+        pairs_(std::max<int64_t>(Pairs(op, norm), 1)),
         head_groups_(std::max<int64_t>(HeadGroups(op), 1)),
-        blocks_(CeilDiv(op.tokens * HeadGroups(op) * Pairs(op), kThreads)) {}
+        blocks_(CeilDiv(op.tokens * HeadGroups(op) * Pairs(op, norm), kThreads)) {}
 
   BALLAST_HOST_DEVICE int64_t blocks() const { return blocks_; }
 
   // Calls open(token) before it awaits the predecessor, which gives a store(head, column, value).
-  template <class Open>
+  // kNormalizes must be true if there is a norm.
+  template <bool kNormalizes, class Open>
   __device__ __forceinline__ void Run(int64_t block, Open open) const {
     const auto [group, pair] = pairs_.Divide(block * kThreads + threadIdx.x);
     const auto [token, head_group] = head_groups_.Divide(group);
     const int64_t first_head = head_group * kHeadsPerThread;
     const bool rotated = 2 * pair < op_.rotary_size;
+    const int64_t last = op_.head_size - 1;
     const Pair columns =
-        rotated ? RotatedPair(op_, pair) : Pair{2 * pair, min(2 * pair + 1, op_.head_size - 1)};
+        rotated ? RotatedPair(op_, pair) : Pair{min(2 * pair, last), min(2 * pair + 1, last)};
     double frequency = rotated ? angles_.Frequency(pair) : 0;
     const auto store = open(min(token, op_.tokens - 1));
     AwaitPredecessor();
@@ -44,24 +52,38 @@ class Rotator {
     Packet<1> seconds[kHeadsPerThread];
     for_each_head([&](int h, int64_t head) {
       const int64_t start = (token * op_.heads + head) * op_.head_size;
-      firsts[h].Fetch(op_.x, start + columns.first);
-      seconds[h].Fetch(op_.x, start + columns.second);
+      firsts[h].Fetch(norm_.x, start + columns.first);
+      seconds[h].Fetch(norm_.x, start + columns.second);
     });
     const int64_t position = LoadInteger(op_.positions, token);
+    const bool normalizes = kNormalizes && norm_.weight.data != nullptr;
+    Packet<1> weights[2];
+    Values<kHeadsPerThread> factors;
+    if (normalizes) {
+      weights[0].Fetch(norm_.weight, columns.first);
+      weights[1].Fetch(norm_.weight, columns.second);
+      factors = NormFactors(token, first_head);
+      if (2 * pair > last) return;
+    }
     if (rotated) frequency = RopeAngles::ApplyTables(op_, pair, frequency);
     const Rotation rotation(static_cast<double>(position) * frequency, op_.amplitude);
 
     for_each_head([&](int h, int64_t head) {
-      const float a = firsts[h].Widen(op_.x.dtype).at[0];
-      const float b = seconds[h].Widen(op_.x.dtype).at[0];
+      float a = firsts[h].Widen(norm_.x.dtype).at[0];
+      float b = seconds[h].Widen(norm_.x.dtype).at[0];
+      if (normalizes) {
+        a = a * factors.at[h] * weights[0].Widen(norm_.weight.dtype).at[0];
+        b = b * factors.at[h] * weights[1].Widen(norm_.weight.dtype).at[0];
+      }
       store(head, columns.first, rotated ? rotation.First(a, b) : a);
       store(head, columns.second, rotated ? rotation.Second(a, b) : b);
     });
   }
 
   // Into the op's own output.
+  template <bool kNormalizes>
   __device__ __forceinline__ void Run(int64_t block) const {
-    Run(block, [this](int64_t token) {
+    Run<kNormalizes>(block, [this](int64_t token) {
       return [this, token](int64_t head, int64_t column, float value) {
         const int64_t index = (token * op_.heads + head) * op_.head_size + column;
         StoreFloat(op_.out.data, op_.out.dtype, index, value);
@@ -72,10 +94,46 @@ class Rotator {
  private:
   static constexpr int kHeadsPerThread = 4;
 
-  static int64_t Pairs(const Rope& op) { return CeilDiv(op.head_size, 2); }
+  static int64_t Pairs(const Rope& op, const std::optional<Normalize>& norm) {
+    return RoundUp(CeilDiv(op.head_size, 2), norm ? kWarpSize : 1);
+  }
   static int64_t HeadGroups(const Rope& op) { return CeilDiv(op.heads, kHeadsPerThread); }
 
+  // Called by whole warps. A head past the last stands for the last.
+  __device__ __forceinline__ Values<kHeadsPerThread> NormFactors(int64_t token,
+                                                                 int64_t first_head) const {
+    constexpr int kTogether = 4;
+    const In& x = norm_.x;
+    const int size = static_cast<int>(op_.head_size);
+    const auto start = [&](int h) {
+      return (token * op_.heads + min(first_head + h, op_.heads - 1)) * size;
+    };
+    float squares[kHeadsPerThread] = {};
+#pragma unroll 1
+    for (int column = threadIdx.x % kWarpSize; column < size; column += kTogether * kWarpSize) {
+      WithConstantDType(x.dtype, [&](DType dtype) {
+        Unrolled<kHeadsPerThread * kTogether>([&](int i) {
+          const int at = column + i % kTogether * kWarpSize;
+          const float value = LoadFloat(x.data, dtype, start(i / kTogether) + min(at, size - 1));
+          squares[i / kTogether] += at < size ? value * value : 0;
+        });
+      });
+    }
+    Unrolled<kHeadsPerThread>([&](int h) { squares[h] = WarpSum(squares[h]); });
+    return Packet<kHeadsPerThread>::Each([&](int h) {
+      if (IsTrustworthy(squares[h], norm_.epsilon)) return NormFactor(norm_, squares[h]);
+      double exact = 0;
+#pragma unroll 1
+      for (int column = 0; column < size; ++column) {
+        const double value = LoadFloat(x.data, x.dtype, start(h) + column);
+        exact += value * value;
+      }
+      return static_cast<float>(NormFactor(norm_, exact));
+    });
+  }
+
   Rope op_;
+  Normalize norm_;  // Its x is what is read, and it has a weight only if there is a norm.
   RopeAngles angles_;
   Divisor pairs_;
   Divisor head_groups_;

@@ -65,6 +65,10 @@ __device__ __forceinline__ T TeamReduce(T value, T identity, Combine combine) {
   return internal::ReduceLanes(value, kAllLanes, kWarpSize, combine);
 }
 
+__device__ __forceinline__ float WarpSum(float value) {
+  return internal::ReduceLanes(value, kAllLanes, kWarpSize, [](float a, float b) { return a + b; });
+}
+
 template <class T>
 __device__ __forceinline__ T TeamSum(T value) {
   return TeamReduce(value, T{}, [](const T& a, const T& b) { return a + b; });
