@@ -152,12 +152,6 @@ BALLAST_HOST_DEVICE int64_t OffsetOf(int64_t index, int rank, const Extents& sha
   return offset + index * strides[0];
 }
 
-// Where `operand` keeps the value for element `index` of the output.
-BALLAST_HOST_DEVICE int64_t OperandOffset(const Elementwise& op,
-                                          const Elementwise::Operand& operand, int64_t index) {
-  return OffsetOf(index, op.rank, op.shape, operand.strides);
-}
-
 inline int64_t ElementCount(int rank, const Extents& shape) {
   int64_t count = 1;
   for (int axis = 0; axis < rank; ++axis) count *= shape[axis];
@@ -206,23 +200,6 @@ BALLAST_HOST_DEVICE void StoreAs(const Out& out, int64_t index, Value value) {
     static_cast<uint8_t*>(out.data)[index] = value != 0 ? 1 : 0;
   } else {
     StoreFloat(out.data, out.dtype, index, static_cast<float>(value));
-  }
-}
-
-// Whether `op` is a cast from or to an integer or BOOL, which must not pass through a float.
-inline bool IsIntegerCast(const Elementwise& op) {
-  return !IsFloat(op.out.dtype) || (op.a.array.data != nullptr && !IsFloat(op.a.array.dtype));
-}
-
-BALLAST_HOST_DEVICE void CastElement(const Elementwise& op, int64_t index) {
-  const In& source = op.a.array;
-  const int64_t offset = OperandOffset(op, op.a, index);
-  if (source.data == nullptr) {
-    StoreAs(op.out, index, op.a.scalar);
-  } else if (IsFloat(source.dtype)) {
-    StoreAs(op.out, index, LoadFloat(source.data, source.dtype, offset));
-  } else {
-    StoreAs(op.out, index, LoadInteger(source, offset));
   }
 }
 

@@ -53,8 +53,8 @@ struct RotateAndAppend {
   }
 };
 
-using Op = std::variant<Linear, Gather, Elementwise, Copy, Normalize, BatchNormalize, Softmax, Rope,
-                        Pool, TopK, AppendToCache, Attention, FusedLinears, RotateAndAppend, Map,
-                        Reduce, CumulativeSum, Take, Product, Convolution>;
+using Op = std::variant<Linear, Gather, Elementwise, Normalize, BatchNormalize, Softmax, Rope, Pool,
+                        TopK, AppendToCache, Attention, FusedLinears, RotateAndAppend, Map, Reduce,
+                        CumulativeSum, Take, Product, Convolution>;
 
 }  // namespace ballast::kernels

@@ -2,7 +2,7 @@
 //
 // The planner has checked everything, so kernels check nothing but the indices they read.
 //  - Pointers are the executing device's. Arrays are row-major, dense unless strides are given, and
-//    start on a 256-byte boundary, except for a Strided, a Map's out and the ends of a Copy.
+//    start on a 256-byte boundary, except for a Strided and a Map's out.
 //  - An output overlaps no input, starts as garbage, and is written whole. Any count may be zero.
 //  - Arithmetic is F32 or better, whatever the storage type. The same op gives the same bits.
 //  - Rows (tokens) and sequences are independent: a NaN in one never reaches another.
@@ -116,8 +116,7 @@ constexpr bool IsTuned(Function function) {
          (function >= Function::kNeg && function <= Function::kCast);
 }
 
-// out = function(a, b) over `shape`. Operands are floats, each of its own type; only kCast takes
-// and gives any IsValueType(). Float to integer truncates and saturates, and NaN gives 0.
+// out = function(a, b) over `shape`. All three are floats, each of its own type.
 struct Elementwise {
   struct Operand {
     In array;  // If absent, the operand is `scalar`.
@@ -135,9 +134,9 @@ inline constexpr int kMaxMapInputs = 8;
 inline constexpr int kMaxMapInstructions = 24;
 
 // One function of a Map. Its operands are converted to I64 if `integer` and else to F32, and its
-// result to `dtype`, both as kCast does. The condition of a kWhere or kNot is tested before
-// conversion. Integers wrap, at 32 bits for an I32 result, but a kCast saturates. Their kDiv
-// truncates, and dividing one by 0 gives 0.
+// result to `dtype`, where float to integer truncates and saturates, and NaN gives 0. The
+// condition of a kWhere or kNot is tested before conversion. Integers wrap, at 32 bits for an I32
+// result, but a kCast saturates. Their kDiv truncates, and dividing one by 0 gives 0.
 struct Instruction {
   Function function = Function::kCast;
   bool integer = false;
@@ -231,16 +230,6 @@ struct Convolution {
   std::array<int64_t, 2> out_size{};
   Out out;
   Part part;
-};
-
-// `rows` runs of `row_bytes` bytes, each a pitch after the last: slice and concat.
-struct Copy {
-  const void* source = nullptr;
-  int64_t source_pitch = 0;
-  void* target = nullptr;
-  int64_t target_pitch = 0;
-  int64_t rows = 0;
-  int64_t row_bytes = 0;
 };
 
 enum class Norm : uint8_t {

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstring>
 
 #include "kernels/cpu/convert.h"
 #include "kernels/cpu/cpu.h"
@@ -39,22 +38,7 @@ void ComputePiece(const Elementwise& op, int64_t start, int64_t count) {
 template <>
 void Run(const Elementwise& op, ThreadPool& pool) {
   pool.ParallelFor(ElementCount(op), GrainFor(1), [&](int64_t begin, int64_t end) {
-    if (IsIntegerCast(op)) {
-      for (int64_t i = begin; i < end; ++i) CastElement(op, i);
-    } else {
-      for (int64_t i = begin; i < end; i += kPiece) ComputePiece(op, i, std::min(kPiece, end - i));
-    }
-  });
-}
-
-template <>
-void Run(const Copy& op, ThreadPool& pool) {
-  if (op.row_bytes == 0) return;
-  pool.ParallelFor(op.rows, GrainFor(op.row_bytes / 4), [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      std::memcpy(static_cast<uint8_t*>(op.target) + row * op.target_pitch,
-                  static_cast<const uint8_t*>(op.source) + row * op.source_pitch, op.row_bytes);
-    }
+    for (int64_t i = begin; i < end; i += kPiece) ComputePiece(op, i, std::min(kPiece, end - i));
   });
 }
 

@@ -61,10 +61,6 @@ class ElementwiseTest : public OpTest {
     return op;
   }
 
-  Doubles Cast(const Doubles& values, DType from, DType to) {
-    return Result(Dense(kCast, values, {}, from), std::ssize(values), to);
-  }
-
   // A scalar, or an array that broadcasts along random axes. Returns its value at each output.
   Doubles RandomOperand(const Elementwise& op, int64_t count, bool positive,
                         Elementwise::Operand& operand) {
@@ -229,50 +225,6 @@ TEST_P(ElementwiseTest, LogAndPowOfEvery16BitValueAreWithinAnUlp) {
 TEST_P(ElementwiseTest, GeluDoesNotOverflow) {
   EXPECT_TRUE(Near(Result(Dense(kGeluTanh, {-40, -13.5, 1, 11, 40}, {}), 5),
                    {0, 0, 0.841192, 11, 40}, 1e-6));
-}
-
-TEST_P(ElementwiseTest, CastToIntegerTruncatesAndSaturates) {
-  const Doubles x = {2.9, -2.9, 3e9, -1e30, kInf, kNan, 0};
-  EXPECT_TRUE(
-      Near(Cast(x, DType::kF32, DType::kI32), {2, -2, 0x1p31 - 1, -0x1p31, 0x1p31 - 1, 0, 0}));
-  EXPECT_TRUE(Near(Cast(x, DType::kF32, DType::kI64), {2, -2, 3e9, -0x1p63, 0x1p63, 0, 0}));
-  EXPECT_TRUE(Near(Cast(x, DType::kF16, DType::kBool), {1, 1, 1, 1, 1, 1, 0}));
-}
-
-TEST_P(ElementwiseTest, CastOfIntegersIsExact) {
-  const Doubles x = {16777217, -5, 0, 0x1p40 + 1};
-  EXPECT_TRUE(Near(Cast(x, DType::kI64, DType::kI64), x));
-  EXPECT_TRUE(Near(Cast(x, DType::kI64, DType::kI32), {16777217, -5, 0, 0x1p31 - 1}));
-  EXPECT_TRUE(Near(Cast(x, DType::kI64, DType::kF16), {kInf, -5, 0, kInf}));
-  EXPECT_TRUE(Near(Cast({16777217, -5}, DType::kI32, DType::kI64), {16777217, -5}));
-  EXPECT_TRUE(Near(Cast({1, 0}, DType::kBool, DType::kF32), {1, 0}));
-}
-
-using CopyTest = OpTest;
-BALLAST_ON_EVERY_BACKEND(CopyTest);
-
-TEST_P(CopyTest, MovesItsRunsAndNothingBetweenThem) {
-  for (int trial = 0; trial < 40; ++trial) {
-    const int64_t unit = OneOf({1, 2, 4, 16});
-    const int64_t rows = OneOf({0, 1, 3, 70});
-    const int64_t row_bytes = unit * OneOf({0, 1, 5, 600});
-    const int64_t source_start = unit * OneOf({0, 1});
-    const int64_t target_start = unit * OneOf({0, 3});
-    const int64_t source_pitch = row_bytes + unit * OneOf({0, 3});
-    const int64_t target_pitch = row_bytes + unit * OneOf({0, 2});
-    std::vector<uint8_t> source(source_start + rows * source_pitch);
-    for (uint8_t& byte : source) byte = static_cast<uint8_t>(random_());
-    std::vector<uint8_t> want(target_start + rows * target_pitch, 7);
-    uint8_t* target = Upload(want);
-
-    Execute(Copy{Upload(source) + source_start, source_pitch, target + target_start, target_pitch,
-                 rows, row_bytes});
-    for (int64_t row = 0; row < rows; ++row) {
-      std::copy_n(source.begin() + source_start + row * source_pitch, row_bytes,
-                  want.begin() + target_start + row * target_pitch);
-    }
-    EXPECT_TRUE(Download(target, std::ssize(want)) == want) << "trial " << trial;
-  }
 }
 
 }  // namespace

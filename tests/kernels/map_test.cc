@@ -101,6 +101,11 @@ class MapTest : public ViewTest {
     return op;
   }
 
+  Doubles Cast(const Doubles& values, DType from, DType to) {
+    const int64_t count = std::ssize(values);
+    return Result(OneFunction(kCast, !IsFloat(from), to, count, {Input(values, from)}), count, to);
+  }
+
   Wholes OfWholes(Function function, const Wholes& a, const Wholes& b) {
     Map op =
         OneFunction(function, true, kI64, std::ssize(a), {{Upload(a), kI64}, {Upload(b), kI64}});
@@ -252,10 +257,20 @@ TEST_P(MapTest, LogicOnBoolsGivesBools) {
   EXPECT_EQ(Result(OneFunction(kNot, true, kBool, 4, {a}), 4, kBool), (Doubles{1, 1, 0, 0}));
 }
 
-TEST_P(MapTest, FloatsSaturateAsIntegers) {
-  const In x = Input(Doubles{1e20, -1e20, kNan, -2.9});
-  EXPECT_EQ(Result(OneFunction(kCast, false, kI32, 4, {x}), 4, kI32),
-            (Doubles{0x1p31 - 1, -0x1p31, 0, -2}));
+TEST_P(MapTest, CastToIntegerTruncatesAndSaturates) {
+  const Doubles x = {2.9, -2.9, 3e9, -1e30, kInf, kNan, 0};
+  EXPECT_TRUE(Near(Cast(x, kF32, kI32), {2, -2, 0x1p31 - 1, -0x1p31, 0x1p31 - 1, 0, 0}));
+  EXPECT_TRUE(Near(Cast(x, kF32, kI64), {2, -2, 3e9, -0x1p63, 0x1p63, 0, 0}));
+  EXPECT_TRUE(Near(Cast(x, kF16, kBool), {1, 1, 1, 1, 1, 1, 0}));
+}
+
+TEST_P(MapTest, CastOfIntegersIsExact) {
+  const Doubles x = {16777217, -5, 0, 0x1p40 + 1};
+  EXPECT_TRUE(Near(Cast(x, kI64, kI64), x));
+  EXPECT_TRUE(Near(Cast(x, kI64, kI32), {16777217, -5, 0, 0x1p31 - 1}));
+  EXPECT_TRUE(Near(Cast(x, kI64, kF16), {kInf, -5, 0, kInf}));
+  EXPECT_TRUE(Near(Cast({16777217, -5}, kI32, kI64), {16777217, -5}));
+  EXPECT_TRUE(Near(Cast({1, 0}, kBool, kF32), {1, 0}));
 }
 
 TEST_P(MapTest, RandomChainsAreExact) {

@@ -220,14 +220,6 @@ __global__ void __launch_bounds__(kThreads, 8)
   ApplyAndStore<kDType>(job, first, a, b);
 }
 
-__global__ void CastIntegers(const __grid_constant__ Elementwise op, int64_t count) {
-  AwaitPredecessor();
-  const int64_t step = int64_t{gridDim.x} * kThreads;
-  for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < count; i += step) {
-    CastElement(op, i);
-  }
-}
-
 template <int kWidth, int kPackets, DType kDType = kMixed>
 cudaError_t LaunchAligned(const Job& job, Context& context) {
   const dim3 blocks = Blocks(CeilDiv(job.end - job.begin, kThreads * kWidth * kPackets));
@@ -271,7 +263,7 @@ bool IsRagged(const Elementwise& op, int width) {
   const int64_t columns = op.shape[op.rank - 1];
   const auto fits = [&](const Elementwise::Operand& operand) {
     return operand.array.data != nullptr && operand.strides[op.rank - 1] <= 1 &&
-           OperandOffset(op, operand, count - 1) < kLimit;
+           OffsetOf(count - 1, op.rank, op.shape, operand.strides) < kLimit;
   };
   return op.rank > 1 && columns + std::gcd(columns, width) >= width && count < kLimit &&
          fits(op.a) && fits(op.b);
@@ -319,11 +311,6 @@ cudaError_t Launch(const Elementwise& op, Context& context, Scratch /*scratch*/)
   const int64_t count = ElementCount(op);
   if (count == 0) return cudaSuccess;
   const int64_t resident_threads = int64_t{context.multiprocessors()} * 2048;
-  if (IsIntegerCast(op)) {
-    const auto blocks = static_cast<unsigned>(CeilDiv(std::min(count, resident_threads), kThreads));
-    return LaunchKernel(CastIntegers, {blocks, kThreads}, context, op, count);
-  }
-
   Job job = {.op = op,
              .a_repeats = op.a.strides[op.rank - 1] == 0,
              .b_repeats = op.b.strides[op.rank - 1] == 0};
