@@ -1,4 +1,7 @@
 // AppendToCache, alone or with RoPE. A thread moves one chunk of one head; tile.cuh says where to.
+#include <optional>
+#include <utility>
+
 #include "kernels/cuda/attention/tile.cuh"
 #include "kernels/cuda/cuda.h"
 #include "kernels/cuda/ops/rope.cuh"
@@ -7,7 +10,7 @@ namespace ballast::kernels::cuda {
 namespace attention {
 namespace {
 
-constexpr int kThreads = Rotator::kThreads;
+constexpr int kThreads = kRotatorThreads;
 
 BALLAST_HOST_DEVICE int64_t Chunks(const AppendToCache& op, int size) {
   return op.tokens * op.kv_heads * CeilDiv(size, kChunkValues);
@@ -80,21 +83,42 @@ __global__ void __launch_bounds__(kThreads) Append(const __grid_constant__ Appen
 }
 
 // The first blocks take the queries, the next the keys, and the rest the values.
-template <bool kNormalizes>
+template <class Rotator>
 __global__ void __launch_bounds__(kThreads)
     RotateThenAppend(const __grid_constant__ Rotator queries, const __grid_constant__ Rotator keys,
                      const __grid_constant__ AppendToCache op) {
   int64_t block = blockIdx.x;
-  if (block < queries.blocks()) return queries.Run<kNormalizes>(block);
+  if (block < queries.blocks()) return queries.Run(block);
   block -= queries.blocks();
   if (block >= keys.blocks()) return AppendChunk(op, block - keys.blocks(), /*keys=*/false);
-  keys.Run<kNormalizes>(block, [&](int64_t token) {
+  keys.Run(block, [&](int64_t token) {
     return [&, place = TokenPlace(op, token, /*keys=*/true)](int head, int column, float value) {
       if (place.layer() == nullptr) return;
       const int64_t target = place.Chunk(head, column / kChunkValues) + column % kChunkValues;
       StoreFloat(place.layer(), op.cache.dtype, target, value);
     };
   });
+}
+
+template <class Rotator>
+cudaError_t LaunchWith(const RotateAndAppend& op, Context& context) {
+  const Rotator queries(op.queries.value_or(Rope{}), op.query_norm);
+  const Rotator keys(op.keys, op.key_norm);
+  const int64_t value_blocks = CeilDiv(Chunks(op.append, op.append.value_size), kThreads);
+  const Grid grid = {.blocks = Blocks(queries.blocks() + keys.blocks() + value_blocks),
+                     .threads = kThreads,
+                     .most_shared = true};
+  return LaunchKernel(RotateThenAppend<Rotator>, grid, context, queries, keys, op.append);
+}
+
+// A step of few tokens takes as long as one thread does, so then a thread has only one head.
+template <bool kMayNormalize>
+cudaError_t LaunchRotation(const RotateAndAppend& op, Context& context) {
+  constexpr int kFewHeads = kMayNormalize ? 20 : 10;  // For each multiprocessor, as measured.
+  const int64_t heads = op.keys.tokens * (op.keys.heads + op.queries.value_or(Rope{}).heads);
+  return heads <= kFewHeads * context.multiprocessors()
+             ? LaunchWith<Rotator<1, kMayNormalize>>(op, context)
+             : LaunchWith<Rotator<kManyHeads, kMayNormalize>>(op, context);
 }
 
 }  // namespace
@@ -108,17 +132,16 @@ cudaError_t Launch(const AppendToCache& op, Context& context, Scratch /*scratch*
 }
 
 template <>
-cudaError_t Launch(const RotateAndAppend& op, Context& context, Scratch /*scratch*/) {
+cudaError_t Launch(const RotateAndAppend& op, Context& context, Scratch scratch) {
   using namespace attention;
-  const Rotator queries(op.queries.value_or(Rope{}), op.query_norm);
-  const Rotator keys(op.keys, op.key_norm);
-  const int64_t value_blocks = CeilDiv(Chunks(op.append, op.append.value_size), kThreads);
-  const Grid grid = {.blocks = Blocks(queries.blocks() + keys.blocks() + value_blocks),
-                     .threads = kThreads,
-                     .most_shared = true};
-  const auto kernel =
-      op.query_norm || op.key_norm ? RotateThenAppend<true> : RotateThenAppend<false>;
-  return LaunchKernel(kernel, grid, context, queries, keys, op.append);
+  RotateAndAppend rest = op;
+  for (std::optional<Normalize>* norm : {&rest.query_norm, &rest.key_norm}) {
+    if (*norm && (*norm)->columns % kHeadPacket != 0) {
+      BALLAST_CUDA_TRY(Launch(*std::exchange(*norm, std::nullopt), context, scratch));
+    }
+  }
+  return rest.query_norm || rest.key_norm ? LaunchRotation</*kMayNormalize=*/true>(rest, context)
+                                          : LaunchRotation</*kMayNormalize=*/false>(rest, context);
 }
 
 }  // namespace ballast::kernels::cuda

@@ -1,7 +1,6 @@
 // Interprets a FloatProgram. Choosing a step's function and operands is paid once for a thread's
 // packets, and all its inputs are in flight together.
 #include <algorithm>
-#include <limits>
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/map/float_program.h"
@@ -261,16 +260,12 @@ Array ArrayOf(const Map& op, const Strided& view) {
   return {view, rows ? Access::kRows : Access::kScattered};
 }
 
-// With room to spare, for the packets past the end.
 bool FitsNarrowIndices(const Map& op) {
-  constexpr int64_t kLimit = std::numeric_limits<int32_t>::max() / kWidth;
-  const int64_t count = ElementCount(op.rank, op.shape);
-  const auto fits = [&](const Extents& strides) {
-    return OffsetOf(count - 1, op.rank, op.shape, strides) < kLimit;
+  const auto fits = [&](const Strided& view) {
+    return HasNarrowOffsets(op.rank, op.shape, view.strides);
   };
-  return count < kLimit && fits(op.out_strides) &&
-         std::all_of(op.inputs.begin(), op.inputs.begin() + op.input_count,
-                     [&](const Strided& input) { return fits(input.strides); });
+  return fits({.strides = op.out_strides}) &&
+         std::all_of(op.inputs.begin(), op.inputs.begin() + op.input_count, fits);
 }
 
 }  // namespace

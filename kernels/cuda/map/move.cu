@@ -21,19 +21,19 @@ struct Move {
   Extents out_strides;
 };
 
-template <class Word, bool kIndexed>
+template <class Word, bool kIndexed, class Index>
 __global__ void __launch_bounds__(kThreads)
-    MoveWords(const __grid_constant__ Move move, const __grid_constant__ Walk<int64_t> walk,
-              int64_t count) {
+    MoveWords(const __grid_constant__ Move move, const __grid_constant__ Walk<Index> walk,
+              Index count) {
   const Take& op = move.op;
-  const int64_t first = int64_t{blockIdx.x} * kWordsPerThread * kThreads + threadIdx.x;
-  int64_t sources[kWordsPerThread] = {};
-  int64_t targets[kWordsPerThread] = {};
+  const Index first = static_cast<Index>(blockIdx.x) * kWordsPerThread * kThreads + threadIdx.x;
+  Index sources[kWordsPerThread] = {};
+  Index targets[kWordsPerThread] = {};
   int64_t indices[kWordsPerThread] = {};
   Unrolled<kWordsPerThread>([&](int i) {
-    walk.ForEachAxis(min(first + i * kThreads, count - 1), [&](int axis, int64_t at) {
-      sources[i] += at * op.x.strides[axis];
-      targets[i] += at * move.out_strides[axis];
+    walk.ForEachAxis(min(first + i * kThreads, count - 1), [&](int axis, Index at) {
+      sources[i] += at * static_cast<Index>(op.x.strides[axis]);
+      targets[i] += at * static_cast<Index>(move.out_strides[axis]);
       if (kIndexed) indices[i] += at * op.indices.strides[axis];
     });
   });
@@ -81,10 +81,16 @@ cudaError_t LaunchWidest(Move move, Context& context) {
     if (width > 1 && !JoinElements(move, width))
       return LaunchWidest<kIndexed, Narrower...>(move, context);
   }
-  const int64_t count = ElementCount(move.op.rank, move.op.shape);
-  return LaunchKernel(MoveWords<Word, kIndexed>,
-                      {Blocks(CeilDiv(count, kThreads * kWordsPerThread)), kThreads}, context, move,
-                      Walk<int64_t>(move.op.rank, move.op.shape), count);
+  const Take& op = move.op;
+  const auto launch = [&]<class Index>(Index count) {
+    return LaunchKernel(MoveWords<Word, kIndexed, Index>,
+                        {Blocks(CeilDiv(count, kThreads * kWordsPerThread)), kThreads}, context,
+                        move, Walk<Index>(op.rank, op.shape), count);
+  };
+  const int64_t count = ElementCount(op.rank, op.shape);
+  const bool narrow = HasNarrowOffsets(op.rank, op.shape, op.x.strides) &&
+                      HasNarrowOffsets(op.rank, op.shape, move.out_strides);
+  return narrow ? launch(static_cast<int32_t>(count)) : launch(count);
 }
 
 template <bool kIndexed>

@@ -2,10 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 
 #include "kernels/cuda/ops/packet.cuh"
 #include "kernels/cuda/ptx.cuh"
-#include "kernels/ops.h"
+#include "kernels/functions.h"
 
 namespace ballast::kernels::cuda {
 
@@ -46,6 +47,13 @@ class Walk {
   int rank_ = 0;
   BasicDivisor<Index> extents_[kMaxRank];
 };
+
+// Whether a Walk<int32_t> reaches all of an array, with room to spare for threads past its end.
+inline bool HasNarrowOffsets(int rank, const Extents& shape, const Extents& strides) {
+  constexpr int64_t kLimit = std::numeric_limits<int32_t>::max() / 4;
+  const int64_t count = ElementCount(rank, shape);
+  return count < kLimit && OffsetOf(count - 1, rank, shape, strides) < kLimit;
+}
 
 // Whether an array's last axis is adjacent values, and each row starts at a multiple of `count`.
 inline bool HasAlignedRows(const In& array, int rank, const Extents& strides, int64_t count) {

@@ -4,16 +4,16 @@
 namespace ballast::kernels::cuda {
 namespace {
 
-__global__ void Rotate(const __grid_constant__ Rotator rotator) {
-  rotator.Run</*kNormalizes=*/false>(blockIdx.x);
-}
+using PlainRotator = Rotator<kManyHeads, /*kMayNormalize=*/false>;
+
+__global__ void Rotate(const __grid_constant__ PlainRotator rotator) { rotator.Run(blockIdx.x); }
 
 }  // namespace
 
 template <>
 cudaError_t Launch(const Rope& op, Context& context, Scratch /*scratch*/) {
-  const Rotator rotator(op);
-  return LaunchKernel(Rotate, {Blocks(rotator.blocks()), Rotator::kThreads}, context, rotator);
+  const PlainRotator rotator(op);
+  return LaunchKernel(Rotate, {Blocks(rotator.blocks()), kRotatorThreads}, context, rotator);
 }
 
 }  // namespace ballast::kernels::cuda

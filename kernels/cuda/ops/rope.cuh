@@ -12,26 +12,31 @@
 
 namespace ballast::kernels::cuda {
 
+inline constexpr int kRotatorThreads = 128;
+inline constexpr int kManyHeads = 4;  // For a thread to take, when there is work enough.
+
+// A norm's heads are read in packets of this many values, and must be whole packets.
+inline constexpr int kHeadPacket = 4;
+
+template <int kHeadsPerThread, bool kMayNormalize>
 class Rotator {
  public:
-  static constexpr int kThreads = 128;
-
   // `norm`, if any, is the RMS norm of heads that makes op.x, and is computed here too.
   explicit Rotator(const Rope& op, const std::optional<Normalize>& norm = {})
       : op_(op),
         norm_(norm.value_or(Normalize{.x = op.x})),
+        inverse_size_(1 / static_cast<float>(op.head_size)),
         angles_(op),
         pairs_(std::max<int64_t>(Pairs(op, norm), 1)),
         head_groups_(std::max<int64_t>(HeadGroups(op), 1)),
-        blocks_(CeilDiv(op.tokens * HeadGroups(op) * Pairs(op, norm), kThreads)) {}
+        blocks_(CeilDiv(op.tokens * HeadGroups(op) * Pairs(op, norm), kRotatorThreads)) {}
 
   BALLAST_HOST_DEVICE int64_t blocks() const { return blocks_; }
 
   // Calls open(token) before it awaits the predecessor, which gives a store(head, column, value).
-  // kNormalizes must be true if there is a norm.
-  template <bool kNormalizes, class Open>
+  template <class Open>
   __device__ __forceinline__ void Run(int64_t block, Open open) const {
-    const auto [group, pair] = pairs_.Divide(block * kThreads + threadIdx.x);
+    const auto [group, pair] = pairs_.Divide(block * kRotatorThreads + threadIdx.x);
     const auto [token, head_group] = head_groups_.Divide(group);
     const int64_t first_head = head_group * kHeadsPerThread;
     const bool rotated = 2 * pair < op_.rotary_size;
@@ -56,13 +61,15 @@ class Rotator {
       seconds[h].Fetch(norm_.x, start + columns.second);
     });
     const int64_t position = LoadInteger(op_.positions, token);
-    const bool normalizes = kNormalizes && norm_.weight.data != nullptr;
-    Packet<1> weights[2];
+    const bool normalizes = kMayNormalize && norm_.weight.data != nullptr;
+    float weights[2];
     Values<kHeadsPerThread> factors;
     if (normalizes) {
-      weights[0].Fetch(norm_.weight, columns.first);
-      weights[1].Fetch(norm_.weight, columns.second);
+      Packet<1> stored[2];
+      stored[0].Fetch(norm_.weight, columns.first);
+      stored[1].Fetch(norm_.weight, columns.second);
       factors = NormFactors(token, first_head);
+      Unrolled<2>([&](int i) { weights[i] = stored[i].Widen(norm_.weight.dtype).at[0]; });
       if (2 * pair > last) return;
     }
     if (rotated) frequency = RopeAngles::ApplyTables(op_, pair, frequency);
@@ -72,8 +79,8 @@ class Rotator {
       float a = firsts[h].Widen(norm_.x.dtype).at[0];
       float b = seconds[h].Widen(norm_.x.dtype).at[0];
       if (normalizes) {
-        a = a * factors.at[h] * weights[0].Widen(norm_.weight.dtype).at[0];
-        b = b * factors.at[h] * weights[1].Widen(norm_.weight.dtype).at[0];
+        a = a * factors.at[h] * weights[0];
+        b = b * factors.at[h] * weights[1];
       }
       store(head, columns.first, rotated ? rotation.First(a, b) : a);
       store(head, columns.second, rotated ? rotation.Second(a, b) : b);
@@ -81,9 +88,8 @@ class Rotator {
   }
 
   // Into the op's own output.
-  template <bool kNormalizes>
   __device__ __forceinline__ void Run(int64_t block) const {
-    Run<kNormalizes>(block, [this](int64_t token) {
+    Run(block, [this](int64_t token) {
       return [this, token](int64_t head, int64_t column, float value) {
         const int64_t index = (token * op_.heads + head) * op_.head_size + column;
         StoreFloat(op_.out.data, op_.out.dtype, index, value);
@@ -92,8 +98,6 @@ class Rotator {
   }
 
  private:
-  static constexpr int kHeadsPerThread = 4;
-
   static int64_t Pairs(const Rope& op, const std::optional<Normalize>& norm) {
     return RoundUp(CeilDiv(op.head_size, 2), norm ? kWarpSize : 1);
   }
@@ -102,7 +106,6 @@ class Rotator {
   // Called by whole warps. A head past the last stands for the last.
   __device__ __forceinline__ Values<kHeadsPerThread> NormFactors(int64_t token,
                                                                  int64_t first_head) const {
-    constexpr int kTogether = 4;
     const In& x = norm_.x;
     const int size = static_cast<int>(op_.head_size);
     const auto start = [&](int h) {
@@ -110,30 +113,36 @@ class Rotator {
     };
     float squares[kHeadsPerThread] = {};
 #pragma unroll 1
-    for (int column = threadIdx.x % kWarpSize; column < size; column += kTogether * kWarpSize) {
+    for (int column = threadIdx.x % kWarpSize * kHeadPacket; column < size;
+         column += kWarpSize * kHeadPacket) {
       WithConstantDType(x.dtype, [&](DType dtype) {
-        Unrolled<kHeadsPerThread * kTogether>([&](int i) {
-          const int at = column + i % kTogether * kWarpSize;
-          const float value = LoadFloat(x.data, dtype, start(i / kTogether) + min(at, size - 1));
-          squares[i / kTogether] += at < size ? value * value : 0;
+        Unrolled<kHeadsPerThread>([&](int h) {
+          const auto values = Packet<kHeadPacket>::Load({x.data, dtype}, start(h) + column);
+          for (const float value : values.at) squares[h] += value * value;
         });
       });
     }
     Unrolled<kHeadsPerThread>([&](int h) { squares[h] = WarpSum(squares[h]); });
     return Packet<kHeadsPerThread>::Each([&](int h) {
-      if (IsTrustworthy(squares[h], norm_.epsilon)) return NormFactor(norm_, squares[h]);
-      double exact = 0;
-#pragma unroll 1
-      for (int column = 0; column < size; ++column) {
-        const double value = LoadFloat(x.data, x.dtype, start(h) + column);
-        exact += value * value;
-      }
-      return static_cast<float>(NormFactor(norm_, exact));
+      return IsTrustworthy(squares[h], norm_.epsilon)
+                 ? rsqrtf(squares[h] * inverse_size_ + norm_.epsilon)
+                 : WideNormFactor(start(h));
     });
+  }
+
+  // In float64, for the rare head whose squares a float cannot hold.
+  __device__ __noinline__ float WideNormFactor(int64_t start) const {
+    double squares = 0;
+    for (int64_t column = 0; column < op_.head_size; ++column) {
+      const double value = LoadFloat(norm_.x.data, norm_.x.dtype, start + column);
+      squares += value * value;
+    }
+    return static_cast<float>(NormFactor(norm_, squares));
   }
 
   Rope op_;
   Normalize norm_;  // Its x is what is read, and it has a weight only if there is a norm.
+  float inverse_size_;
   RopeAngles angles_;
   Divisor pairs_;
   Divisor head_groups_;
