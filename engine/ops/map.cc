@@ -178,7 +178,8 @@ std::optional<kernels::Elementwise> AsTuned(const Node& node, const kernels::Map
     return step.function == Function::kConstant;
   };
   if (!kernels::IsTuned(last.function) || !std::all_of(code.begin(), code.end() - 1, is_constant) ||
-      node.inputs.empty() || (last.integer && !casts) || !node.outputs.front().IsDense()) {
+      node.inputs.empty() || last.integer || !IsFloat(last.dtype) ||
+      !node.outputs.front().IsDense()) {
     return std::nullopt;
   }
   kernels::Elementwise tuned = {
@@ -195,7 +196,7 @@ std::optional<kernels::Elementwise> AsTuned(const Node& node, const kernels::Map
     const View& input = node.inputs[source];
     const kernels::Strided& strided = map.inputs[source];
     // A cast to the same type is a copy, which must keep a NaN's bits.
-    const bool has_type = casts ? input.dtype != last.dtype : IsFloat(input.dtype);
+    const bool has_type = IsFloat(input.dtype) && !(casts && input.dtype == last.dtype);
     if (!has_type || input.offset != 0 || !HasNoGaps(map, strided.strides)) return std::nullopt;
     operand = {.array = strided.array, .strides = strided.strides};
   }

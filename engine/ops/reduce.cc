@@ -12,7 +12,8 @@ namespace {
 constexpr std::array kReductions = {kernels::Reduction::kSum, kernels::Reduction::kMean,
                                     kernels::Reduction::kMax, kernels::Reduction::kMin};
 constexpr std::array kPoolings = {kernels::Pooling::kFirst, kernels::Pooling::kLast,
-                                  kernels::Pooling::kMean};
+                                  kernels::Pooling::kMean, kernels::Pooling::kMax,
+                                  kernels::Pooling::kSum};
 
 // Axes [first, end) of a dense value, as the middle of three.
 Attributes MiddleAxis(const View& x, int first, int end) {

@@ -170,12 +170,14 @@ def test_slice_concat_and_reshape_move_values_exactly(client, shape, dtype, data
     np.testing.assert_array_equal(f64(client.reshape(x, (-1, 1))), f64(x).reshape(-1, 1))
 
 
-@pytest.mark.parametrize("kind", ["first", "last", "mean"])
+@pytest.mark.parametrize("kind", ["first", "last", "mean", "max", "sum"])
 @fewer_examples
 @given(lengths=st.lists(st.integers(0, 40), min_size=1, max_size=5), width=columns, dtype=floats)
 def test_pool(client, kind, lengths, width, dtype):
     x = random((sum(lengths), width), dtype)
-    pool = {"first": lambda s: s[0], "last": lambda s: s[-1], "mean": lambda s: s.mean(0)}[kind]
+    pool = {"first": lambda s: s[0], "last": lambda s: s[-1]}.get(
+        kind, lambda s: getattr(s, kind)(0)
+    )
     want = [pool(s) if len(s) else np.zeros(width) for s in reference.sequences(f64(x), lengths)]
     assert_within(client.pool(kind, x, lengths=lengths), want, EXACT)
 

@@ -296,7 +296,10 @@ class Ops(ABC, Generic[_T]):
     def pool(
         self, kind: str, x: Operand, *, dtype: str | None = None, **options: Unpack[Options]
     ) -> _T:
-        """The "first", "last" or "mean" row of each sequence: [tokens, ...] to [sequences, ...]."""
+        """The "first", "last", "mean", "max" or "sum" row of each sequence.
+
+        It takes [tokens, ...] to [sequences, ...].
+        """
         attributes = {"kind": _POOLINGS[kind]}
         op = Op("pool", {"x": x}, attributes, lambda of: (_shapes.SEQUENCES, *of(x)[1:]), dtype)
         return self._apply(op, options)[0]
