@@ -6,7 +6,6 @@
 #pragma once
 
 #include <optional>
-#include <variant>
 #include <vector>
 
 #include "kernels/ops.h"
@@ -53,8 +52,6 @@ struct RotateAndAppend {
   }
 };
 
-using Op = std::variant<Linear, Gather, Elementwise, Normalize, BatchNormalize, Softmax, Rope, Pool,
-                        TopK, AppendToCache, Attention, FusedLinears, RotateAndAppend, Map, Reduce,
-                        CumulativeSum, Take, Product, Convolution>;
+using Op = OpOr<FusedLinears, RotateAndAppend>;
 
 }  // namespace ballast::kernels

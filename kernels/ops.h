@@ -12,6 +12,7 @@
 
 #include <array>
 #include <cstdint>
+#include <variant>
 
 #include "kernels/dtype.h"
 
@@ -381,5 +382,11 @@ struct Attention {
   Out out;
   Part part;
 };
+
+// Any op above, or one of `Fused`.
+template <class... Fused>
+using OpOr = std::variant<Linear, Gather, Elementwise, Map, Reduce, CumulativeSum, Take, Product,
+                          Convolution, Normalize, BatchNormalize, Softmax, Rope, Pool, TopK,
+                          AppendToCache, Attention, Fused...>;
 
 }  // namespace ballast::kernels

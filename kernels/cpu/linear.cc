@@ -15,19 +15,19 @@ namespace {
 
 constexpr int kPanelRows = 4;  // 4 x 3 sums, 3 tokens and a weight fill 16 registers.
 constexpr int kStepTokens = 3;
-constexpr int kPanelColumns = 768;         // Whole blocks of any format.
-constexpr int kTileRows = 32;              // A tile of the output is one thread's task.
-constexpr int kTileTokens = 96;            // A panel's width of these stays in L2.
-constexpr int64_t kBatchValues = 1 << 20;  // Activations that are converted at a time.
+constexpr int kPanelColumns = 768;       // Whole blocks of any format.
+constexpr int kTileRows = 32;            // A tile of the output is one thread's task.
+constexpr int kTileTokens = 96;          // A panel's width of these stays in L2.
+constexpr int64_t kRunValues = 1 << 20;  // Activations that are converted at a time.
 constexpr int64_t kTaskProducts = 1 << 16;
 constexpr int kMostDirectTokens = 2;
 
 using Panel = float[kPanelRows][kPanelColumns];
 
 // Some tokens of x as floats, each aligned and padded with zeros to whole vectors.
-class Batch {
+class TokenRun {
  public:
-  Batch(int64_t capacity, int64_t columns)
+  TokenRun(int64_t capacity, int64_t columns)
       : columns_(columns),
         // An odd number of lines, so that tokens do not compete for the same cache sets.
         token_lines_(CeilDiv(columns, kLineValues) | 1),
@@ -174,13 +174,13 @@ void RunDirect(const Linear& op, ThreadPool& pool) {
 void RunTiled(const Linear& op, ThreadPool& pool) {
   const int64_t columns = std::max<int64_t>(op.weight.columns, 1);
   const int64_t capacity =
-      std::min(op.m, RoundUp(CeilDiv(kBatchValues, RoundUp(columns, 32)), kTileTokens));
+      std::min(op.m, RoundUp(CeilDiv(kRunValues, RoundUp(columns, 32)), kTileTokens));
   const int64_t row_tiles = CeilDiv(op.n, kTileRows);
-  Batch batch(capacity, op.weight.columns);
+  TokenRun run(capacity, op.weight.columns);
 
   for (int64_t first = 0; first < op.m; first += capacity) {
     const int64_t tokens = std::min(capacity, op.m - first);
-    batch.Load(op.x, first, tokens, pool);
+    run.Load(op.x, first, tokens, pool);
     const int64_t token_tiles = CeilDiv(tokens, kTileTokens);
     const int64_t tile_tokens = RoundUp(CeilDiv(tokens, token_tiles), kStepTokens);  // Even shares.
     const int64_t grain = CeilDiv(kTaskProducts, tile_tokens * kTileRows * columns);
@@ -190,8 +190,8 @@ void RunTiled(const Linear& op, ThreadPool& pool) {
             const int64_t token = i / row_tiles * tile_tokens;
             const int64_t output = i % row_tiles * kTileRows;
             ComputeTile(op,
-                        {.x = batch.Token(token),
-                         .x_pitch = batch.pitch(),
+                        {.x = run.Token(token),
+                         .x_pitch = run.pitch(),
                          .first_token = first + token,
                          .tokens = static_cast<int>(std::min(tile_tokens, tokens - token)),
                          .first_output = output,

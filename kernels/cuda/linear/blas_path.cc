@@ -41,7 +41,7 @@ struct Steps {
   bool writes_y;  // The product does, rather than scratch.
 };
 
-struct Plan {
+struct BlasPlan {
   Steps steps;
   int64_t tokens = 0;  // Of a panel.
   int64_t rows = 0;
@@ -63,10 +63,10 @@ int64_t PanelSize(int64_t count, int64_t most, int64_t bytes, int64_t bytes_each
   return RoundUp(CeilDiv(count, CeilDiv(count, fitting / round * round)), round);
 }
 
-std::optional<Plan> MakePlan(const Linear& op, const Context& context) {
+std::optional<BlasPlan> MakePlan(const Linear& op, const Context& context) {
   const int64_t k = op.weight.columns;
   if (k == 0 || k > kMaxExtent || op.n > kMaxExtent) return std::nullopt;
-  Plan plan = {Steps(op)};
+  BlasPlan plan = {Steps(op)};
   const Steps& steps = plan.steps;
   const int64_t float_bytes = ByteSize(DType::kF32, 1);
   const int64_t x_bytes = steps.prepares ? ByteSize(steps.type, steps.terms * RowPitch(k)) : 0;
@@ -117,7 +117,7 @@ cudaError_t Decode(const Matrix& matrix, int64_t first_row, const Panel& panel, 
 }
 
 // Columns [first, first + plan.rows) of y, from activations that are ready.
-cudaError_t MultiplyRows(const Linear& op, int64_t first, const Plan& plan, Context& context,
+cudaError_t MultiplyRows(const Linear& op, int64_t first, const BlasPlan& plan, Context& context,
                          Scratch scratch) {
   const Steps& steps = plan.steps;
   const int64_t k = op.weight.columns;
@@ -155,12 +155,12 @@ cudaError_t MultiplyRows(const Linear& op, int64_t first, const Plan& plan, Cont
 }  // namespace
 
 std::optional<int64_t> BlasScratch(const Linear& op, const Context& context) {
-  const std::optional<Plan> plan = MakePlan(op, context);
+  const std::optional<BlasPlan> plan = MakePlan(op, context);
   return plan ? std::optional(plan->scratch_bytes) : std::nullopt;
 }
 
 cudaError_t LaunchBlas(const Linear& op, Context& context, Scratch scratch) {
-  const std::optional<Plan> plan = MakePlan(op, context);
+  const std::optional<BlasPlan> plan = MakePlan(op, context);
   if (!plan) return cudaErrorInvalidValue;
   return ForEachTokenPanel(op.m, plan->tokens, [&](int64_t first_token, int64_t count) {
     const Linear part = TokensOf(op, first_token, count);

@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kMaxPanelTokens = 4096;  // More would not stay in L2 between blocks.
 constexpr int kMaxWeightStages = 3;  // Deeper rings are slower: the activations queue behind them.
 
-struct Plan {
+struct WgmmaPlan {
   int size;  // An index into kWgmmaTokens.
   int splits;
   int token_blocks;
@@ -32,8 +32,8 @@ int RowBlocks(const Linear& op) {
   return static_cast<int>(CeilDiv(op.first_row % kTileRows + op.n, kWgmmaRowTiles * kTileRows));
 }
 
-Plan MakePlan(const Products& op, int size, int splits) {
-  Plan plan = {size, splits};
+WgmmaPlan MakePlan(const Products& op, int size, int splits) {
+  WgmmaPlan plan = {size, splits};
   plan.token_blocks = static_cast<int>(CeilDiv(op.m(), plan.Tokens()));
   for (int i = 0; i < op.shares(); ++i) plan.row_blocks += RowBlocks(op.linears[i]);
   ScratchLayout layout;
@@ -44,7 +44,7 @@ Plan MakePlan(const Products& op, int size, int splits) {
 }
 
 // In clock cycles, fitted to an H200. It only has to rank plans.
-int64_t Cost(const Products& op, const Plan& plan, const Context& context) {
+int64_t Cost(const Products& op, const WgmmaPlan& plan, const Context& context) {
   const int64_t tokens = plan.Tokens();
   // A narrow block is bound by decoding, and a wide one by the tensor cores.
   const int64_t tile = std::max(1200 + 10 * tokens, 19 * tokens);
@@ -57,20 +57,20 @@ int64_t Cost(const Products& op, const Plan& plan, const Context& context) {
 }
 
 // Each split takes a block of its own, and they are quick only if they all run at once.
-bool SplitsCanMeet(const Plan& plan, const Context& context) {
+bool SplitsCanMeet(const WgmmaPlan& plan, const Context& context) {
   return plan.Tokens() <= kMostSplitTokens && plan.Pieces() <= context.multiprocessors() &&
          plan.Pieces() * WgmmaMailSlots(plan.Tokens()) <= Context::kMailSlots;
 }
 
 // For an op of at most PanelTokens(), which leaves room for the first plan tried.
-Plan BestPlan(const Products& op, const Context& context) {
-  Plan best = MakePlan(op, 0, 1);
+WgmmaPlan BestPlan(const Products& op, const Context& context) {
+  WgmmaPlan best = MakePlan(op, 0, 1);
   int64_t least = Cost(op, best, context);
   const int64_t most_splits =
       std::min<int64_t>(op.paired() ? 1 : kMostMembers, CeilDiv(op.k(), kTileColumns));
   for (int size = 0; size < std::ssize(kWgmmaTokens); ++size) {
     for (int splits = 1; splits <= most_splits; ++splits) {
-      const Plan plan = MakePlan(op, size, splits);
+      const WgmmaPlan plan = MakePlan(op, size, splits);
       if (plan.scratch_bytes > context.scratch_allowance()) break;
       if (splits > 1 && !SplitsCanMeet(plan, context)) break;
       if (const int64_t cost = Cost(op, plan, context); cost < least) {
@@ -94,7 +94,7 @@ int64_t PanelTokens(const Products& op, const Context& context) {
 }
 
 cudaError_t LaunchPanel(const Products& op, Context& context, Scratch scratch) {
-  const Plan plan = BestPlan(op, context);
+  const WgmmaPlan plan = BestPlan(op, context);
   const int m = static_cast<int>(op.m());
   auto* factors = At<float>(scratch, plan.factors_at);
   BALLAST_CUDA_TRY(Prepare({.x = op.x(),

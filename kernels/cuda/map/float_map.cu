@@ -27,7 +27,7 @@ struct Array {
   Access access;
 };
 
-struct Job {
+struct FloatMap {
   FloatProgram program;
   Walk<int32_t> walk;
   int32_t count;
@@ -73,23 +73,23 @@ class Thread {
   using Place = FloatProgram::Operand::Place;
 
  public:
-  BALLAST_DEVICE Thread(const Job& job, float4* slots)
-      : job_(job),
+  BALLAST_DEVICE Thread(const FloatMap& map, float4* slots)
+      : map_(map),
         slots_(slots + threadIdx.x),
         first_((blockIdx.x * kPackets * kThreads + threadIdx.x) * kWidth),
-        whole_(Start(kPackets - 1) + kWidth <= job.count) {}
+        whole_(Start(kPackets - 1) + kWidth <= map.count) {}
 
   BALLAST_DEVICE void Run() {
 #pragma unroll 1
-    for (int i = 0; i < job_.input_count; ++i) Fetch(job_.inputs[i], i);
+    for (int i = 0; i < map_.input_count; ++i) Fetch(map_.inputs[i], i);
     ptx::CommitCopies();
     ptx::AwaitCopies<0>();
     Floats latest = {};
 #pragma unroll 1
     for (int i = 0;;) {
-      const FloatProgram::Step& step = job_.program.steps[i];
+      const FloatProgram::Step& step = map_.program.steps[i];
       Compute(step, latest);
-      if (++i == job_.program.step_count) break;
+      if (++i == map_.program.step_count) break;
       Keep(step, latest);
     }
     Store(latest);
@@ -108,20 +108,20 @@ class Thread {
     Unrolled<kPackets>([&](int p) { offsets[p] = Start(p); });
     if (array.access == Access::kFlat) return;
     Unrolled<kPackets>(
-        [&](int p) { offsets[p] = job_.walk.Offset(offsets[p], array.view.strides); });
+        [&](int p) { offsets[p] = map_.walk.Offset(offsets[p], array.view.strides); });
   }
 
   // Elements past the end stand for the last.
   BALLAST_DEVICE void ElementOffsets(const Array& array, int32_t (&offsets)[kCount]) const {
     const Extents& strides = array.view.strides;
-    const auto stride = static_cast<int32_t>(strides[job_.last_axis]);
+    const auto stride = static_cast<int32_t>(strides[map_.last_axis]);
     Unrolled<kPackets>([&](int p) {
-      const int32_t start = min(Start(p), job_.count - 1);
-      const int32_t offset = job_.walk.Offset(start, strides);
+      const int32_t start = min(Start(p), map_.count - 1);
+      const int32_t offset = map_.walk.Offset(start, strides);
       Unrolled<kWidth>([&](int i) { offsets[p * kWidth + i] = offset + i * stride; });
-      if (job_.walk.Column(start) + kWidth <= job_.columns) return;
+      if (map_.walk.Column(start) + kWidth <= map_.columns) return;
       Unrolled<kWidth - 1>([&](int i) {
-        offsets[p * kWidth + i + 1] = job_.walk.Offset(min(start + i + 1, job_.count - 1), strides);
+        offsets[p * kWidth + i + 1] = map_.walk.Offset(min(start + i + 1, map_.count - 1), strides);
       });
     });
   }
@@ -213,10 +213,10 @@ class Thread {
   }
 
   BALLAST_DEVICE void Store(const Floats& values) const {
-    const Out out = {const_cast<void*>(job_.out.view.array.data), job_.out.view.array.dtype};
-    if (InPackets(job_.out) && IsFloat(out.dtype)) {
+    const Out out = {const_cast<void*>(map_.out.view.array.data), map_.out.view.array.dtype};
+    if (InPackets(map_.out) && IsFloat(out.dtype)) {
       int32_t offsets[kPackets];
-      PacketOffsets(job_.out, offsets);
+      PacketOffsets(map_.out, offsets);
       return WithConstantDType(out.dtype, [&](DType dtype) {
         Unrolled<kPackets>([&](int p) {
           Packet<kWidth>::Store({out.data, dtype}, offsets[p], PacketOf(values, p));
@@ -224,10 +224,10 @@ class Thread {
       });
     }
     int32_t offsets[kCount];
-    ElementOffsets(job_.out, offsets);
+    ElementOffsets(map_.out, offsets);
     const auto store = [&](DType dtype) {
       Unrolled<kCount>([&](int i) {
-        if (Start(i / kWidth) + i % kWidth < job_.count)
+        if (Start(i / kWidth) + i % kWidth < map_.count)
           StoreAs({out.data, dtype}, offsets[i], values[i]);
       });
     };
@@ -238,17 +238,18 @@ class Thread {
     return Packet<kWidth>::Each([&](int i) { return values[packet * kWidth + i]; });
   }
 
-  const Job& job_;
+  const FloatMap& map_;
   float4* slots_;
   int32_t first_;
   bool whole_;  // No packet reaches past the end.
 };
 
 template <int kPackets>
-__global__ void __launch_bounds__(kThreads, 7) InterpretFloats(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kThreads, 7)
+    InterpretFloats(const __grid_constant__ FloatMap map) {
   extern __shared__ float4 slots[];
   AwaitPredecessor();
-  Thread<kPackets>(job, slots).Run();
+  Thread<kPackets>(map, slots).Run();
 }
 
 Array ArrayOf(const Map& op, const Strided& view) {
@@ -273,24 +274,24 @@ bool FitsNarrowIndices(const Map& op) {
 std::optional<cudaError_t> LaunchFloatMap(const Map& op, Context& context) {
   const std::optional<FloatProgram> program = CompileToFloats(op);
   if (!program || !FitsNarrowIndices(op)) return std::nullopt;
-  Job job = {.program = *program,
-             .walk = {op.rank, op.shape},
-             .count = static_cast<int32_t>(ElementCount(op.rank, op.shape)),
-             .columns = static_cast<int32_t>(op.shape[op.rank - 1]),
-             .last_axis = op.rank - 1,
-             .input_count = op.input_count,
-             .out = ArrayOf(op, {{op.out.data, op.out.dtype}, op.out_strides})};
-  for (int i = 0; i < op.input_count; ++i) job.inputs[i] = ArrayOf(op, op.inputs[i]);
+  FloatMap map = {.program = *program,
+                  .walk = {op.rank, op.shape},
+                  .count = static_cast<int32_t>(ElementCount(op.rank, op.shape)),
+                  .columns = static_cast<int32_t>(op.shape[op.rank - 1]),
+                  .last_axis = op.rank - 1,
+                  .input_count = op.input_count,
+                  .out = ArrayOf(op, {{op.out.data, op.out.dtype}, op.out_strides})};
+  for (int i = 0; i < op.input_count; ++i) map.inputs[i] = ArrayOf(op, op.inputs[i]);
 
   // A thread takes many packets once there is enough work to fill the GPU.
   const int packet_bytes = program->slots * kThreads * sizeof(float4);
-  const bool large = job.count > context.multiprocessors() * 1024 * kWidth &&
+  const bool large = map.count > context.multiprocessors() * 1024 * kWidth &&
                      kMostPackets * packet_bytes <= context.max_shared_bytes() / 2;
   const int packets = large ? kMostPackets : 1;
-  const Grid grid = {Blocks(CeilDiv(job.count, kThreads * kWidth * packets)), kThreads,
+  const Grid grid = {Blocks(CeilDiv(map.count, kThreads * kWidth * packets)), kThreads,
                      packets * packet_bytes};
   return LaunchKernel(large ? InterpretFloats<kMostPackets> : InterpretFloats<1>, grid, context,
-                      job);
+                      map);
 }
 
 }  // namespace ballast::kernels::cuda

@@ -15,7 +15,7 @@ constexpr int kVector = 4;
 constexpr int kPackets = 4;  // In flight in each thread.
 constexpr int kLargestTeam = 256;
 
-struct Job {
+struct ChannelWork {
   BatchNormalize op;
   Divisor inner_packets;
   ShiftedSums* sums;  // [channels, shares]; then a channel's total, in its first.
@@ -25,16 +25,18 @@ struct Job {
 // Calls visit(values, index) for each of this thread's packets. A packet has kWidth values of one
 // channel, or (where `inner` is 1) a value of each of kChannels channels.
 template <int kWidth, int kChannels, class Visit>
-__device__ __forceinline__ void ForEachPacket(const Job& job, int64_t channel, Visit visit) {
-  const BatchNormalize& op = job.op;
+__device__ __forceinline__ void ForEachPacket(const ChannelWork& work, int64_t channel,
+                                              Visit visit) {
+  const BatchNormalize& op = work.op;
   const int64_t count = op.outer * (op.inner * kChannels / kWidth);
   const int64_t tile = kPackets * blockDim.x;
-  for (int64_t first = blockIdx.y * tile + threadIdx.x; first < count; first += job.shares * tile) {
+  for (int64_t first = blockIdx.y * tile + threadIdx.x; first < count;
+       first += work.shares * tile) {
     int64_t indices[kPackets];
     Packet<kWidth> packets[kPackets];
     Unrolled<kPackets>([&](int p) {
       const int64_t packet = min(first + p * blockDim.x, count - 1);
-      const auto [outer, inner] = job.inner_packets.Divide(packet);
+      const auto [outer, inner] = work.inner_packets.Divide(packet);
       indices[p] = kChannels > 1 ? packet * op.channels + channel
                                  : (outer * op.channels + channel) * op.inner + inner * kWidth;
     });
@@ -48,43 +50,46 @@ __device__ __forceinline__ void ForEachPacket(const Job& job, int64_t channel, V
 }
 
 template <int kWidth, int kChannels>
-__global__ void __launch_bounds__(kLargestTeam) SumShares(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kLargestTeam)
+    SumShares(const __grid_constant__ ChannelWork work) {
   AwaitPredecessor();
   const int64_t channel = TeamRow() * kChannels;
-  if (channel >= job.op.channels) return;
+  if (channel >= work.op.channels) return;
   float firsts[kChannels];
   ShiftedSums sums[kChannels];
-  Unrolled<kChannels>([&](int c) { firsts[c] = FirstOfChannel(job.op, channel + c); });
-  ForEachPacket<kWidth, kChannels>(job, channel, [&](const Values<kWidth>& x, int64_t /*index*/) {
+  Unrolled<kChannels>([&](int c) { firsts[c] = FirstOfChannel(work.op, channel + c); });
+  ForEachPacket<kWidth, kChannels>(work, channel, [&](const Values<kWidth>& x, int64_t /*index*/) {
     Unrolled<kWidth>([&](int i) { sums[i % kChannels].Add(x.at[i], firsts[i % kChannels]); });
   });
   Unrolled<kChannels>([&](int c) {
     const ShiftedSums share = TeamSum(sums[c]);
-    if (threadIdx.x == 0) job.sums[(channel + c) * job.shares + blockIdx.y] = share;
+    if (threadIdx.x == 0) work.sums[(channel + c) * work.shares + blockIdx.y] = share;
   });
 }
 
-__global__ void __launch_bounds__(kMaxTeam) AddShares(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kMaxTeam) AddShares(const __grid_constant__ ChannelWork work) {
   AwaitPredecessor();
-  if (TeamRow() >= job.op.channels) return;
-  ShiftedSums* shares = job.sums + TeamRow() * job.shares;
-  const ShiftedSums total = TeamSum(threadIdx.x < job.shares ? shares[threadIdx.x] : ShiftedSums{});
+  if (TeamRow() >= work.op.channels) return;
+  ShiftedSums* shares = work.sums + TeamRow() * work.shares;
+  const ShiftedSums total =
+      TeamSum(threadIdx.x < work.shares ? shares[threadIdx.x] : ShiftedSums{});
   if (threadIdx.x == 0) shares[0] = total;
 }
 
 template <int kWidth, int kChannels>
-__global__ void __launch_bounds__(kLargestTeam) ApplyNorms(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kLargestTeam)
+    ApplyNorms(const __grid_constant__ ChannelWork work) {
   AwaitPredecessor();
-  const BatchNormalize& op = job.op;
+  const BatchNormalize& op = work.op;
   const int64_t channel = TeamRow() * kChannels;
   if (channel >= op.channels) return;
   ChannelNorm norms[kChannels];
   Unrolled<kChannels>([&](int c) {
     norms[c] = NormOfChannel(
         op, channel + c,
-        op.mean.data == nullptr ? job.sums[(channel + c) * job.shares] : ShiftedSums{});
+        op.mean.data == nullptr ? work.sums[(channel + c) * work.shares] : ShiftedSums{});
   });
-  ForEachPacket<kWidth, kChannels>(job, channel, [&](const Values<kWidth>& x, int64_t index) {
+  ForEachPacket<kWidth, kChannels>(work, channel, [&](const Values<kWidth>& x, int64_t index) {
     Packet<kWidth>::Store(
         op.out, index, Packet<kWidth>::Each([&](int i) { return norms[i % kChannels](x.at[i]); }));
   });
@@ -93,8 +98,8 @@ __global__ void __launch_bounds__(kLargestTeam) ApplyNorms(const __grid_constant
 struct Variant {
   int channels;  // In a packet.
   int64_t inner_packets;
-  void (*sum)(Job);
-  void (*apply)(Job);
+  void (*sum)(ChannelWork);
+  void (*apply)(ChannelWork);
 };
 
 Variant VariantOf(const BatchNormalize& op) {
@@ -138,13 +143,14 @@ cudaError_t Launch(const BatchNormalize& op, Context& context, Scratch scratch) 
   if (IsEmpty(op)) return cudaSuccess;
   const Variant variant = VariantOf(op);
   const Grid grid = GridOf(op, context);
-  const Job job = {op, Divisor(variant.inner_packets), static_cast<ShiftedSums*>(scratch.data),
-                   static_cast<int>(grid.blocks.y)};
+  const ChannelWork work = {op, Divisor(variant.inner_packets),
+                            static_cast<ShiftedSums*>(scratch.data),
+                            static_cast<int>(grid.blocks.y)};
   if (op.mean.data == nullptr) {
-    BALLAST_CUDA_TRY(LaunchKernel(variant.sum, grid, context, job));
-    BALLAST_CUDA_TRY(LaunchKernel(AddShares, TeamGrid(op.channels, job.shares), context, job));
+    BALLAST_CUDA_TRY(LaunchKernel(variant.sum, grid, context, work));
+    BALLAST_CUDA_TRY(LaunchKernel(AddShares, TeamGrid(op.channels, work.shares), context, work));
   }
-  return LaunchKernel(variant.apply, grid, context, job);
+  return LaunchKernel(variant.apply, grid, context, work);
 }
 
 }  // namespace ballast::kernels::cuda

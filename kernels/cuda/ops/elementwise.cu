@@ -25,7 +25,7 @@ constexpr int kThreadValues = 16;       // Once there is enough work to fill the
 constexpr DType kMixed = DType::kBool;  // Not a float: each array has the type it says.
 
 // Elements [begin, end) of the op's output.
-struct Job {
+struct Sweep {
   Elementwise op;
   Divisor extents[kMaxRank];
   int64_t begin;
@@ -40,16 +40,16 @@ struct Offsets {
   int64_t b = 0;
 };
 
-__device__ __forceinline__ Offsets OffsetsOf(const Job& job, int64_t index) {
+__device__ __forceinline__ Offsets OffsetsOf(const Sweep& sweep, int64_t index) {
   Offsets offsets;
 #pragma unroll 1
-  for (int axis = job.op.rank - 1; axis > 0; --axis) {
-    const auto [rest, coordinate] = job.extents[axis].Divide(index);
-    offsets.a += coordinate * job.op.a.strides[axis];
-    offsets.b += coordinate * job.op.b.strides[axis];
+  for (int axis = sweep.op.rank - 1; axis > 0; --axis) {
+    const auto [rest, coordinate] = sweep.extents[axis].Divide(index);
+    offsets.a += coordinate * sweep.op.a.strides[axis];
+    offsets.b += coordinate * sweep.op.b.strides[axis];
     index = rest;
   }
-  return {offsets.a + index * job.op.a.strides[0], offsets.b + index * job.op.b.strides[0]};
+  return {offsets.a + index * sweep.op.a.strides[0], offsets.b + index * sweep.op.b.strides[0]};
 }
 
 // One operand's share of a thread's packets.
@@ -97,10 +97,10 @@ __device__ __forceinline__ DType TypeIn(DType given) {
 
 // Finishes a thread's packets, the first of which starts at element `first`.
 template <DType kDType, int kWidth, int kPackets>
-__device__ __forceinline__ void ApplyAndStore(const Job& job, int64_t first,
+__device__ __forceinline__ void ApplyAndStore(const Sweep& sweep, int64_t first,
                                               Values<kWidth> (&a)[kPackets],
                                               const Values<kWidth> (&b)[kPackets]) {
-  const Elementwise& op = job.op;
+  const Elementwise& op = sweep.op;
   WithFunction(op.function, [&]<class Constant>(Constant) {
     Unrolled<kPackets>([&](int p) {
       a[p] = Packet<kWidth>::Each([&](int i) {
@@ -116,32 +116,34 @@ __device__ __forceinline__ void ApplyAndStore(const Job& job, int64_t first,
   WithConstantDType(TypeIn<kDType>(op.out.dtype), [&](DType dtype) {
     Unrolled<kPackets>([&](int p) {
       const int64_t index = first + p * kThreads * kWidth;
-      if (index < job.end) Packet<kWidth>::Store({op.out.data, dtype}, index, a[p]);
+      if (index < sweep.end) Packet<kWidth>::Store({op.out.data, dtype}, index, a[p]);
     });
   });
 }
 
 template <int kWidth, int kPackets, DType kDType>
 __global__ void __launch_bounds__(kThreads, kDType == kMixed ? 8 : 10)
-    Compute(const __grid_constant__ Job job) {
-  const Elementwise& op = job.op;
+    Compute(const __grid_constant__ Sweep sweep) {
+  const Elementwise& op = sweep.op;
   const int64_t first =
-      job.begin + (int64_t{blockIdx.x} * kPackets * kThreads + threadIdx.x) * kWidth;
+      sweep.begin + (int64_t{blockIdx.x} * kPackets * kThreads + threadIdx.x) * kWidth;
   constexpr int kStep = kThreads * kWidth;
 
   // Packets past the end read the last one again, and are not stored.
   int64_t a_offsets[kPackets];
   int64_t b_offsets[kPackets];
   Unrolled<kPackets>([&](int p) {
-    const int64_t index = min(first + p * kStep, job.end - kWidth);
-    const Offsets offsets = job.dense ? Offsets{index, index} : OffsetsOf(job, index);
+    const int64_t index = min(first + p * kStep, sweep.end - kWidth);
+    const Offsets offsets = sweep.dense ? Offsets{index, index} : OffsetsOf(sweep, index);
     a_offsets[p] = offsets.a;
     b_offsets[p] = offsets.b;
   });
   AwaitPredecessor();
 
-  OperandPackets<kWidth, kPackets> a_packets(op.a, TypeIn<kDType>(op.a.array.dtype), job.a_repeats);
-  OperandPackets<kWidth, kPackets> b_packets(op.b, TypeIn<kDType>(op.b.array.dtype), job.b_repeats);
+  OperandPackets<kWidth, kPackets> a_packets(op.a, TypeIn<kDType>(op.a.array.dtype),
+                                             sweep.a_repeats);
+  OperandPackets<kWidth, kPackets> b_packets(op.b, TypeIn<kDType>(op.b.array.dtype),
+                                             sweep.b_repeats);
   a_packets.Fetch(a_offsets);
   b_packets.Fetch(b_offsets);
   Values<kWidth> a[kPackets];
@@ -149,7 +151,7 @@ __global__ void __launch_bounds__(kThreads, kDType == kMixed ? 8 : 10)
   a_packets.Widen(a);
   if (IsBinary(op.function)) b_packets.Widen(b);
 
-  ApplyAndStore<kDType>(job, first, a, b);
+  ApplyAndStore<kDType>(sweep, first, a, b);
 }
 
 // Rows that are not whole packets. A packet has the end of one row and the start of the next.
@@ -181,12 +183,12 @@ struct RaggedRows {
 // A function of two arrays. One that is flat still moves in packets, as the output does.
 template <int kWidth, int kPackets, DType kDType>
 __global__ void __launch_bounds__(kThreads, 8)
-    ComputeRagged(const __grid_constant__ Job job, const __grid_constant__ RaggedRows ragged) {
-  const Elementwise& op = job.op;
+    ComputeRagged(const __grid_constant__ Sweep sweep, const __grid_constant__ RaggedRows ragged) {
+  const Elementwise& op = sweep.op;
   __builtin_assume(IsBinary(op.function));
   const int32_t first = (blockIdx.x * kPackets * kThreads + threadIdx.x) * kWidth;
   const auto index = [&](int p) {
-    return min(first + p * kThreads * kWidth, static_cast<int32_t>(job.end) - kWidth);
+    return min(first + p * kThreads * kWidth, static_cast<int32_t>(sweep.end) - kWidth);
   };
   const auto fetch = [&](const In& array, Packet<kWidth>(&packets)[kPackets]) {
     Unrolled<kPackets>([&](int p) {
@@ -217,13 +219,13 @@ __global__ void __launch_bounds__(kThreads, 8)
     read(op.a, false, packets, a);
     read(op.b, ragged.b_flat, packets, b);
   }
-  ApplyAndStore<kDType>(job, first, a, b);
+  ApplyAndStore<kDType>(sweep, first, a, b);
 }
 
 template <int kWidth, int kPackets, DType kDType = kMixed>
-cudaError_t LaunchAligned(const Job& job, Context& context) {
-  const dim3 blocks = Blocks(CeilDiv(job.end - job.begin, kThreads * kWidth * kPackets));
-  return LaunchKernel(Compute<kWidth, kPackets, kDType>, {blocks, kThreads}, context, job);
+cudaError_t LaunchAligned(const Sweep& sweep, Context& context) {
+  const dim3 blocks = Blocks(CeilDiv(sweep.end - sweep.begin, kThreads * kWidth * kPackets));
+  return LaunchKernel(Compute<kWidth, kPackets, kDType>, {blocks, kThreads}, context, sweep);
 }
 
 bool IsFlat(const Elementwise& op, const Elementwise::Operand& operand) {
@@ -232,15 +234,15 @@ bool IsFlat(const Elementwise& op, const Elementwise::Operand& operand) {
 }
 
 template <int kWidth, int kPackets, DType kDType = kMixed>
-cudaError_t LaunchRagged(const Job& job, Context& context) {
-  const Elementwise& op = job.op;
+cudaError_t LaunchRagged(const Sweep& sweep, Context& context) {
+  const Elementwise& op = sweep.op;
   const RaggedRows ragged = {{op.rank - 1, op.shape},
                              NarrowDivisor(op.shape[op.rank - 1]),
                              IsFlat(op, op.a),
                              IsFlat(op, op.b)};
   return LaunchKernel(ComputeRagged<kWidth, kPackets, kDType>,
-                      {Blocks(CeilDiv(job.end, kThreads * kWidth * kPackets)), kThreads}, context,
-                      job, ragged);
+                      {Blocks(CeilDiv(sweep.end, kThreads * kWidth * kPackets)), kThreads}, context,
+                      sweep, ragged);
 }
 
 // Whether each aligned vector of the output comes from one aligned vector, or value, of each
@@ -272,7 +274,7 @@ bool IsRagged(const Elementwise& op, int width) {
 // A kernel for the whole packets of `width` values.
 struct Choice {
   int width;
-  cudaError_t (*launch)(const Job& job, Context& context);
+  cudaError_t (*launch)(const Sweep& sweep, Context& context);
 };
 
 template <int kWidth, DType kDType = kMixed>
@@ -311,18 +313,18 @@ cudaError_t Launch(const Elementwise& op, Context& context, Scratch /*scratch*/)
   const int64_t count = ElementCount(op);
   if (count == 0) return cudaSuccess;
   const int64_t resident_threads = int64_t{context.multiprocessors()} * 2048;
-  Job job = {.op = op,
-             .a_repeats = op.a.strides[op.rank - 1] == 0,
-             .b_repeats = op.b.strides[op.rank - 1] == 0};
-  if (!IsBinary(op.function)) job.op.b = {};
-  job.dense = IsDense(op, op.a) && IsDense(op, job.op.b);
-  for (int axis = 0; axis < op.rank; ++axis) job.extents[axis] = Divisor(op.shape[axis]);
+  Sweep sweep = {.op = op,
+                 .a_repeats = op.a.strides[op.rank - 1] == 0,
+                 .b_repeats = op.b.strides[op.rank - 1] == 0};
+  if (!IsBinary(op.function)) sweep.op.b = {};
+  sweep.dense = IsDense(op, op.a) && IsDense(op, sweep.op.b);
+  for (int axis = 0; axis < op.rank; ++axis) sweep.extents[axis] = Divisor(op.shape[axis]);
 
-  const Choice choice = Choose(job.op, /*large=*/count > resident_threads * kVector);
-  job.end = count / choice.width * choice.width;
-  BALLAST_CUDA_TRY(choice.launch(job, context));
-  job.begin = std::exchange(job.end, count);
-  return LaunchAligned<1, 4>(job, context);
+  const Choice choice = Choose(sweep.op, /*large=*/count > resident_threads * kVector);
+  sweep.end = count / choice.width * choice.width;
+  BALLAST_CUDA_TRY(choice.launch(sweep, context));
+  sweep.begin = std::exchange(sweep.end, count);
+  return LaunchAligned<1, 4>(sweep, context);
 }
 
 }  // namespace ballast::kernels::cuda

@@ -59,7 +59,7 @@ BALLAST_DEVICE int ThreadInBlock() {
 
 // A column is `width` neighbouring values of the inner axis. With no inner axis, they are of the
 // reduced one, and are folded together. Each of `splits` blocks takes some of the length.
-struct Plan {
+struct ReducePlan {
   Reduce op;
   Layout layout;
   int width;
@@ -71,7 +71,7 @@ struct Plan {
   int64_t ScratchBytes() const { return splits > 1 ? Outputs() * splits * sizeof(double) : 0; }
 };
 
-Plan MakePlan(const Reduce& op, const Context& context) {
+ReducePlan MakePlan(const Reduce& op, const Context& context) {
   constexpr int kTerms = 2 * kTogether;
   const bool folds = IsFloat(op.x.dtype) && op.inner == 1 && op.length % kVector == 0;
   const int width = folds || (IsFloat(op.x.dtype) && op.inner % kVector == 0) ? kVector : 1;
@@ -85,7 +85,7 @@ Plan MakePlan(const Reduce& op, const Context& context) {
 
 // Combines this thread's terms into `totals`.
 template <Reduction kReduction, int kWidth>
-BALLAST_DEVICE void AddTerms(const Plan& plan, int64_t first, int64_t stride, int64_t count,
+BALLAST_DEVICE void AddTerms(const ReducePlan& plan, int64_t first, int64_t stride, int64_t count,
                              double (&totals)[kWidth]) {
   const Reducer<float> narrow{kReduction};
   WithConstantDType(plan.op.x.dtype, [&](DType dtype) {
@@ -107,7 +107,7 @@ BALLAST_DEVICE void AddTerms(const Plan& plan, int64_t first, int64_t stride, in
 }
 
 template <Reduction kReduction>
-BALLAST_DEVICE void AddTerms(const Plan& plan, int64_t first, int64_t stride, int64_t count,
+BALLAST_DEVICE void AddTerms(const ReducePlan& plan, int64_t first, int64_t stride, int64_t count,
                              int64_t (&totals)[1]) {
 #pragma unroll kTogether
   for (int64_t i = 0; i < count; ++i) {
@@ -117,7 +117,7 @@ BALLAST_DEVICE void AddTerms(const Plan& plan, int64_t first, int64_t stride, in
 
 // A mean is a kSum here.
 template <class T, int kWidth, Reduction kReduction>
-__global__ void __launch_bounds__(kThreads) ReduceStrips(const __grid_constant__ Plan plan) {
+__global__ void __launch_bounds__(kThreads) ReduceStrips(const __grid_constant__ ReducePlan plan) {
   __shared__ T shared[kWidth][kThreads];
   const Reducer<T> reducer{kReduction};
   const Layout& layout = plan.layout;
@@ -159,7 +159,7 @@ __global__ void __launch_bounds__(kThreads) ReduceStrips(const __grid_constant__
 }
 
 template <class T>
-__global__ void ReduceSplits(const __grid_constant__ Plan plan) {
+__global__ void ReduceSplits(const __grid_constant__ ReducePlan plan) {
   const Reducer<T> reducer{plan.op.reduction};
   const int64_t output = min(TeamRow(), plan.Outputs() - 1);
   AwaitPredecessor();
@@ -173,7 +173,7 @@ __global__ void ReduceSplits(const __grid_constant__ Plan plan) {
 }
 
 template <class T, int kWidth>
-cudaError_t LaunchPlan(const Plan& plan, Context& context) {
+cudaError_t LaunchPlan(const ReducePlan& plan, Context& context) {
   auto kernel = ReduceStrips<T, kWidth, Reduction::kSum>;
   if (plan.op.reduction == Reduction::kMax) kernel = ReduceStrips<T, kWidth, Reduction::kMax>;
   if (plan.op.reduction == Reduction::kMin) kernel = ReduceStrips<T, kWidth, Reduction::kMin>;
@@ -234,7 +234,7 @@ int64_t ScratchBytes(const Reduce& op, const Context& context) {
 template <>
 cudaError_t Launch(const Reduce& op, Context& context, Scratch scratch) {
   if (op.outer == 0 || op.inner == 0) return cudaSuccess;
-  Plan plan = MakePlan(op, context);
+  ReducePlan plan = MakePlan(op, context);
   if (plan.ScratchBytes() > scratch.bytes) return cudaErrorInvalidValue;
   plan.partials = scratch.data;
   if (!IsFloat(op.x.dtype)) return LaunchPlan<int64_t, 1>(plan, context);

@@ -138,7 +138,7 @@ struct TileShape {
 
 inline constexpr TileShape kTileShapes[] = {{128, 128, 16}, {64, 64, 16}, {16, 64, 64}};
 
-struct Plan {
+struct TilePlan {
   Sizes sizes;
   int shape = 0;
   int64_t down = 0;
@@ -159,19 +159,19 @@ struct Plan {
 };
 
 // For sizes that are not empty.
-inline Plan MakePlan(const Sizes& sizes, const Context& context) {
+inline TilePlan MakePlan(const Sizes& sizes, const Context& context) {
   constexpr int kMostSplits = 16;
   constexpr int kLeastSplitDepth = 64;
   const auto with_shape = [&](int shape) {
-    return Plan{sizes, shape, CeilDiv(sizes.m, kTileShapes[shape].rows),
-                CeilDiv(sizes.n, kTileShapes[shape].columns)};
+    return TilePlan{sizes, shape, CeilDiv(sizes.m, kTileShapes[shape].rows),
+                    CeilDiv(sizes.n, kTileShapes[shape].columns)};
   };
   // A large tile is quicker by half, unless it is mostly padding or leaves the device idle.
-  const Plan large = with_shape(0);
-  const Plan small = with_shape(sizes.m <= 2 * kTileShapes[2].rows ? 2 : 1);
+  const TilePlan large = with_shape(0);
+  const TilePlan small = with_shape(sizes.m <= 2 * kTileShapes[2].rows ? 2 : 1);
   const bool fills =
       large.Tiles() >= context.multiprocessors() && 2 * large.SplitBytes() < 3 * small.SplitBytes();
-  Plan plan = fills ? large : small;
+  TilePlan plan = fills ? large : small;
 
   const int depth = kTileShapes[plan.shape].depth;
   const int64_t splits = std::min(
@@ -208,7 +208,7 @@ class TileSums {
   }
 
   // Called by the whole block. Returns whether it now has the sums of all the splits.
-  BALLAST_DEVICE bool JoinSplits(const Plan& plan) {
+  BALLAST_DEVICE bool JoinSplits(const TilePlan& plan) {
     auto* partials = reinterpret_cast<float4*>(plan.partials) +
                      blockIdx.x * gridDim.y * kFours * kThreads + threadIdx.x;
     const auto place = [&](int split, int i) { return partials + (split * kFours + i) * kThreads; };
@@ -238,7 +238,7 @@ class TileSums {
 
   // `corner` is the tile's place in the output, and bias(row) is added to a row.
   template <class Bias>
-  BALLAST_DEVICE void Store(const Plan& plan, int64_t corner, int columns, Bias bias) const {
+  BALLAST_DEVICE void Store(const TilePlan& plan, int64_t corner, int columns, Bias bias) const {
     WithConstantDType(plan.out.dtype, [&](DType dtype) {
       Unrolled<kFours>([&](int four) {
         const int row = Left::Line(Row(), 4 * four / Right::kOwn);
@@ -270,7 +270,8 @@ class TileSums {
 
 template <int kShape, class Operands>
 __global__ void __launch_bounds__(kThreads, kShape == 0 ? 2 : 3)
-    MultiplyTiles(const __grid_constant__ Operands operands, const __grid_constant__ Plan plan) {
+    MultiplyTiles(const __grid_constant__ Operands operands,
+                  const __grid_constant__ TilePlan plan) {
   using Left = typename TileSums<kShape>::Left;
   using Right = typename TileSums<kShape>::Right;
   __shared__ Left lefts[2];
@@ -314,7 +315,7 @@ __global__ void __launch_bounds__(kThreads, kShape == 0 ? 2 : 3)
 template <class Operands>
 cudaError_t LaunchTiles(const Operands& operands, const Sizes& sizes, const Out& out, Part part,
                         Context& context, Scratch scratch) {
-  Plan plan = MakePlan(sizes, context);
+  TilePlan plan = MakePlan(sizes, context);
   if (plan.ScratchBytes() > scratch.bytes || plan.Tiles() > std::numeric_limits<int>::max())
     return cudaErrorInvalidValue;
   plan.out = out;
