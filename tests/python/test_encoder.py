@@ -52,8 +52,8 @@ def test_text_is_tokenized_and_cut_off(client, tmp_path):
 
 
 def test_what_it_cannot_compute_is_refused(client, tmp_path):
-    with fails("UNIMPLEMENTED", "mpnet"):
-        Encoder(client, Bert("mpnet").write(tmp_path / "a"))
+    with fails("UNIMPLEMENTED", "unheard-of"):
+        Encoder(client, Bert("unheard-of").write(tmp_path / "a"))
     with fails("UNIMPLEMENTED", "Dense"):
         Encoder(client, Bert().write(tmp_path / "b", documents=modules("Transformer", "Dense")))
     encoder = Encoder(client, Bert().write(tmp_path / "c"))

@@ -141,6 +141,23 @@ def test_what_is_not_understood_is_refused_by_name(client, tmp_path):
     assert client.weights() == []
 
 
+def test_texts_that_would_go_through_a_chat_template_are_refused(client, tmp_path):
+    saved = save_sentence_transformer(tmp_path)
+    for folder in (saved, tmp_path / "plain"):
+        (folder / "chat_template.jinja").write_text("query: {{ messages[0].content }}")
+    assert_as_theirs(client, saved)
+    with fails("UNIMPLEMENTED", "chat_template"):
+        Encoder(client, tmp_path / "plain").embed(TEXTS)
+
+
+def test_tokenizer_that_is_written_in_python(client, tmp_path):
+    folder = save_transformer(tmp_path, vocab_size=384)
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    transformers.ByT5Tokenizer().save_pretrained(folder)
+    assert_as_theirs(client, folder)
+
+
 @pytest.mark.parametrize("content", ["", "null", "[]", "{"])
 def test_damaged_file_is_named(client, tmp_path, content):
     folder = save_sentence_transformer(tmp_path)

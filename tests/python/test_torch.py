@@ -223,6 +223,19 @@ def test_adapter_is_applied_and_never_lost(client, torch, offload, tmp_path):
     assert_same(model(tokens).logits, want)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "named"), [("gpt2", r"c_attn.*\(Conv1D\)"), ("mixtral", r"experts.*Experts\)")]
+)
+def test_weights_that_are_no_linears_are_said_to_stay(client, torch, offload, model_type, named):
+    pytest.importorskip("transformers")
+    model = importlib.import_module("tiny_architectures").tiny_model(model_type, "AutoModel")
+    tokens = torch.tensor([[1, 5, 3]])
+    want = model(tokens).last_hidden_state
+    with pytest.warns(UserWarning, match=rf"offload left \d+% of the weights local: .*{named}"):
+        offload(model, client)
+    assert_same(model(tokens).last_hidden_state, want)
+
+
 def test_each_model_has_a_prefix_of_its_own(client, torch, offload):
     for _ in range(2):
         offload(mlp(torch), client)

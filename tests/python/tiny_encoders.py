@@ -14,6 +14,11 @@ WIDTH, POSITIONS = 32, 40
 PROSE = "A ship takes on ballast. Bread rises, query: Naïve CAFÉS 中文 of them!"
 TEXTS = [PROSE, "", " a  Ship\n", "Bread [SEP] <pad> <mask> rises </s>", PROSE * 9, "ship rises"]
 _SPECIAL = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+_SETTINGS = {
+    "modernbert": {"local_attention": 8, "bos_token_id": 2, "eos_token_id": 3},
+    "qwen3": {"num_key_value_heads": 1, "head_dim": 16},
+    "t5": {"d_ff": 64, "d_kv": 8},
+}
 
 
 def _tokenizer(model_type: str):
@@ -35,9 +40,8 @@ def save_transformer(folder: Path, model_type="bert", auto="AutoModel", **settin
     inner = "hidden_dim" if model_type == "distilbert" else "intermediate_size"
     sizes = {"hidden_size": WIDTH, inner: 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     tables = {"vocab_size": len(tokenizer) + 2, "max_position_embeddings": POSITIONS}
-    config = transformers.AutoConfig.for_model(
-        model_type, **sizes | tables | {"pad_token_id": 1} | settings
-    )
+    settings = {"pad_token_id": 1} | _SETTINGS.get(model_type, {}) | settings
+    config = transformers.AutoConfig.for_model(model_type, **sizes | tables | settings)
     model = getattr(transformers, auto).from_config(config)
     for parameter in model.parameters():  # Biases and norms too, which start as 0 and 1.
         parameter.data += torch.randn_like(parameter) * 0.1

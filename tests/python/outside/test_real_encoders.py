@@ -45,11 +45,13 @@ def assert_matches(name: str, got: np.ndarray, want: np.ndarray) -> None:
     "name",
     [
         "sentence-transformers/all-MiniLM-L6-v2",
+        "sentence-transformers/all-mpnet-base-v2",
         "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
         "intfloat/e5-small-v2",
         "google-bert/bert-base-cased",
         "distilbert/distilbert-base-uncased",
         "FacebookAI/roberta-base",
+        "google-t5/t5-small",
     ],
 )
 def test_embeddings_as_published_and_saved_again(client, tmp_path, name):
@@ -60,13 +62,14 @@ def test_embeddings_as_published_and_saved_again(client, tmp_path, name):
         assert_matches(name, Encoder(client, folder).embed(TEXTS), want)
 
 
-def test_scores_as_published_and_saved_again(client, tmp_path):
+@pytest.mark.parametrize("traced", [False, True])
+def test_scores_as_published_and_saved_again(client, tmp_path, traced):
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "What keeps a ship steady?"
     theirs = sentence_transformers.CrossEncoder(str(download(name)), device="cpu")
     want = theirs.predict([(query, text) for text in TEXTS], batch_size=1)
     theirs.save(str(tmp_path), create_model_card=False)
     for folder in (download(name), tmp_path):
-        assert_matches(name, Reranker(client, folder).score(query, TEXTS), want)
+        assert_matches(name, Reranker(client, folder, traced=traced).score(query, TEXTS), want)
 
 
 @torch.no_grad()

@@ -97,7 +97,7 @@ class Bert:
             return p.input("positions", "i32", (TOKENS,))
         if (padding_id := self._config.padding_id) is None:
             return p.positions()
-        return (p.positions().astype("f32") + float(padding_id + 1)).astype("i32")
+        return p.positions() + (padding_id + 1)
 
     def _attention(self, p: Program, x: Value, layer: str) -> Value:
         heads = self._config.heads

@@ -33,13 +33,12 @@ _NO_EFFECT = {
     "where it came from": """
         name_or_path *_file backend is_local local_files_only from_slow use_fast processor_class
         __type _commit_hash""",
-    "read by the caller": "tokenizer_class model_max_length max_len",
+    "read by the caller": "tokenizer_class model_max_length max_len chat_template",
     "what each call overrides": """
         max_length stride truncation truncation_strategy padding padding_side pad_to_multiple_of
         pad_token_type_id return_*""",
-    "decoding, offsets and chat": """
-        clean_up_tokenization_spaces errors trim_offsets spaces_between_special_tokens
-        chat_template""",
+    "decoding and offsets": """
+        clean_up_tokenization_spaces errors trim_offsets spaces_between_special_tokens""",
     "what only some classes read, or only without a tokenizer.json": """
         do_lower_case do_basic_tokenize never_split tokenize_chinese_chars strip_accents
         add_prefix_space add_bos_token add_eos_token sp_model_kwargs keep_accents legacy""",
@@ -166,7 +165,13 @@ class BertTokenizer:
         tokenizer.encode_special_tokens = self._splits_special
         side = self._side or (saved.get("truncation") or {}).get("direction", "right").lower()
         special = {tokenizer.token_to_id(text) for text in texts.values()}
-        return Backend(tokenizer, side, self._has_types, special)
+        tokenizer.no_padding()
+
+        def encode(texts: Sequence[Any], limit: int) -> list[tuple[Any, Any]]:
+            tokenizer.enable_truncation(limit, direction=side)
+            return [(each.ids, each.type_ids) for each in tokenizer.encode_batch(texts)]
+
+        return Backend(encode, tokenizer, self._has_types, special)
 
     def _read_special_tokens(self, settings: Settings) -> None:
         for key in _ROBERTA_TOKENS:

@@ -23,6 +23,7 @@ class Encoder:
 
     Args:
         prefix, quantize, progress: As for `CausalLM`.
+        traced: Whether to trace the model with `transformers`. By default, unless it is built in.
         pooling: "mean", "first", "last" or "max". By default as the folder's sentence-transformers
             files say, or else the mean.
         normalize: Scale embeddings to length 1. By default as those files say, or else not.
@@ -33,6 +34,7 @@ class Encoder:
         max_tokens: Where texts are cut off.
         prompts: The folder's, by name.
         program: From "tokens" [tokens], divided by lengths, to "embeddings" [sequences, width].
+            A traced model may take "input_ids" and "attention_mask" [texts, length] instead.
     """
 
     def __init__(
@@ -43,6 +45,7 @@ class Encoder:
         prefix: str | None = None,
         device: str | None = None,
         quantize: str | None = None,
+        traced: bool | None = None,
         pooling: str | None = None,
         normalize: bool | None = None,
         batch_tokens: int = 4096,
@@ -50,7 +53,7 @@ class Encoder:
     ) -> None:
         self._model = model = TextModel(client, path, prefix, device, quantize, batch_tokens)
         _refuse_other_jobs(model, pooling)
-        model.open(classifies=False)
+        model.open(classifies=False, traced=traced)
         files = model.sentence_files
         if files.modules is None:
             pooling = pooling or _unlisted_pooling(model)
@@ -81,18 +84,9 @@ class Encoder:
         given = listed(texts, "embed")
         strings = [prompt + checked(text) for text in given if isinstance(text, str)]
         encoded = iter(self._model.tokenizer.encode(strings))
-        tokens = [next(encoded) if isinstance(text, str) else self._ids(text) for text in given]
+        tokens = [next(encoded) if isinstance(text, str) else _given_ids(text) for text in given]
         skipped = self._skipped_tokens(prompt)
         return self._model.run(lambda inputs: self._program(skipped, inputs), tokens, self.width)
-
-    def _ids(self, text: object) -> Text:
-        ids = np.asarray(text)
-        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-            raise invalid(f"a text is a string or a list of token ids, not {text!r:.60}")
-        longest = self._model.network.max_tokens
-        if longest is not None and len(ids) > longest:
-            raise invalid(f"{len(ids)} tokens are more than the model's {longest}")
-        return Text(ids.tolist(), [0] * len(ids), is_tokenized=False)
 
     def _skipped_tokens(self, prompt: str) -> int:
         is_skipped = prompt and not self._head.includes_prompt
@@ -106,6 +100,13 @@ class Encoder:
             p.output(embeddings=self._head.embeddings(p, states, skipped))
             self._programs[key] = self._model.bind(p)
         return self._programs[key]
+
+
+def _given_ids(text: object) -> Text:
+    ids = np.asarray(text)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise invalid(f"a text is a string or a list of token ids, not {text!r:.60}")
+    return Text(ids.tolist(), [0] * len(ids), is_tokenized=False)
 
 
 def _refuse_other_jobs(model: TextModel, pooling: str | None) -> None:
@@ -130,4 +131,5 @@ def _unlisted_pooling(model: TextModel) -> str:
             f"{model.file.path} has 1_Pooling/config.json but lacks the modules.json that says "
             "what to apply: restore it, or give pooling="
         )
-    return "mean"
+    is_causal = model.file.document("config.json").get("is_causal", True)
+    return "last" if model.architecture.endswith("ForCausalLM") and is_causal else "mean"

@@ -21,11 +21,11 @@ class Text(NamedTuple):
 class Backend(NamedTuple):
     """A folder's tokenizer."""
 
+    encode: Callable[[Sequence[Any], int], list[tuple[Any, Any]]]
+    """From texts or pairs, and where to cut them off, to each one's ids and types."""
     tokenizer: Any
-    """A `tokenizers.Tokenizer`."""
-    truncation_side: str
+    """The `tokenizers.Tokenizer` behind it, if there is one."""
     has_types: bool
-    """Whether the model is told which text of a pair each token is from."""
     special_ids: Collection[int]
 
 
@@ -64,7 +64,7 @@ class Network(Protocol):
 
     @property
     def max_tokens(self) -> int | None:
-        """The longest text that it has positions for."""
+        """The longest text that it can compute."""
 
     def states(self, p: Program, inputs: Collection[str]) -> States: ...
 

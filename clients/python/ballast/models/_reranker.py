@@ -20,7 +20,7 @@ class Reranker:
     """A cross-encoder's Hugging Face folder of safetensors on the server.
 
     Args:
-        prefix, quantize, batch_tokens, progress: As for `Encoder`.
+        prefix, quantize, traced, batch_tokens, progress: As for `Encoder`.
 
     Attributes:
         max_tokens: Where a query and a document together are cut off, the longer one first.
@@ -36,12 +36,13 @@ class Reranker:
         prefix: str | None = None,
         device: str | None = None,
         quantize: str | None = None,
+        traced: bool | None = None,
         batch_tokens: int = 4096,
         progress: Progress | None = None,
     ) -> None:
         self._model = model = TextModel(client, path, prefix, device, quantize, batch_tokens)
         _refuse_other_jobs(model)
-        model.open(classifies=True)
+        model.open(classifies=True, traced=traced)
         if modules := model.sentence_files.modules:
             raise unsupported(f"{model.file.path} has the module {modules[0].kind} after its model")
         if (labels := model.network.width) != 1:

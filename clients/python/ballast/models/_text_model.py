@@ -15,10 +15,12 @@ from ballast._errors import invalid
 from ballast._program import Program
 from ballast._weights import Progress
 from ballast.models._bert import Bert
+from ballast.models._bert_config import FAMILIES
 from ballast.models._encoder_tokenizer import EncoderTokenizer
 from ballast.models._file import ModelFile, unsupported
 from ballast.models._network import Batch, Network, Text
 from ballast.models._sentence_files import SentenceFiles, read_settings
+from ballast.models._traced_encoder import TracedEncoder
 
 # The last Linear of a classifier.
 _HEADS = ("classifier.weight", "classifier.out_proj.weight", "score.weight")
@@ -71,14 +73,25 @@ class TextModel:
             return self.architecture.endswith("ForSequenceClassification")
         return self.labels is not None
 
-    def open(self, *, classifies: bool) -> None:
+    def open(self, *, classifies: bool, traced: bool | None) -> None:
         file, config = self.file, self._config
         if "adapter_config.json" in file.documents:
             raise unsupported(f"{file.path} has an adapter_config.json: merge the adapter first")
         self.sentence_files.read(classifies=classifies)
-        self.network: Network = Bert(file, config, classifies=classifies)
-        positions = self.network.max_tokens
-        self.tokenizer = EncoderTokenizer(file, config, self.sentence_files, positions)
+        if traced is None:
+            traced = config.need("model_type", str) not in FAMILIES
+        self.tokenizer = tokenizer = EncoderTokenizer(file, config, self.sentence_files)
+        self.network: Network
+        if traced:
+            network = TracedEncoder(
+                file, config, classifies=classifies, has_types=tokenizer.has_types
+            )
+            # A text is never cut shorter than the folder says. If it is too long, `run` refuses.
+            tokenizer.cut_at(None if self.sentence_files.max_tokens else network.positions)
+            self.network = network
+        else:
+            self.network = Bert(file, config, classifies=classifies)
+            tokenizer.cut_at(self.network.max_tokens)
 
     def open_part(self, folder: str) -> ModelFile:
         """The weights in one of the folder's folders, which are loaded and bound with its own."""
@@ -93,6 +106,8 @@ class TextModel:
     def load(self, progress: Progress | None) -> None:
         for file in self._files:
             file.load(progress if file is self.file else None)
+        if isinstance(self.network, TracedEncoder):
+            self.network.try_padding(lambda program, batch: self._run(self.bind(program), batch))
 
     def bind(self, program: Program) -> Program:
         for file in self._files:
@@ -103,6 +118,13 @@ class TextModel:
         self, program: Callable[[Collection[str]], Program], texts: Sequence[Text], width: int
     ) -> NDArray[np.float32]:
         """The only output, [texts, width], of the `program` that takes each batch's inputs."""
+        longest = self.network.max_tokens
+        for place, text in enumerate(texts):
+            if not text.ids:
+                raise invalid(f"text {place} has no tokens")
+            if longest is not None and len(text.ids) > longest:
+                count = len(text.ids)
+                raise invalid(f"text {place} has {count} tokens, more than the model's {longest}")
         rows = np.empty((len(texts), width), np.float32)
         for batch in self.network.batches(texts, self._batch_tokens):
             call = functools.partial(self._run, program(batch.inputs), batch)
