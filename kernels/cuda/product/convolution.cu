@@ -1,6 +1,6 @@
 // A convolution is a product for each image and group: its filters times the matrix of the image's
 // patches, which is never stored. Groups of too few filters for a tile, as in a depthwise
-// convolution, are computed an output to a thread.
+// convolution, are computed directly, a few outputs to a thread.
 #include "kernels/cuda/product/tiles.cuh"
 #include "kernels/row_math.h"
 
@@ -9,6 +9,7 @@ namespace product {
 namespace {
 
 constexpr int kLeastTiledFilters = 4;
+constexpr int kDirectPixels = 4;  // Of one plane, to a thread.
 
 Sizes SizesOf(const Convolution& op) {
   return {op.batch * op.groups, op.out_channels / op.groups, op.out_size[0] * op.out_size[1],
@@ -114,57 +115,80 @@ class PatchReader {
   Fetched<Shape> fetched_;
 };
 
-template <class Pixel, class Tap>
+// A thread's pixels are `shares` apart, so that neighbouring threads have neighbouring pixels.
+template <class Pixel>
 __global__ void __launch_bounds__(kThreads)
-    ConvolveDirectly(const __grid_constant__ Images images, Divisor pixels, Divisor filters,
-                     Divisor out_channels, int64_t count) {
+    ConvolveDirectly(const __grid_constant__ Images images, int shares, Divisor plane_shares,
+                     Divisor filters, Divisor out_channels) {
   const Convolution& op = images.op;
-  const int64_t index = int64_t{BlockOfWhole(op.part)} * kThreads + threadIdx.x;
-  const auto [plane, pixel] = pixels.Divide(index);
+  const auto narrow = [](const std::array<int64_t, 2>& pair) {
+    return int2{static_cast<int>(pair[1]), static_cast<int>(pair[0])};
+  };
+  const int2 size = narrow(op.size);
+  const int2 kernel = narrow(op.kernel);
+  const int2 dilation = narrow(op.dilation);
+  const auto [plane, share] =
+      plane_shares.Divide(int64_t{BlockOfWhole(op.part)} * kThreads + threadIdx.x);
   const int64_t filter = out_channels.Divide(plane).remainder;
-  const Corner corner = images.CornerOf(pixel);
-  const int64_t area = op.size[0] * op.size[1];
-  const Pixel* source = static_cast<const Pixel*>(op.x.data) +
-                        filters.Divide(plane).quotient * images.channels * area;
-  const Tap* taps = static_cast<const Tap*>(op.weight.data) + filter * images.sizes.k;
-  const int height = static_cast<int>(op.kernel[0]);
-  const int width = static_cast<int>(op.kernel[1]);
+  int2 corners[kDirectPixels];
+  Unrolled<kDirectPixels>([&](int i) {
+    const Corner corner = images.CornerOf(min(share + i * shares, images.sizes.n - 1));
+    corners[i] = {static_cast<int>(corner.x), static_cast<int>(corner.y)};
+  });
+  const Pixel* source =
+      static_cast<const Pixel*>(op.x.data) + images.FirstPixel(filters.Divide(plane).quotient);
+  int64_t tap = filter * images.sizes.k;
   AwaitPredecessor();
-  if (index >= count) return;
+  if (plane >= op.batch * op.out_channels) return;
 
-  float sum = LoadOr(op.bias, filter, 0);
+  const float bias = LoadOr(op.bias, filter, 0);
+  float sums[kDirectPixels] = {};
 #pragma unroll 1
-  for (int channel = 0; channel < images.channels; ++channel, source += area) {
-    int64_t y = corner.y;
+  for (int channel = 0; channel < images.channels; ++channel, source += size.y * size.x) {
 #pragma unroll 1
-    for (int row = 0; row < height; ++row, y += op.dilation[0], taps += width) {
-      if (!images.Inside(0, y)) continue;
-      const Pixel* line = source + y * op.size[1];
+    for (int row = 0; row < kernel.y; ++row) {
 #pragma unroll 1
-      for (int first = 0; first < width; first += 4) {
-        Unrolled<4>([&](int i) {
-          const int64_t x = corner.x + (first + i) * op.dilation[1];
-          const bool wanted = first + i < width && images.Inside(1, x);
-          sum = fmaf(static_cast<float>(wanted ? line[x] : Pixel{}),
-                     static_cast<float>(wanted ? taps[first + i] : Tap{}), sum);
+      for (int column = 0; column < kernel.x; ++column, ++tap) {
+        Pixel pixels[kDirectPixels];
+        Unrolled<kDirectPixels>([&](int i) {
+          const unsigned y = corners[i].y + row * dilation.y;
+          const unsigned x = corners[i].x + column * dilation.x;
+          pixels[i] = y < size.y && x < size.x ? source[y * size.x + x] : Pixel{};
         });
+        const float weight = LoadFloat(op.weight.data, op.weight.dtype, tap);
+        Unrolled<kDirectPixels>(
+            [&](int i) { sums[i] = fmaf(static_cast<float>(pixels[i]), weight, sums[i]); });
       }
     }
   }
-  StoreFloat(op.out.data, op.out.dtype, index, sum);
+  WithConstantDType(op.out.dtype, [&](DType dtype) {
+    Unrolled<kDirectPixels>([&](int i) {
+      const int64_t pixel = share + i * shares;
+      if (pixel < images.sizes.n)
+        StoreFloat(op.out.data, dtype, plane * images.sizes.n + pixel, sums[i] + bias);
+    });
+  });
+}
+
+// ConvolveDirectly finds its way about a padded plane in 32 bits.
+bool IsDirect(const Convolution& op) {
+  const auto reach = [&](int axis) {
+    const auto times = [](double a, double b) { return a * b; };
+    return times(op.out_size[axis], op.stride[axis]) + times(op.kernel[axis], op.dilation[axis]) +
+           static_cast<double>(op.padding[axis] + op.size[axis]);
+  };
+  return SizesOf(op).m < kLeastTiledFilters &&
+         reach(0) * reach(1) < std::numeric_limits<int32_t>::max();
 }
 
 cudaError_t LaunchDirect(const Images& images, Context& context) {
   const Convolution& op = images.op;
-  const Sizes& sizes = images.sizes;
-  const auto kernel = WithFloatType(op.x.dtype, [&]<class Pixel>(Pixel) {
-    return WithFloatType(op.weight.dtype,
-                         []<class Tap>(Tap) { return &ConvolveDirectly<Pixel, Tap>; });
-  });
-  const int64_t count = sizes.batch * sizes.m * sizes.n;
-  return LaunchKernel(kernel, {Blocks(BlocksOfPart(CeilDiv(count, kThreads), op.part)), kThreads},
-                      context, images, Divisor(sizes.n), Divisor(sizes.m), Divisor(op.out_channels),
-                      count);
+  const auto kernel =
+      WithFloatType(op.x.dtype, []<class Pixel>(Pixel) { return &ConvolveDirectly<Pixel>; });
+  const auto shares = static_cast<int>(CeilDiv(images.sizes.n, kDirectPixels));
+  const int64_t blocks = CeilDiv(op.batch * op.out_channels * shares, kThreads);
+  return LaunchKernel(kernel, {Blocks(BlocksOfPart(blocks, op.part)), kThreads}, context, images,
+                      shares, Divisor(shares), Divisor(images.sizes.m), Divisor(op.out_channels));
 }
 
 }  // namespace
@@ -173,8 +197,7 @@ cudaError_t LaunchDirect(const Images& images, Context& context) {
 int64_t ScratchBytes(const Convolution& op, const Context& context) {
   using namespace product;
   const Sizes sizes = SizesOf(op);
-  return sizes.Empty() || sizes.m < kLeastTiledFilters ? 0
-                                                       : MakePlan(sizes, context).ScratchBytes();
+  return sizes.Empty() || IsDirect(op) ? 0 : MakePlan(sizes, context).ScratchBytes();
 }
 
 template <>
@@ -184,7 +207,7 @@ cudaError_t Launch(const Convolution& op, Context& context, Scratch scratch) {
   if (sizes.Empty()) return cudaSuccess;
   if (sizes.k > std::numeric_limits<int32_t>::max() - kThreads) return cudaErrorInvalidValue;
   const Images images(op);
-  if (sizes.m < kLeastTiledFilters) return LaunchDirect(images, context);
+  if (IsDirect(op)) return LaunchDirect(images, context);
   return LaunchTiles(images, sizes, op.out, op.part, context, scratch);
 }
 
