@@ -219,7 +219,11 @@ class Table {
     device_.Run(op);
     int64_t columns = 0;
     for (const int64_t row : Spread(rows, 4)) {
-      const Row want = reference(row);
+      Row want = reference(row);
+      // In F16 a long row's softmax is subnormal, where rounding alone would break the bound.
+      WithFloatType(output, [&]<class T>(T) {
+        for (double& value : want) value = static_cast<float>(T(static_cast<float>(value)));
+      });
       columns = std::ssize(want);
       RequireWithin(1e-9 + RoundingAllowance(output),
                     RowError(device_, op.out, row * columns, want), name);

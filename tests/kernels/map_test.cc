@@ -182,6 +182,8 @@ class MapTest : public ViewTest {
                          {9, 16},
                          {70, 130},
                          {33, 3},
+                         {7, 2},
+                         {5, 1},
                          {2, 9, 40},
                          {2, 1, 3, 2, 1, 2, 2, 8}});
   }
@@ -309,6 +311,22 @@ TEST_P(MapTest, ACopyKeepsBits) {
   op.out = Output(3, kF16);
   Execute(op);
   EXPECT_EQ(Download(static_cast<uint16_t*>(op.out.data), 3), nans);
+}
+
+TEST_P(MapTest, OffsetsMayPass32Bits) {
+  if (!OnGpu()) GTEST_SKIP() << "the CPU has one kernel for all sizes";
+  constexpr int64_t kPitch = (int64_t{1} << 31) + 1;
+  auto* array = static_cast<uint8_t*>(Allocate(kPitch + 2));
+  constexpr uint8_t kRows[2][2] = {{1, 0}, {0, 1}};
+  for (const int row : {0, 1}) Write(array + row * kPitch, kRows[row], 2);
+  Map op = OneFunction(kCast, true, kBool, 0, {In{}});
+  op.rank = 2;
+  op.shape = {2, 2};
+  op.inputs[0] = {{array, kBool}, {kPitch, 1}};
+  op.out_strides = {2, 1};
+  EXPECT_EQ(Result(op, 4, kBool), (Doubles{1, 0, 0, 1}));
+  op.instructions[0].function = kNot;
+  EXPECT_EQ(Result(op, 4, kBool), (Doubles{0, 1, 1, 0}));
 }
 
 using TakeTest = ViewTest;

@@ -4,8 +4,8 @@
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/map/float_program.h"
+#include "kernels/cuda/map/packet_walk.cuh"
 #include "kernels/cuda/map/paths.h"
-#include "kernels/cuda/map/walk.cuh"
 #include "kernels/map_math.h"
 
 namespace ballast::kernels::cuda {
@@ -29,9 +29,9 @@ struct Array {
 
 struct FloatMap {
   FloatProgram program;
-  Walk<int32_t> walk;
+  PacketWalk walk;
   int32_t count;
-  int32_t columns;
+  int32_t last_start;  // Of a packet.
   int last_axis;
   int input_count;
   Array inputs[kMaxMapInputs];
@@ -108,21 +108,17 @@ class Thread {
     Unrolled<kPackets>([&](int p) { offsets[p] = Start(p); });
     if (array.access == Access::kFlat) return;
     Unrolled<kPackets>(
-        [&](int p) { offsets[p] = map_.walk.Offset(offsets[p], array.view.strides); });
+        [&](int p) { offsets[p] = map_.walk.FindWhole(offsets[p], array.view.strides); });
   }
 
-  // Elements past the end stand for the last.
+  // Elements past the end stand for others.
   BALLAST_DEVICE void ElementOffsets(const Array& array, int32_t (&offsets)[kCount]) const {
     const Extents& strides = array.view.strides;
     const auto stride = static_cast<int32_t>(strides[map_.last_axis]);
     Unrolled<kPackets>([&](int p) {
-      const int32_t start = min(Start(p), map_.count - 1);
-      const int32_t offset = map_.walk.Offset(start, strides);
-      Unrolled<kWidth>([&](int i) { offsets[p * kWidth + i] = offset + i * stride; });
-      if (map_.walk.Column(start) + kWidth <= map_.columns) return;
-      Unrolled<kWidth - 1>([&](int i) {
-        offsets[p * kWidth + i + 1] = map_.walk.Offset(min(start + i + 1, map_.count - 1), strides);
-      });
+      const PacketPlace place =
+          map_.walk.Find<kWidth>(min(Start(p), map_.last_start), strides, stride);
+      Unrolled<kWidth>([&](int i) { offsets[p * kWidth + i] = place.Base(i) + i * stride; });
     });
   }
 
@@ -273,11 +269,14 @@ bool FitsNarrowIndices(const Map& op) {
 
 std::optional<cudaError_t> LaunchFloatMap(const Map& op, Context& context) {
   const std::optional<FloatProgram> program = CompileToFloats(op);
-  if (!program || !FitsNarrowIndices(op)) return std::nullopt;
+  if (!program || !FitsNarrowIndices(op) || !PacketWalk::Suits(op.shape[op.rank - 1], kWidth)) {
+    return std::nullopt;
+  }
+  const auto count = static_cast<int32_t>(ElementCount(op.rank, op.shape));
   FloatMap map = {.program = *program,
                   .walk = {op.rank, op.shape},
-                  .count = static_cast<int32_t>(ElementCount(op.rank, op.shape)),
-                  .columns = static_cast<int32_t>(op.shape[op.rank - 1]),
+                  .count = count,
+                  .last_start = (count - 1) / kWidth * kWidth,
                   .last_axis = op.rank - 1,
                   .input_count = op.input_count,
                   .out = ArrayOf(op, {{op.out.data, op.out.dtype}, op.out_strides})};

@@ -4,13 +4,12 @@
 // whose rows are not whole packets have a second kernel.
 #include <algorithm>
 #include <limits>
-#include <numeric>
 #include <optional>
 #include <utility>
 
 #include "kernels/cuda/cuda.h"
 #include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/map/walk.cuh"
+#include "kernels/cuda/map/packet_walk.cuh"
 #include "kernels/cuda/ops/narrow_functions.cuh"
 #include "kernels/cuda/ops/packet.cuh"
 #include "kernels/functions.h"
@@ -154,10 +153,9 @@ __global__ void __launch_bounds__(kThreads, kDType == kMixed ? 8 : 10)
   ApplyAndStore<kDType>(sweep, first, a, b);
 }
 
-// Rows that are not whole packets. A packet has the end of one row and the start of the next.
+// Rows that are not whole packets.
 struct RaggedRows {
-  Walk<int32_t> rows;
-  NarrowDivisor columns;
+  PacketWalk walk;
   bool a_flat;  // It is indexed as the output is.
   bool b_flat;
 
@@ -166,17 +164,14 @@ struct RaggedRows {
   __device__ __forceinline__ Values<kWidth> Gather(const Elementwise& op,
                                                    const Elementwise::Operand& operand, DType dtype,
                                                    int32_t index) const {
-    const auto [row, column] = columns.Divide(index);
-    const int32_t left = static_cast<int32_t>(op.shape[op.rank - 1]) - column;
-    const int32_t start = rows.Offset(row, operand.strides);
-    const int32_t next = left < kWidth ? rows.Offset(row + 1, operand.strides) : start;
+    const auto stride = static_cast<int32_t>(operand.strides[op.rank - 1]);
+    const PacketPlace place = walk.Find<kWidth>(index, operand.strides, stride);
     const auto load = [&](int64_t offset) { return LoadFloat(operand.array.data, dtype, offset); };
-    if (operand.strides[op.rank - 1] == 0) {
-      const float values[] = {load(start), load(next)};
-      return Packet<kWidth>::Each([&](int i) { return i < left ? values[0] : values[1]; });
+    if (stride == 0) {
+      const float values[] = {load(place.head), load(place.tail)};
+      return Packet<kWidth>::Each([&](int i) { return i < place.left ? values[0] : values[1]; });
     }
-    return Packet<kWidth>::Each(
-        [&](int i) { return load(int64_t{i < left ? start + column : next - left} + i); });
+    return Packet<kWidth>::Each([&](int i) { return load(int64_t{place.Base(i)} + i); });
   }
 };
 
@@ -236,10 +231,7 @@ bool IsFlat(const Elementwise& op, const Elementwise::Operand& operand) {
 template <int kWidth, int kPackets, DType kDType = kMixed>
 cudaError_t LaunchRagged(const Sweep& sweep, Context& context) {
   const Elementwise& op = sweep.op;
-  const RaggedRows ragged = {{op.rank - 1, op.shape},
-                             NarrowDivisor(op.shape[op.rank - 1]),
-                             IsFlat(op, op.a),
-                             IsFlat(op, op.b)};
+  const RaggedRows ragged = {{op.rank, op.shape}, IsFlat(op, op.a), IsFlat(op, op.b)};
   return LaunchKernel(ComputeRagged<kWidth, kPackets, kDType>,
                       {Blocks(CeilDiv(sweep.end, kThreads * kWidth * kPackets)), kThreads}, context,
                       sweep, ragged);
@@ -258,16 +250,15 @@ bool IsVectorizable(const Elementwise& op, int width) {
   return fits(op.a) && fits(op.b);
 }
 
-// Whether ComputeRagged can take `op`: no packet reaches a third row, and 32 bits index all.
+// Whether ComputeRagged can take `op`.
 bool IsRagged(const Elementwise& op, int width) {
   constexpr int64_t kLimit = std::numeric_limits<int32_t>::max() - kThreads * kThreadValues;
   const int64_t count = ElementCount(op);
-  const int64_t columns = op.shape[op.rank - 1];
   const auto fits = [&](const Elementwise::Operand& operand) {
     return operand.array.data != nullptr && operand.strides[op.rank - 1] <= 1 &&
            OffsetOf(count - 1, op.rank, op.shape, operand.strides) < kLimit;
   };
-  return op.rank > 1 && columns + std::gcd(columns, width) >= width && count < kLimit &&
+  return op.rank > 1 && PacketWalk::Suits(op.shape[op.rank - 1], width) && count < kLimit &&
          fits(op.a) && fits(op.b);
 }
 
