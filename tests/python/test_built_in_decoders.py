@@ -1,5 +1,7 @@
 """The built-in decoders against transformers, from its folders and as GGUF files."""
 
+import copy
+
 import pytest
 
 from ballast.models import CausalLM
@@ -27,6 +29,18 @@ def test_logits_are_those_of_transformers_step_by_step(client, tmp_path, name):
             for cache_dtype, bound in BOUNDS.items():
                 remote = CausalLM(client, path, cache_dtype=cache_dtype, traced=False)
                 assert_within(logits_by_steps(remote, tokens[0], steps=12), want, bound)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "phi3"])
+def test_bf16_folder_in_shards_has_the_logits_of_its_values(client, tmp_path, name):
+    local = models.random_decoder(name)
+    for parameter in local.parameters():
+        parameter.copy_(parameter.bfloat16())
+    copy.deepcopy(local).bfloat16().save_pretrained(tmp_path, max_shard_size="300KB")
+    tokens = torch.randint(models.VOCABULARY, (1, 30))
+    for dtype, bound in ((None, BOUNDS["f16"]), ("f32", BOUNDS["f32"])):
+        remote = CausalLM(client, tmp_path, dtype=dtype, traced=False)
+        assert_within(logits_by_steps(remote, tokens[0]), local(tokens).logits[0], bound)
 
 
 @pytest.mark.parametrize("name", ["qwen2", "phi3-longrope"])

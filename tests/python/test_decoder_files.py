@@ -99,6 +99,8 @@ def test_long_rope_reads_a_text_again_when_it_grows_long(client, tmp_path, form)
         context.truncate(9)
         got = model.logits(TOKENS[9:12], workspace=context)
         assert_within(got, short.logits(TOKENS[:12])[9:], EXACT)
+    with model.workspace() as context, fails("INVALID_ARGUMENT", 16):
+        context.run(model.program, {"tokens": TOKENS})
     first = short.greedy(TOKENS[:13], 4)
     assert list(model.generate(TOKENS[:13], 8)) == first + long.greedy(TOKENS[:13] + first, 4)
 

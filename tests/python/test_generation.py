@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import ballast
 from ballast.models import CausalLM
 from checks import EXACT, assert_within, fails
 from tiny_models import VOCABULARY, Decoder, gguf_vocabulary
@@ -191,6 +192,16 @@ def test_story_caches_each_token_once_when_a_turn_ends_itself(
 def test_text_ends_at_the_trained_length(model_with, way, length):
     text = model_with({"llama.context_length": length}).generate(PROMPT, **WAYS[way])
     assert (list(text), text.reason) == (TEXT[: length - len(PROMPT)], "trained_length")
+
+
+def test_program_refuses_a_text_beyond_the_trained_length(client, model_with):
+    model = model_with({"llama.context_length": 8})
+    program = ballast.Program.parse(model.program.serialize())
+    with client.workspace() as context:
+        assert context.run(program, {"tokens": PROMPT})["next"] == TEXT[0]
+        with fails("INVALID_ARGUMENT", 9, 8):
+            context.run(program, {"tokens": TEXT[:2]})
+        assert context.run(program, {"tokens": TEXT[:1]})["next"] == TEXT[1]
 
 
 def test_text_beyond_the_trained_length_is_refused_and_the_cache_is_kept(client, tmp_path):

@@ -40,6 +40,8 @@ _LOGITS_CHUNK_BYTES = 64 << 20
 
 def build(decoder: Decoder, head: Head) -> Program:
     p = Program()
+    if decoder.trained_length is not None:
+        p.limit_length(decoder.trained_length)
     hidden = decoder.hidden(p, p.input("tokens", "i32", (TOKENS,)))
     logits = decoder.logits(p, hidden if head == ALL_LOGITS else p.pool("last", hidden))
     if head in (LAST_LOGITS, ALL_LOGITS):
