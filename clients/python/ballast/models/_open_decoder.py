@@ -32,14 +32,14 @@ def open_decoders(
         return [Transformer(file, a, cache_dtype, dtype) for a in by_length(read_gguf(file))]
     _refuse_altered_weights(file)
     if traced:
-        return [_trace(file, cache_dtype, dtype, "traced=True was asked for")]
+        return _trace(file, cache_dtype, dtype, "traced=True was asked for")
     try:
         return [Transformer(file, a, cache_dtype, dtype) for a in by_length(read_folder(file))]
     except Error as error:
         if traced is False or error.code is not grpc.StatusCode.UNIMPLEMENTED:
             raise
         why = error.message
-    return [_trace(file, cache_dtype, dtype, why)]
+    return _trace(file, cache_dtype, dtype, why)
 
 
 def _refuse_altered_weights(file: ModelFile) -> None:
@@ -52,14 +52,14 @@ def _refuse_altered_weights(file: ModelFile) -> None:
         raise unsupported(f"{file.path} has an adapter_config.json: merge the adapter first")
 
 
-def _trace(file: ModelFile, cache_dtype: str, dtype: str, why: str) -> Decoder:
+def _trace(file: ModelFile, cache_dtype: str, dtype: str, why: str) -> list[Decoder]:
     try:
         module = importlib.import_module("ballast.models._traced_decoder")
-        decoder: Decoder = module.trace_decoder(file, cache_dtype=cache_dtype, dtype=dtype)
+        decoders: list[Decoder] = module.trace_decoders(file, cache_dtype=cache_dtype, dtype=dtype)
     except ModuleNotFoundError as error:
         how = "pip install 'ballast-client[torch]'"
         raise unsupported(f"{why}. Tracing the model needs {error.name}: {how}") from error
     except Error as error:
         message = f"{error.message}. The model was traced because {why}"
         raise Error(error.code, message, error.reason, error.subject) from error
-    return decoder
+    return decoders

@@ -39,6 +39,7 @@ class Recipe(NamedTuple):
     dtype: str = "f32"
     cache_dtype: str = "f16"
     encoder_alone: bool = False  # Of a model that has a decoder too.
+    long_rope: bool = False  # With the frequencies that LongRoPE has for long texts.
 
 
 class TracedModel:
@@ -47,6 +48,7 @@ class TracedModel:
     packed: Whether they are [tokens], in sequences. If not, they are [batch, length].
     longest: The most tokens of a text for which it is right, if there is a limit.
     positions: How many tokens its config gives it positions for, if it says.
+    has_long_rope: Whether the recipe with `long_rope` serves longer texts.
     output_shape: The output's dimensions after those of the inputs.
     """
 
@@ -57,6 +59,7 @@ class TracedModel:
         self.packed: bool = traced["layout"] != "padded"
         self.longest: int | None = traced["longest"]
         self.positions: int | None = traced["positions"]
+        self.has_long_rope: bool = traced["has_long_rope"]
         self.output_shape: tuple[int, ...] = tuple(traced["output_shape"])
         steps = (step for trace in (self._body, *self._head) for step in trace.steps)
         operands = (x for step in steps if step.method in _MATRIX_METHODS for x in step.args)

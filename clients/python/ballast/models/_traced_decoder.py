@@ -21,6 +21,10 @@ class _TracedDecoder:
         return self._model.add_head_to(p, hidden)
 
 
-def trace_decoder(file: ModelFile, *, cache_dtype: str, dtype: str) -> Decoder:
+def trace_decoders(file: ModelFile, *, cache_dtype: str, dtype: str) -> list[Decoder]:
+    """One for each range of a text's lengths, shortest first."""
     recipe = Recipe("AutoModelForCausalLM", "logits", ("cached",), False, dtype, cache_dtype)
-    return _TracedDecoder(trace_model(file, recipe))
+    models = [trace_model(file, recipe)]
+    if models[0].has_long_rope:
+        models.append(trace_model(file, recipe._replace(long_rope=True)))
+    return [*map(_TracedDecoder, models)]

@@ -11,7 +11,7 @@ are accepted only if each token's row can be computed apart from the others but 
 from __future__ import annotations
 
 import inspect
-import threading
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,7 +25,7 @@ from ballast.models._traced import Recipe
 from ballast.torch import _build as b
 from ballast.torch import _rows
 from ballast.torch._emit import Emitter
-from ballast.torch._export import export
+from ballast.torch._export import TRACING, export
 from ballast.torch._graph import Dim, Node, is_open, ordered, rewrite
 from ballast.torch._lower import lower, refuse, refused
 from ballast.torch._patterns import pack_rope, recognize
@@ -35,8 +35,6 @@ _EXAMPLE_BATCH, _EXAMPLE_LENGTH = 3, 7
 _MOST_LENGTHS_CHECKED = 1024
 _LENGTH_SETTINGS = ("max_position_embeddings", "max_target_positions", "n_positions", "max_seq_len")
 _MOST_NAMED = 8
-
-_TRACING = threading.Lock()  # torch.export changes the whole process while it runs.
 
 
 class _Call(torch.nn.Module):  # type: ignore[misc]
@@ -70,7 +68,7 @@ def _taken(model: Any) -> Mapping[str, Any]:
 
 def trace_folder(file: ModelFile, config: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
     """What `TracedModel` reads."""
-    with _TRACING:
+    with TRACING:
         for layout in recipe.layouts[:-1]:
             try:
                 return _Tracer(file, config, recipe, layout).trace()
@@ -93,8 +91,11 @@ class _Tracer:
         weights = _traced_skeleton.find_weights(model, file, allows_head=is_base)
         self._weights = {f"module.{path}": node for path, node in weights.items()}
         self._positions = _positions(model)
-        self._limits = [*_trained_lengths(model.config.get_text_config()), *_freeze_rope(model)]
+        self._limits = [*_trained_lengths(model.config.get_text_config())]
         self._limits += [self._positions] if self._positions else []
+        switches = [*_freeze_rope(model, long=recipe.long_rope)]
+        self._has_long_rope = any(n < min(self._limits, default=math.inf) for n in switches)
+        self._limits += switches
 
     def trace(self) -> dict[str, Any]:
         is_padded = self._layout == "padded"
@@ -117,6 +118,7 @@ class _Tracer:
             "layout": self._layout,
             "longest": min(self._limits, default=None),
             "positions": self._positions,
+            "has_long_rope": self._has_long_rope,
             "output_shape": [n for n in outputs[0].shape[1:] if not is_open(n)],
             "traces": [trace.to_json() for trace in traces],
         }
@@ -274,15 +276,22 @@ def _positions(model: Any) -> int | None:
     return count if isinstance(count, int) and count > 0 else None
 
 
-def _freeze_rope(model: Any) -> Iterator[int]:
-    """Keeps each RoPE that changes past some length from changing, and yields that length."""
+def _freeze_rope(model: Any, *, long: bool) -> Iterator[int]:
+    """Keeps each RoPE from changing with a text's length. Yields where LongRoPE would have.
+
+    A dynamic one changes only past the trained length.
+    """
     for module in model.modules():
         kinds = getattr(module, "rope_type", None)
         for layer, kind in (kinds if isinstance(kinds, dict) else {None: kinds}).copy().items():
-            if isinstance(kind, str) and ("dynamic" in kind or kind == "longrope"):
+            if kind == "longrope":
                 settings = module.config.rope_parameters
-                original = (settings[layer] if layer else settings).get(
+                switch = (settings[layer] if layer else settings)[
                     "original_max_position_embeddings"
-                )
-                yield original if kind == "longrope" else module.config.max_position_embeddings
+                ]
+                if long:
+                    module(torch.zeros(1), torch.tensor([[switch]]), *filter(None, [layer]))
+                else:
+                    yield switch
+            if isinstance(kind, str) and ("dynamic" in kind or kind == "longrope"):
                 module.rope_type = {**module.rope_type, layer: "default"} if layer else "default"

@@ -73,6 +73,8 @@ _COMPOSED: dict[str, Callable[..., Node]] = {
     "logical_and": lambda x, y: apply("and", b.cast(x, "bool"), b.cast(y, "bool")),
     "logical_or": lambda x, y: apply("or", b.cast(x, "bool"), b.cast(y, "bool")),
     "logical_xor": lambda x, y: apply("xor", b.cast(x, "bool"), b.cast(y, "bool")),
+    "__lshift__": lambda x, count: mul(x, _two_to(count)),
+    "__rshift__": lambda x, count: apply("floor_div", x, _two_to(count)),
     "masked_fill": lambda x, mask, value: where(mask, value, x),
     "fmod": lambda x, y: mul(apply("sign", x), apply("mod", apply("abs", x), apply("abs", y))),
 }
@@ -84,6 +86,10 @@ for _name, _rule in _COMPOSED.items():
 
 def _scaled(x: Any, factor: Any) -> Any:
     return x if factor == 1 else mul(x, factor)
+
+
+def _two_to(count: Any) -> Any:
+    return 2**count if isinstance(count, int) else power(2, count)
 
 
 def _by_sign(x: Node, positive: Any, otherwise: Any) -> Node:
@@ -260,6 +266,11 @@ def _norm(
             b.reduce("sum", power(x if order == 2 else apply("abs", x), order), axes), 1 / order
         )
     return b.reshape(norm, shape)
+
+
+@lowers("cdist", "_cdist_forward")
+def _cdist(x: Node, y: Node, p: float = 2, compute_mode: Any = None, *, shape: Shape) -> Node:
+    return _norm(sub(b.unsqueeze(x, -2), b.unsqueeze(y, -3)), p, -1, shape=shape)
 
 
 @lowers("cumsum")

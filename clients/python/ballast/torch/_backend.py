@@ -27,6 +27,7 @@ from ballast.torch._lower import MODULE_PATH
 
 _OPTIONS = ("client", "quantize", "device")
 _MOST_PROGRAMS = 16
+_OPEN = torch.export.Dim.AUTO(min=2)  # For a size of 1, Dynamo makes another graph.
 
 
 def backend(
@@ -83,16 +84,6 @@ class _Number(NamedTuple):
         return self.value
 
 
-class _Replay(torch.fx.Interpreter):
-    """Runs Dynamo's graph for another trace, which is told the module that each op is from."""
-
-    def run_node(self, node: Any) -> Any:
-        source, _ = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
-        path = ".".join(re.findall(r"\w+", source.replace("._modules", ""))[2:])  # After L['self'].
-        with torch.fx.traceback.annotate({MODULE_PATH: path}):
-            return super().run_node(node)
-
-
 class CompiledGraph(torch.nn.Module):
     """Dynamo's graph with its weights and numbers filled in. The weights are named after it."""
 
@@ -108,7 +99,8 @@ class CompiledGraph(torch.nn.Module):
         args = self._numbers | dict(zip(graph.inputs, tensors, strict=True))
         args |= {place: self.get_buffer(f"weight{place}") for place in graph.weights}
         args |= {place: args[source].shape[axis] for place, (source, axis) in graph.sizes.items()}
-        return _Replay(graph.module).run(*(args[place] for place in sorted(args)))
+        with torch.fx.traceback.preserve_node_meta():
+            return torch.fx.Interpreter(graph.module).run(*(args[place] for place in sorted(args)))
 
 
 class _Compiled(NamedTuple):
@@ -130,6 +122,8 @@ class _Graph:
         self._programs: deque[_Compiled] = deque(maxlen=_MOST_PROGRAMS)
         self._lock = threading.Lock()
 
+        for node in module.graph.nodes:
+            node.meta["custom"] = {MODULE_PATH: _module_path(node)}
         nodes = module.graph.find_nodes(op="placeholder")
         values = [node.meta["example_value"] for node in nodes]
         tensors = [
@@ -174,11 +168,17 @@ class _Graph:
             is_current = known.state == state and all(each() is not None for each in known.weights)
             if is_current and _accepts(known.remote, tensors):
                 return known.remote
-        shapes = [[dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in self._open_axes]]
+        shapes = [[dict.fromkeys(axes, _OPEN) for axes in self._open_axes]]
         bound = CompiledGraph(self, args)
         remote = compile(bound, example_inputs=tensors, dynamic_shapes=shapes, **self._options)
         self._programs.appendleft(_Compiled(state, [*map(weakref.ref, weights)], remote))
         return remote
+
+
+def _module_path(node: Any) -> str:
+    """Dynamo's is a Python expression, such as "L['self'].layers[0]"."""
+    source, _ = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
+    return ".".join(re.findall(r"\w+", source.replace("._modules", ""))[2:])
 
 
 def _is_weight(placeholder: Any) -> bool:
@@ -193,7 +193,7 @@ def _changes(tensor: Any) -> int:
 
 def _accepts(remote: RemoteModule, tensors: Sequence[Any]) -> bool:
     try:
-        remote._checked(tensors, {})
+        remote._trace_for(tensors)
     except Error:
         return False
     return True

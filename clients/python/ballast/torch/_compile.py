@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from ballast._client import Client
-from ballast._errors import invalid
+from ballast._errors import Error, invalid
 from ballast.torch._dynamic_shapes import openings
 from ballast.torch._structure import Arguments
-from ballast.torch._traced_module import TracedModule
-from ballast.torch._upload import check_format
+from ballast.torch._traced_module import TracedModule, sendable, trace_module
+from ballast.torch._upload import Upload, check_format
 
 
 class _WithoutGradient(torch.autograd.Function):
@@ -32,36 +32,41 @@ class RemoteModule(torch.nn.Module):
     """Takes a module's arguments and gives its results in one round trip. Threads may share it."""
 
     def __init__(
-        self, traced: TracedModule, signature: inspect.Signature, example: Arguments
+        self, traces: Sequence[TracedModule], signature: inspect.Signature, example: Arguments
     ) -> None:
         super().__init__()
         self.training = False
-        self._traced = traced
+        self._traces = traces
         self._signature = signature
         self._example = example
 
     def __deepcopy__(self, _: object) -> RemoteModule:
-        return RemoteModule(self._traced, self._signature, self._example)
+        return RemoteModule(self._traces, self._signature, self._example)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._traced.result.put_together(self._run(self._checked(args, kwargs)))
-
-    def _checked(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """The call's tensors, if the program is right for them."""
         tensors = Arguments(self._signature, args, kwargs).tensors_like(self._example)
+        traced = self._trace_for(tensors)
+        results = traced.run(tensors)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            results = [
+                _WithoutGradient.apply(y, *tensors) if torch.is_tensor(y) else y for y in results
+            ]
+        return traced.result.put_together(results)
+
+    def _trace_for(self, tensors: Sequence[Any]) -> TracedModule:
+        """One that is right for these tensors. The error says why the general one is not."""
         for (name, example), tensor in zip(self._example.tensors.items(), tensors, strict=True):
             if tensor.dtype != example.dtype:
                 raise invalid(f"{name} is {tensor.dtype}, but was compiled for {example.dtype}")
-        self._traced.sizes.check([tensor.shape for tensor in tensors], [*self._example.tensors])
-        return tensors
-
-    def _run(self, tensors: Sequence[Any]) -> list[Any]:
-        results = self._traced.run(tensors)
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            return [
-                _WithoutGradient.apply(y, *tensors) if torch.is_tensor(y) else y for y in results
-            ]
-        return results
+        errors = []
+        for traced in self._traces:
+            try:
+                traced.sizes.check([tensor.shape for tensor in tensors], [*self._example.tensors])
+            except Error as error:
+                errors.append(error)
+            else:
+                return traced
+        raise errors[0]
 
 
 def compile(
@@ -93,7 +98,17 @@ def compile(
     signature = inspect.signature(module.forward)
     example = Arguments(signature, args if isinstance(args, tuple | list) else (args,), kwargs)
     example.refuse_objects()
-    traced = TracedModule(module, example, openings(dynamic_shapes, example))
-    traced.send(client, quantize, device)
+    traces = trace_module(module, example, openings(dynamic_shapes, example))
+    weights = {key: tensor for traced in traces for key, tensor in traced.weights.items()}
+    upload = Upload(
+        client,
+        {key: sendable(tensor) for key, tensor in weights.items()},
+        type(module).__name__,
+        quantize=quantize,
+        matrices={key for traced in traces for key in traced.matrices},
+        device=device,
+    )
+    for traced in traces:
+        traced.register(upload)
     example.forget_values()
-    return RemoteModule(traced, signature, example)
+    return RemoteModule(traces, signature, example)

@@ -29,6 +29,7 @@ _ARITHMETIC = {
 }
 # These cannot leave the range of 16 bits where the model's own arithmetic would not.
 _MAY_BE_NARROW = ("add", "swiglu", "geglu", "geglu_tanh", "gelu", "gelu_tanh", "silu", "relu")
+_TUNED = ("linear", "matmul", "convolution", "normalize", "packed_rope")
 _STORED = "stored"  # As a dtype: whichever the weight has.
 
 
@@ -61,6 +62,7 @@ class Emitter:
         self._dtype = dtype
         self._cache_dtype = cache_dtype
         self._caches = 0
+        self._unrounded: set[Node] = set()
         self._results: dict[Node, _Result] = {}
 
     def input(self, name: str, node: Node, dtype: str | None = None) -> None:
@@ -73,7 +75,10 @@ class Emitter:
 
     def output(self, node: Node, dtype: str | None = None) -> None:
         """With a dtype, it is a value of its own, as a program's output must be."""
-        for each in ordered([node], stop=self._results.__contains__):
+        nodes = ordered([node], stop=self._results.__contains__)
+        if dtype == "f32":  # Logits are not rounded on their way out.
+            self._unrounded.update([each for each in nodes if each.op in _TUNED][-1:])
+        for each in nodes:
             if each not in self._results:
                 self._results[each] = self._emit(each)
         argument, own = self._results[node]
@@ -135,7 +140,7 @@ class Emitter:
             return self._elementwise(node)
         if node.op in b.VIEWS or node.op in ("take_along", "index_select"):
             return self._moved(node)
-        if node.op in ("linear", "matmul", "convolution", "normalize", "packed_rope"):
+        if node.op in _TUNED:
             return self._tuned(node)
         if node.op in ("attention", "packed_attention"):
             return self._attention(node)
@@ -186,8 +191,9 @@ class Emitter:
 
     def _tuned(self, node: Node) -> _Result:
         x, *rest = map(self._of, node.args)
-        is_default = node.op != "matmul" and self._results[node.args[0]].dtype == self._dtype
-        options = {**node.attributes, "dtype": None if is_default else self._dtype}
+        dtype = "f32" if node in self._unrounded else self._dtype
+        is_default = node.op != "matmul" and self._results[node.args[0]].dtype == dtype
+        options = {**node.attributes, "dtype": None if is_default else dtype}
         if node.op == "normalize":
             step = self._step(
                 "normalize", options.pop("kind"), x, options.pop("eps"), *rest, **options
@@ -195,12 +201,12 @@ class Emitter:
         elif node.op == "packed_rope":
             step = self._step("rope", x, rest[0], frequencies=rest[1], **options)
         elif node.op == "linear" and node.args[1].op != "weight":
-            step = self._step("matmul", x, self._step("transpose", rest[0]), dtype=self._dtype)
+            step = self._step("matmul", x, self._step("transpose", rest[0]), dtype=dtype)
             if rest[1] is not None:
-                step = self._step("elementwise", "add", step, rest[1], dtype=self._dtype)
+                step = self._step("elementwise", "add", step, rest[1], dtype=dtype)
         else:
             step = self._step(node.op, x, *rest, **options)
-        return _Result(step, self._dtype)
+        return _Result(step, dtype)
 
     def _attention(self, node: Node) -> _Result:
         q, k, v, mask, sinks = node.args

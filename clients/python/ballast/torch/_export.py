@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
+from torch.fx.experimental import _config as shape_settings
 
 from ballast._errors import Error
 from ballast.models._file import unsupported
@@ -24,13 +26,13 @@ from ballast.torch._table import rule_for
 # PyTorch can spell these out in ops of the table, but by default does not.
 _ALSO_DECOMPOSED = (
     "grid_sampler_2d",
-    "_cdist_forward",
-    "_euclidean_dist",
     "pixel_shuffle",
     "pixel_unshuffle",
 )
 _CHECKS = ("aten._assert", "aten.sym_")
 _MOST_QUOTED = 600
+
+TRACING = threading.RLock()  # torch.export changes the whole process while it runs.
 
 
 def export(
@@ -39,12 +41,19 @@ def export(
     open_axes: Sequence[Sequence[int]],
     name: str,
     input_names: Sequence[str],
+    *,
+    guards_ones: bool = False,
 ) -> Any:
-    """The `ExportedProgram` of a module that takes `*inputs`. It changes nothing in place."""
+    """The `ExportedProgram` of a module that takes `*inputs`. It changes nothing in place.
+
+    An open size is taken not to be 1. With `guards_ones`, where that matters it is a condition.
+    """
+    obliviousness = shape_settings.patch(backed_size_oblivious=guards_ones)
     dims = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in open_axes)
     try:
-        with torch.no_grad(), warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)  # About PyTorch's own internals.
+        with TRACING, obliviousness, torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # Both are about PyTorch's internals.
+            warnings.filterwarnings("ignore", "The tensor attributes .*_flat_weights")
             exported = torch.export.export(
                 module, tuple(inputs), dynamic_shapes=(dims,) if dims else None, strict=False
             )

@@ -58,9 +58,8 @@ def _carries(node: Node, rows: Dim) -> bool:
 def _worked_along(node: Node) -> Iterator[tuple[Node, int]]:
     x = node.args[0] if node.args else node
     if "axis" in node.attributes:
-        yield from (
-            (each, node["axis"]) for each in (x, node) if node.op != "index_select" or each is x
-        )
+        is_lookup = node.op in ("index_select", "take_along")  # Its result has its indices' axes.
+        yield from ((each, node["axis"]) for each in ([x] if is_lookup else [x, node]))
     elif node.op == "reduce":
         yield from ((x, axis) for axis in node["axes"])
     elif node.op in _ALONG_THE_LAST:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 
@@ -37,7 +38,7 @@ class Sizes:
                     environment = size.node.shape_env
                     self.axes[size.node.expr] = _axis(n, environment.bound_sympy(size.node.expr))
         if self.axes:
-            self._conditions = [*{*_conditions(environment)}]
+            self._conditions = [*{*_conditions(environment), *_unsqueezed(exported.graph)}]
         self.solved = _solved([*self.axes])
         self.broken = functools.lru_cache(_MOST_REMEMBERED)(self._broken)
 
@@ -72,6 +73,14 @@ class Sizes:
             found = ", ".join(f"{place} is {n}" for n, place in given.values())
             raise invalid(f"the module's trace holds only if {condition.subs(places)}, but {found}")
 
+    def places_that_cannot_be_one(self) -> Iterator[frozenset[tuple[int, int]]]:
+        """For each size that may be 1, but not in this trace, the inputs and axes that have it."""
+        for dim, (_, least, _) in self.axes.items():
+            sizes = tuple(1 if each == dim else axis.example for each, axis in self.axes.items())
+            if least == 1 and self.broken(sizes) is not None:
+                shapes = enumerate(self.shapes)
+                yield frozenset((i, a) for i, x in shapes for a, n in enumerate(x) if n == dim)
+
     def _broken(self, sizes: tuple[int, ...]) -> Any:
         """A condition that these sizes of `axes` do not meet, or None."""
         given = {
@@ -90,7 +99,7 @@ def placeholder(dim: Dim) -> Any:
 
 
 def _axis(example: int, bounds: Any) -> Axis:
-    """PyTorch traces for sizes from 2 on, and lets the trace serve for 1."""
+    """PyTorch may trace for sizes from 2 on. If 1 is not right too, a condition says so."""
     least = int(bounds.lower) if bounds.lower > 2 else 1
     return Axis(example, least, int(bounds.upper) if bounds.upper < _UNBOUNDED else None)
 
@@ -103,6 +112,17 @@ def _conditions(environment: Any) -> Iterator[Any]:
             map(environment.is_unbacked_symint, condition.free_symbols)
         ):
             yield condition
+
+
+def _unsqueezed(graph: Any) -> Iterator[Any]:
+    """`squeeze` keeps an open axis, and PyTorch notes no condition for that."""
+    for node in graph.nodes:
+        if str(node.target).startswith("aten.squeeze"):
+            shape, named = node.args[0].meta["val"].shape, node.args[1:]
+            axes = np.ravel(named) if named and shape else range(len(shape))
+            dims = (shape[axis] for axis in axes)
+            known = (n for n in dims if isinstance(n, torch.SymInt) and n.node.has_hint())
+            yield from (sympy.Ne(n.node.expr, 1) for n in known)
 
 
 def _solved(dims: Sequence[Dim]) -> Mapping[Any, Any]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from ballast._client import Client
-from ballast._errors import invalid
+from ballast._errors import Error, invalid
 from ballast._program import Program
 from ballast._trace import Trace
 from ballast.models._file import unsupported
@@ -25,7 +25,11 @@ from ballast.torch._sizes import Sizes
 from ballast.torch._structure import Arguments, Result
 from ballast.torch._upload import Upload
 
+_Places = frozenset[tuple[int, int]]  # Each is the index of a tensor, and an axis.
+
+_MOST_TRACES = 8
 _MOST_VALUES_IN_PROGRAM = 16
+_ROW_MAJOR = torch.contiguous_format
 _HALVES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 _HELD_AS = {"f32": torch.float32, "i32": torch.int32, "i64": torch.int64, "bool": torch.bool}
 
@@ -57,47 +61,55 @@ class TracedModule:
     """Attributes:
     sizes: Checks the shapes of inputs.
     result: Has the place of each output.
+    weights: The tensors that the program needs, by keys that are equal for the same tensor.
+    matrices: The keys of those that are a Linear's.
     """
 
     def __init__(
-        self, module: Any, example: Arguments, openings: Sequence[Mapping[int, Opening]]
+        self,
+        module: Any,
+        example: Arguments,
+        openings: Sequence[Mapping[int, Opening]],
+        ones: _Places = frozenset(),
     ) -> None:
-        self._name = type(module).__name__
-        _refuse_types(self._name, module, example)
+        name = type(module).__name__
+        _refuse_types(name, module, example)
+        blanks = [*map(_blank, example.tensors.values(), openings)]
+        for index, axis in ones:
+            blanks[index] = blanks[index].narrow(axis, 0, 1).clone(memory_format=_ROW_MAJOR)
+        openings = [
+            {axis: each for axis, each in axes.items() if (index, axis) not in ones}
+            for index, axes in enumerate(openings)
+        ]
         flat = _Flat(module, example, openings)
         self.result = flat.result
-        blanks = [*map(_blank, example.tensors.values(), openings)]
-        exported = export(
-            flat, blanks, [[*axes] for axes in openings], self._name, [*example.tensors]
-        )
+        open_axes = [[*axes] for axes in openings]
+        exported = export(flat, blanks, open_axes, name, [*example.tensors], guards_ones=True)
         self.sizes = Sizes(exported, blanks)
         _apply_openings(self.sizes, [*example.tensors], openings)
 
         outputs = [*map(b.as_node, lower(exported, {}))]
-        refuse(self._name, refused(outputs))
+        refuse(name, refused(outputs))
         self._input_dtypes = [blank.dtype for blank in blanks]
         (returned,) = exported.graph.output_node().args
         self._output_dtypes = [getattr(node.meta["val"], "dtype", int) for node in returned]
-        self._weights: dict[str, Any] = {}
+        self.weights: dict[str, Any] = {}
         outputs = rewrite(rewrite(recognize(outputs), pack_rope), self._as_weight)
-        self._matrices = {node.args[1]["name"] for node in ordered(outputs) if node.op == "linear"}
+        self.matrices = {node.args[1]["name"] for node in ordered(outputs) if node.op == "linear"}
         self._trace = self._emit(outputs, [*example.tensors])
 
-    def send(self, client: Client, quantize: str | None, device: str | None) -> None:
-        """Uploads the weights, and has the server check the program."""
-        weights, self._weights = self._weights, {}
-        self._upload = upload = Upload(
-            client, weights, self._name, quantize=quantize, matrices=self._matrices, device=device
-        )
+    def register(self, upload: Upload) -> None:
+        """Has the server check the program. `upload` has the weights."""
+        self.weights, self._upload = {}, upload
         self.program = p = Program()
         outputs = self._trace.add_to(p, self._trace.declare(p), upload.names.__getitem__)
         p.output(**{f"output.{index}": value for index, value in enumerate(outputs)})
         p.bind(upload.versions)
-        upload.call(lambda: client.register(p, device=device))
+        upload.call(lambda: upload.client.register(p, device=upload.device))
 
     def run(self, tensors: Sequence[Any]) -> list[Any]:
         upload = self._upload
-        inputs = dict(zip(self._trace.inputs, map(_sendable, tensors), strict=True))
+        inputs = dict(zip(self._trace.inputs, map(sendable, tensors), strict=True))
         outputs = upload.call(lambda: upload.client.run(self.program, inputs, device=upload.device))
         pairs = zip(outputs.values(), self._output_dtypes, strict=True)
         return [int(y) if dtype is int else y.to(dtype) for y, dtype in pairs]
@@ -106,8 +118,9 @@ class TracedModule:
         most = 0 if node.rank == 2 else _MOST_VALUES_IN_PROGRAM  # A Linear needs a weight.
         if node.op != "constant" or b.count(node.shape) <= most:
             return None
-        name = str(len(self._weights))
-        self._weights[name] = _sendable(node["value"])
+        value = node["value"]
+        name = repr((value.data_ptr(), value.shape, value.stride(), value.dtype, value.device))
+        self.weights[name] = value
         return Node("weight", (), node.shape, node.dtype, {"name": name})
 
     def _emit(self, outputs: Sequence[Node], names: Sequence[str]) -> Trace:
@@ -133,7 +146,22 @@ class TracedModule:
         return emitter.trace
 
 
-def _sendable(tensor: Any) -> Any:
+def trace_module(
+    module: Any, example: Arguments, openings: Sequence[Mapping[int, Opening]]
+) -> list[TracedModule]:
+    """The general trace, and then one for each way in which the module treats a size of 1 apart."""
+    traces = [(_Places(), TracedModule(module, example, openings))]
+    tried = {_Places()}
+    for fixed, traced in traces:
+        for ones in (fixed | places for places in traced.sizes.places_that_cannot_be_one()):
+            if ones not in tried and len(tried) < _MOST_TRACES:
+                tried.add(ones)
+                with contextlib.suppress(Error):  # A call with such sizes is then refused.
+                    traces.append((ones, TracedModule(module, example, openings, ones)))
+    return [traced for _, traced in traces]
+
+
+def sendable(tensor: Any) -> Any:
     return tensor if tensor.dtype in _HALVES else tensor.to(_HELD_AS[b.dtype_of(tensor.dtype)])
 
 
