@@ -25,10 +25,11 @@ from transformers.models.auto import modeling_auto
 
 import ballast
 from ballast._launch import Server
-from ballast.models import Encoder
+from ballast.models import CausalLM, Encoder
 from tiny_architectures import VOCABULARY, tiny_model
 
 LEAST_SHARE = 0.7
+STEPS = [1, 12, 13, 14, 27, 28]  # Where a causal model's text is cut.
 EXPERTS_OR_RECURRENCE = re.compile(
     r"Expert|Mo[eE]|Mamba|Rwkv|LSTM|Recurrent|DeltaNet|Lightning|LinearAttention"
 )
@@ -71,11 +72,34 @@ def check_encoder(client: ballast.Client, folder: Path, model) -> float:
     return max(nmse(encoder.embed(texts), want), nmse(encoder.embed(texts[1:2]), want[1:2]))
 
 
+def build_causal(model_type: str):
+    """BERT and its kin are causal only if told. Only the eager attention has every setting."""
+    is_told = hasattr(transformers.CONFIG_MAPPING[model_type](), "is_decoder")
+    settings = {"is_decoder": True} if is_told else {}
+    return tiny_model(model_type, "AutoModelForCausalLM", attn_implementation="eager", **settings)
+
+
+def check_causal(client: ballast.Client, folder: Path, model, cache_dtype="f32") -> float:
+    """A text at once, and a longer one in steps through its cache."""
+    traced = CausalLM(client, folder, traced=True, cache_dtype=cache_dtype)
+    short, long = (np.random.default_rng(n).integers(8, VOCABULARY - 8, n) for n in (5, 29))
+    with traced.workspace() as context:
+        steps = [traced.logits(part, workspace=context) for part in np.split(long, STEPS)]
+    return max(
+        nmse(got, model(input_ids=torch.tensor(text[None]), use_cache=False).logits[0].detach())
+        for text, got in ((short, traced.logits(short)), (long, np.concatenate(steps)))
+    )
+
+
 ENCODERS = {
     *modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     *modeling_auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES,
 }
-KINDS = {"encoders": Kind(sorted(ENCODERS), build_encoder, check_encoder, 1e-6)}
+CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+KINDS = {
+    "encoders": Kind(sorted(ENCODERS), build_encoder, check_encoder, 1e-6),
+    "causal": Kind(sorted(CAUSAL), build_causal, check_causal, 1e-6),
+}
 
 
 def attempt(
