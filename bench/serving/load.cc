@@ -42,6 +42,8 @@ T Require(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
+Client Connect(const std::string& address) { return Client(address, {.tune_process = true}); }
+
 double SecondsSince(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
@@ -61,7 +63,7 @@ Samples Repeat(int repeats, Work work) {
 class Decoder {
  public:
   Decoder(const std::string& address, const std::string& program_id)
-      : client_(address),
+      : client_(Connect(address)),
         program_id_(program_id),
         workspace_(Require(client_.CreateWorkspace(program_id)).id()) {}
   ~Decoder() { Require(client_.DeleteWorkspace(workspace_)); }
@@ -101,7 +103,7 @@ std::string CreateProgram(const std::string& address, const std::string& path) {
   if (!file || !program.ParseFromIstream(&file)) {
     Require(absl::InvalidArgumentError(path + " is not a serialized program"));
   }
-  return Require(Client(address).CreateProgram(program));
+  return Require(Connect(address).CreateProgram(program));
 }
 
 void HoldUntilEndOfInput() {
@@ -179,14 +181,14 @@ Samples Linear(const std::string& address, const std::string& weight, int64_t m,
   Tensor x = Tensor::View(v1::DATA_TYPE_F32, {m, k}, *values);
   x.owner = values;
 
-  Client client(address);
+  Client client = Connect(address);
   const auto call = [&] { Require(client.Linear(x, weight)); };
   Repeat(kWarmUps, call);
   return Repeat(repeats, call);
 }
 
 Samples Upload(const std::string& address) {
-  Client client(address);
+  Client client = Connect(address);
   Samples samples;
   for (const v1::Weight& weight : Require(client.Weights())) {
     const Tensor tensor = Require(client.Read(weight.name()));

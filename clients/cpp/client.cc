@@ -161,8 +161,9 @@ absl::StatusOr<v1::Weight> Client::Upload(const std::string& name, const Tensor&
 }
 
 absl::StatusOr<v1::LoadWeightsResponse> Client::Load(const std::string& path,
-                                                     const std::string& prefix) {
+                                                     const std::string& prefix, bool replace) {
   v1::LoadWeightsRequest request;
+  request.set_replace(replace);
   request.set_path(path);
   request.set_prefix(prefix);
   auto response =

@@ -1,6 +1,15 @@
 #include "connection.h"
 
+#include <algorithm>
+#include <cstdlib>
+#include <random>
+
+#include "absl/strings/ascii.h"
 #include "absl/strings/cord.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "ballast/grpc_transport.h"
 #include "grpcpp/channel.h"
 #include "grpcpp/client_context.h"
@@ -18,7 +27,9 @@ constexpr const char* kErrorPayload = "type.googleapis.com/ballast.v1.Error";
 
 class GrpcStream : public Stream {
  public:
-  GrpcStream(grpc::Channel& channel, const char* path, const Options& options, bool with_deadline) {
+  GrpcStream(grpc::Channel& channel, const char* path, const Options& options,
+             const std::string& client_id, bool with_deadline) {
+    context_.AddMetadata(framing::kClientIdHeader, client_id);
     if (with_deadline) context_.set_deadline(std::chrono::system_clock::now() + options.timeout);
     if (!options.token.empty()) context_.AddMetadata("authorization", "Bearer " + options.token);
     // As generated code does it.
@@ -90,6 +101,31 @@ std::shared_ptr<grpc::ChannelCredentials> Credentials(const std::optional<Option
       {.pem_root_certs = tls->ca, .pem_private_key = tls->key, .pem_cert_chain = tls->certificate});
 }
 
+std::string NewClientId() {
+  std::random_device random;
+  return absl::StrCat(random(), "-", random(), "-", random(), "-", random());
+}
+
+// gRPC reads `no_proxy` too, but not in capitals, nor with spaces, ports or a star.
+bool IsExemptFromProxy(const std::string& target) {
+  const char* listed = nullptr;
+  for (const char* name : {"no_grpc_proxy", "no_proxy", "NO_PROXY"}) {
+    if (listed == nullptr || *listed == '\0') listed = std::getenv(name);
+  }
+  absl::string_view address = absl::string_view(target).substr(target.rfind('/') + 1);
+  address = absl::StripPrefix(address, "dns:");
+  const absl::string_view host = address.substr(0, address.rfind(':'));
+  const std::vector<std::string> entries =
+      absl::StrSplit(listed != nullptr ? listed : "", ',', absl::SkipWhitespace());
+  return std::ranges::any_of(entries, [&](const std::string& entry) {
+    const absl::string_view name = absl::StripPrefix(absl::StripAsciiWhitespace(entry), ".");
+    const auto covers = [&](absl::string_view whole) {
+      return absl::EndsWithIgnoreCase(absl::StrCat(".", whole), absl::StrCat(".", name));
+    };
+    return name == "*" || covers(host) || covers(address);
+  });
+}
+
 }  // namespace
 
 absl::Status ToStatus(const v1::Error& error) {
@@ -114,7 +150,8 @@ v1::Error ErrorOf(const absl::Status& status) {
   return error;
 }
 
-Connection::Connection(const std::string& target, Options options) : options_(std::move(options)) {
+Connection::Connection(const std::string& target, Options options)
+    : options_(std::move(options)), client_id_(NewClientId()) {
   if (options_.tune_process) framing::TuneProcess();
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
@@ -122,11 +159,12 @@ Connection::Connection(const std::string& target, Options options) : options_(st
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   // A connection of its own: clients that share one wait for each other's large messages.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  if (IsExemptFromProxy(target)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   channel_ = grpc::CreateCustomChannel(target, Credentials(options_.tls), arguments);
 }
 
 std::unique_ptr<Stream> Connection::Open(const char* path, bool with_deadline) const {
-  return std::make_unique<GrpcStream>(*channel_, path, options_, with_deadline);
+  return std::make_unique<GrpcStream>(*channel_, path, options_, client_id_, with_deadline);
 }
 
 std::unique_ptr<Stream> Connection::TakeIdle(const char* path) {

@@ -51,6 +51,7 @@ class Connection {
 
  private:
   const Options options_;
+  const std::string client_id_;  // By which the server knows this client when it reconnects.
   std::shared_ptr<grpc::Channel> channel_;
   std::mutex mutex_;
   std::map<std::string_view, std::vector<std::unique_ptr<Stream>>> idle_;

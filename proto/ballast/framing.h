@@ -24,6 +24,7 @@ using Bytes = std::span<const std::byte>;
 
 inline constexpr int64_t kFrameDataBytes = int64_t{1} << 20;
 inline constexpr std::string_view kErrorTrailer = "ballast-error-bin";
+inline constexpr const char* kClientIdHeader = "ballast-client-id";
 
 struct Frame {
   // Without a header, or with several that merge, as Protobuf reads them.

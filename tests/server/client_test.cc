@@ -6,12 +6,25 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <numeric>
 #include <thread>
+
+namespace {
+std::atomic<int> malloc_settings_changed = 0;
+}  // namespace
+
+// In place of glibc's, whose settings cannot be read back.
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int mallopt(int /*setting*/, int /*value*/) noexcept {
+  ++malloc_settings_changed;
+  return 1;
+}
 
 namespace ballast::client {
 namespace {
@@ -115,6 +128,12 @@ TEST_F(ClientTest, LoadGivesWeightsAndWholeDocuments) {
   EXPECT_EQ(loaded.weights(0).name(), "m/t");
   EXPECT_NE(loaded.documents(0).data().find(note), std::string::npos);
   EXPECT_THAT(client_->Read("m/t").value().values<char>(), ElementsAre('a', 'b'));
+
+  ASSERT_TRUE(client_->Upload("m/t", Tensor::View(kF32, {1}, std::array{1.0F})).ok());
+  EXPECT_EQ(ErrorOf(client_->Load("m.safetensors", "m/").status()).reason(),
+            v1::ERROR_REASON_NAME_TAKEN);
+  ASSERT_TRUE(client_->Load("m.safetensors", "m/", /*replace=*/true).ok());
+  EXPECT_THAT(client_->Read("m/t").value().values<char>(), ElementsAre('a', 'b'));
 }
 
 TEST_F(ClientTest, ProgramStepsThroughAWorkspace) {
@@ -161,6 +180,31 @@ TEST_F(ClientTest, RetiredStreamIsReopened) {
   EXPECT_EQ(Twice(1), 2);
   std::this_thread::sleep_for(std::chrono::milliseconds(600));
   EXPECT_EQ(Twice(2), 4);
+}
+
+// The server stands in for the proxy, which it is not, so only a direct call succeeds.
+TEST_F(ClientTest, HostThatIsExemptIsNotCalledThroughTheProxy) {
+  const std::string named = "localhost" + address_.substr(address_.rfind(':'));
+  const auto is_direct = [&](const std::string& target, const char* name, const std::string& list) {
+    for (const char* other : {"no_grpc_proxy", "no_proxy", "NO_PROXY"}) unsetenv(other);
+    setenv(name, list.c_str(), 1);
+    setenv("grpc_proxy", ("http://" + address_).c_str(), 1);
+    const bool direct = Client(target, {.token = "sesame"}).Info().ok();
+    unsetenv("grpc_proxy");
+    return direct;
+  };
+  EXPECT_TRUE(is_direct("dns:///" + named, "no_proxy", "localhost"));
+  EXPECT_TRUE(is_direct("dns:///" + named, "NO_PROXY", "a.example, LocalHost"));
+  EXPECT_TRUE(is_direct(named, "no_proxy", named));
+  EXPECT_TRUE(is_direct(address_, "no_proxy", "*"));
+  EXPECT_FALSE(is_direct(named, "no_proxy", "a.example"));
+}
+
+TEST_F(ClientTest, ProcessIsTunedOnlyOnRequest) {
+  UploadOnes(1, 2);
+  EXPECT_EQ(malloc_settings_changed, 0);
+  const Client tuned(address_, {.tune_process = true});
+  EXPECT_GT(malloc_settings_changed.exchange(0), 0);
 }
 
 TEST_F(ClientTest, ThreadsGetTheirOwnAnswers) {

@@ -66,7 +66,7 @@ struct Options {
   std::chrono::seconds timeout{300};
   // For the whole process, raises malloc's thresholds, which doubles the speed of large transfers,
   // and turns off the deadlock detection of absl::Mutex, which serializes threads that use gRPC.
-  bool tune_process = true;
+  bool tune_process = false;
 };
 
 // The machine-readable form of a status that the client returned.
@@ -86,9 +86,11 @@ class Client {
 
   absl::StatusOr<v1::Weight> Upload(const std::string& name, const Tensor& tensor,
                                     bool pin = false);
-  // The parts of the response, joined: each document comes whole.
+  // The parts of the response, joined: each document comes whole. With `replace`, it takes names
+  // over from another file or an upload.
   absl::StatusOr<v1::LoadWeightsResponse> Load(const std::string& path,
-                                               const std::string& prefix = "");
+                                               const std::string& prefix = "",
+                                               bool replace = false);
   absl::StatusOr<std::vector<v1::Weight>> Weights(const std::string& prefix = "");
   absl::StatusOr<Tensor> Read(const std::string& name, bool decode = false);
   absl::Status Delete(const std::string& name);
