@@ -7,10 +7,12 @@ if(NOT PROJECT_NAME)
   add_subdirectory(../kernels kernels)
 endif()
 
+find_package(CLI11 REQUIRED)
+
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(ballast_bench ${sources})
 target_link_libraries(ballast_bench
-  PRIVATE ballast_kernels $<TARGET_NAME_IF_EXISTS:ballast_kernels_cuda>)
+  PRIVATE CLI11::CLI11 ballast_kernels $<TARGET_NAME_IF_EXISTS:ballast_kernels_cuda>)
 install(TARGETS ballast_bench)
 
 if(TARGET ballast::client)

@@ -1,5 +1,6 @@
 #include "bench/flags.h"
 
+#include <CLI/CLI.hpp>
 #include <charconv>
 #include <memory>
 #include <stdexcept>
@@ -48,19 +49,20 @@ DType ParseFloatType(std::string_view text) {
   return dtype;
 }
 
-Flags::Flags(std::span<char* const> arguments) {
-  for (const std::string argument : arguments) {
-    const size_t equals = argument.find('=');
-    if (!argument.starts_with("--") || equals == std::string::npos) {
-      throw std::runtime_error("'" + argument + "' is not of the form --name=value");
-    }
-    values_[argument.substr(2, equals - 2)] = argument.substr(equals + 1);
-  }
-}
+Flags::Flags(std::span<char* const> arguments) : untaken_(arguments.rbegin(), arguments.rend()) {}
+
+bool Flags::Has(const std::string& name) const { return Flags(*this).Find(name).has_value(); }
 
 std::string Flags::Take(const std::string& name, std::string_view otherwise) {
-  const auto given = values_.extract(name);
-  return given ? given.mapped() : std::string(otherwise);
+  return Find(name).value_or(std::string(otherwise));
+}
+
+std::optional<std::string> Flags::Find(const std::string& name) {
+  CLI::App parser;
+  parser.allow_extras()->set_help_flag();
+  const CLI::Option* option = parser.add_option("--" + name)->take_last();
+  parser.parse(untaken_);  // Which leaves the rest there.
+  return option->empty() ? std::nullopt : std::optional(option->results().back());
 }
 
 std::vector<std::string> Flags::TakeList(const std::string& name, std::string_view otherwise) {
@@ -68,7 +70,7 @@ std::vector<std::string> Flags::TakeList(const std::string& name, std::string_vi
 }
 
 void Flags::RejectUnknown() const {
-  if (!values_.empty()) throw std::runtime_error("unknown flag --" + values_.begin()->first);
+  if (!untaken_.empty()) throw std::runtime_error("unknown flag " + untaken_.back());
 }
 
 }  // namespace ballast::bench

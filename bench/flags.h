@@ -1,9 +1,9 @@
 // A sub-command's arguments, each of the form --name=value or --name=first,second. The benchmarks
-// depend on the kernels alone, so that they build and run with just the CUDA toolkit.
+// depend on the kernels and CLI11 alone, so that they build without gRPC.
 #pragma once
 
 #include <cstdint>
-#include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -25,7 +25,7 @@ class Flags {
  public:
   explicit Flags(std::span<char* const> arguments);
 
-  bool Has(const std::string& name) const { return values_.contains(name); }
+  bool Has(const std::string& name) const;
 
   // A flag's value, or `otherwise` if it was not given.
   std::string Take(const std::string& name, std::string_view otherwise);
@@ -35,7 +35,9 @@ class Flags {
   void RejectUnknown() const;
 
  private:
-  std::map<std::string, std::string> values_;
+  std::optional<std::string> Find(const std::string& name);  // And takes it.
+
+  std::vector<std::string> untaken_;  // Last first, as CLI11 has them.
 };
 
 }  // namespace ballast::bench
