@@ -18,12 +18,13 @@ struct Engine::State {
   State(std::vector<std::unique_ptr<Backend>> opened, EngineOptions chosen)
       : options(std::move(chosen)),
         backends(std::move(opened)),
-        host_pool(*backends.front(), options.max_inflight_bytes),
-        workspaces(options.max_workspaces, options.max_kept_tensors),
+        host_pool(*backends.front(), options.max_inflight_bytes, options.client_share),
+        workspaces(options.max_workspaces, options.max_kept_tensors, options.client_share),
         programs(options.max_programs, options.run.program_cache_bytes / 4) {}
 
   absl::StatusOr<Device*> Named(std::string_view name) const;
   absl::StatusOr<Device*> Choose(std::string_view name, const Program* program) const;
+  DeviceMemory::Sharing SharingOf(Device& device);
 
   const EngineOptions options;
   const std::vector<std::unique_ptr<Backend>> backends;
@@ -60,6 +61,16 @@ absl::StatusOr<Device*> Engine::State::Choose(std::string_view name, const Progr
   return devices.front().get();
 }
 
+DeviceMemory::Sharing Engine::State::SharingOf(Device& device) {
+  return {
+      .share = options.client_share,
+      .needed_by_weights = [&device] { return device.cache().FixedBytes(); },
+      .abandoned_bytes = [this, &device] { return workspaces.AbandonedBytes(device.name()); },
+      .delete_one_abandoned = [this,
+                               &device] { return workspaces.DeleteOneAbandoned(device.name()); },
+  };
+}
+
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(
     std::vector<std::unique_ptr<Backend>> backends, EngineOptions options) {
   if (backends.empty()) return InvalidArgument("an engine needs a device");
@@ -69,7 +80,9 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(
   for (const std::unique_ptr<Backend>& backend : state->backends) {
     BALLAST_ASSIGN_OR_RETURN(state->devices.emplace_back(),
                              Device::Create(*backend, state->host_pool, state->options));
-    caches.push_back(&state->devices.back()->cache());
+    Device& device = *state->devices.back();
+    device.memory().set_sharing(state->SharingOf(device));
+    caches.push_back(&device.cache());
   }
   BALLAST_ASSIGN_OR_RETURN(state->weights,
                            Weights::Create(std::move(caches), state->options.weights));
@@ -119,7 +132,8 @@ absl::StatusOr<std::shared_ptr<const Program>> Engine::FindProgram(std::string_v
 
 absl::StatusOr<WorkspaceInfo> Engine::CreateWorkspace(std::string_view device,
                                                       const Program* program,
-                                                      std::optional<Seconds> idle_timeout) {
+                                                      std::optional<Seconds> idle_timeout,
+                                                      const Caller& caller) {
   const Seconds longest = state_->options.workspace_idle_timeout;
   const Seconds timeout = idle_timeout.value_or(longest);
   if (timeout <= Seconds(0) || timeout > longest) {
@@ -128,7 +142,7 @@ absl::StatusOr<WorkspaceInfo> Engine::CreateWorkspace(std::string_view device,
                            longest.count(), " s");
   }
   BALLAST_ASSIGN_OR_RETURN(Device * chosen, state_->Choose(device, program));
-  return state_->workspaces.Create(chosen->name(), chosen->memory(), timeout);
+  return state_->workspaces.Create(chosen->name(), chosen->memory(), timeout, caller);
 }
 
 absl::StatusOr<WorkspaceInfo> Engine::GetWorkspace(std::string_view id, const Caller& caller) {
@@ -147,6 +161,10 @@ absl::StatusOr<WorkspaceInfo> Engine::TruncateWorkspace(std::string_view id,
 
 absl::Status Engine::DeleteWorkspace(std::string_view id) { return state_->workspaces.Delete(id); }
 
+std::vector<WorkspaceSummary> Engine::ListWorkspaces(std::string_view after, size_t count) {
+  return state_->workspaces.List(after, count);
+}
+
 absl::Status Engine::SelfTest() {
   for (const std::unique_ptr<Device>& device : state_->devices) {
     BALLAST_RETURN_IF_ERROR(InContext(Cat(device->name(), " failed its self-test"),
@@ -155,8 +173,9 @@ absl::Status Engine::SelfTest() {
   return absl::OkStatus();
 }
 
-absl::Status Engine::Maintain() {
-  state_->workspaces.DeleteIdle();
+void Engine::DeleteIdleWorkspaces() { state_->workspaces.DeleteIdle(); }
+
+absl::Status Engine::Health() {
   for (const std::unique_ptr<Backend>& backend : state_->backends) {
     BALLAST_RETURN_IF_ERROR(backend->Health());
   }

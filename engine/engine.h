@@ -31,6 +31,7 @@ struct EngineOptions {
   int max_workspaces = 16384;
   int max_kept_tensors = 4096;  // In each workspace.
   Seconds workspace_idle_timeout{600};
+  Share client_share;  // Of each device, of the host memory and of the workspaces.
 };
 
 struct DeviceStats {
@@ -63,20 +64,24 @@ class Engine {
 
   // Without a device, on one that has `program`'s weights; `program` may be null.
   absl::StatusOr<WorkspaceInfo> CreateWorkspace(std::string_view device, const Program* program,
-                                                std::optional<Seconds> idle_timeout);
+                                                std::optional<Seconds> idle_timeout,
+                                                const Caller& caller = {});
   absl::StatusOr<WorkspaceInfo> GetWorkspace(std::string_view id, const Caller& caller);
   absl::StatusOr<WorkspaceInfo> TruncateWorkspace(std::string_view id,
                                                   std::optional<int64_t> length,
                                                   std::span<const std::string> drop_tensors,
                                                   const Caller& caller);
   absl::Status DeleteWorkspace(std::string_view id);
+  // At most `count`, in the order of their ids, from the first after `after`.
+  std::vector<WorkspaceSummary> ListWorkspaces(std::string_view after, size_t count);
 
   // Computes something known on each device.
   absl::Status SelfTest();
 
-  // Deletes idle workspaces, and returns Reason::kDeviceFailed if a device is beyond use. Call it
-  // several times a second.
-  absl::Status Maintain();
+  // Call each several times a second, on separate threads: freeing memory waits for its device,
+  // and only Health() finds that a device is stuck.
+  void DeleteIdleWorkspaces();
+  absl::Status Health();  // Reason::kDeviceFailed if a device is beyond use.
 
   std::vector<DeviceStats> Stats();
 

@@ -1,6 +1,10 @@
 find_package(absl REQUIRED)
+find_package(CLI11 REQUIRED)
+find_package(ICU REQUIRED COMPONENTS uc)
 find_package(OpenSSL REQUIRED)
+find_package(PkgConfig REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
+pkg_check_modules(httplib REQUIRED IMPORTED_TARGET cpp-httplib)
 
 add_subdirectory(proto)
 
@@ -17,7 +21,8 @@ add_library(ballast_server STATIC ${sources})
 target_include_directories(ballast_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 target_link_libraries(ballast_server
   PUBLIC ballast_wire
-  PRIVATE ballast_standard_proto absl::synchronization gRPC::grpc++ prometheus-cpp::core OpenSSL::SSL)
+  PRIVATE ballast_standard_proto absl::synchronization gRPC::grpc++ prometheus-cpp::core OpenSSL::SSL
+    CLI11::CLI11 ICU::uc PkgConfig::httplib)
 ballast_compile_by_folder(ballast_server)
 
 add_executable(ballastd main.cc)

@@ -8,9 +8,8 @@
 #include <cstdlib>
 #include <thread>
 
-#include "server/access/tokens.h"
-#include "server/config/address.h"
-#include "server/http_server.h"
+#include "server/access_keeper.h"
+#include "server/net/http_server.h"
 #include "server/preload.h"
 #include "server/rpc/grpc_server.h"
 #include "server/services/services.h"
@@ -61,6 +60,18 @@ void PrepareProcess() {
   mallopt(M_ARENA_MAX, kArenas);
 }
 
+// As many as the limit on descriptors allows, with some left for files, devices and HTTP.
+int AffordableConnections(int wanted) {
+  constexpr rlim_t kMostKeptBack = 512;
+  rlimit files{};
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return wanted;
+  const rlim_t spare = files.rlim_cur - std::min(files.rlim_cur / 2, kMostKeptBack);
+  if (spare >= static_cast<rlim_t>(wanted)) return wanted;
+  Log(Level::kInfo, "--max_connections is ", spare, ", as the process may open only ",
+      files.rlim_cur, " files");
+  return static_cast<int>(spare);
+}
+
 // gRPC waits for its handlers without limit, and one may be stuck in a device or a file system.
 void ExitAtTheLatest(Seconds delay) {
   std::thread([delay] {
@@ -86,20 +97,25 @@ class Daemon {
   // Whatever is quick to find wrong comes before whatever is slow.
   absl::Status Start(const WrapBackend& wrap) {
     BALLAST_RETURN_IF_ERROR(CheckTlsFiles(options_.tls));
-    BALLAST_RETURN_IF_ERROR(InContext("--token_file", tokens_.Reload().status()));
+    BALLAST_RETURN_IF_ERROR(access_.Start());
     if (!options_.preload.empty() && options_.engine.weights.roots.empty()) {
       return InvalidArgument("--preload needs a --weights_root that holds its files");
     }
-    const absl::StatusOr<Address> address = FreeAddress(options_.listen);
-    BALLAST_RETURN_IF_ERROR(InContext("--listen", address.status()));
+    absl::StatusOr<std::unique_ptr<Listener>> listener = Listener::Bind(options_.listen);
+    BALLAST_RETURN_IF_ERROR(InContext("--listen", listener.status()));
     BALLAST_RETURN_IF_ERROR(StartEngine(wrap));
-    BALLAST_RETURN_IF_ERROR(InContext("--listen", StartGrpc(*address)));
+    BALLAST_RETURN_IF_ERROR(InContext("--listen", StartGrpc(*std::move(listener))));
     return InContext("--metrics_listen", StartHttp());
   }
 
   // Until a signal or a failure, and then through the drain. Returns whether all went well.
   bool Serve() {
     const std::jthread warm_up([this] { WarmUp(); });
+    const std::jthread housekeeper([this](const std::stop_token& stop) {
+      for (; !stop.stop_requested(); std::this_thread::sleep_for(Caller::kPollInterval)) {
+        engine_->DeleteIdleWorkspaces();
+      }
+    });
     while (!lifecycle_.stopping()) {
       if (AwaitSignal(kServingTick)) lifecycle_.Advance(Phase::kDraining);
       Maintain();
@@ -143,12 +159,12 @@ class Daemon {
     return services;
   }
 
-  absl::Status StartGrpc(Address address) {
-    gate_.emplace(options_.limits, lifecycle_, tokens_, watchdog_, *metrics_);
-    BALLAST_ASSIGN_OR_RETURN(grpc_, GrpcServer::Start(address, options_, Services(), *gate_));
-    address.port = grpc_->port();
-    Log(Level::kInfo, "listening on ", address.ToString());
-    if (!address.is_local) WarnIfExposed();
+  absl::Status StartGrpc(std::unique_ptr<Listener> listener) {
+    gate_.emplace(options_.limits, lifecycle_, tokens_, connections_, watchdog_, *metrics_);
+    BALLAST_ASSIGN_OR_RETURN(
+        grpc_, GrpcServer::Start(std::move(listener), options_, Services(), connections_, *gate_));
+    Log(Level::kInfo, "listening on ", grpc_->listener().address().ToString());
+    if (!grpc_->listener().is_local()) WarnIfExposed();
     return absl::OkStatus();
   }
 
@@ -171,6 +187,7 @@ class Daemon {
       return HttpServer::Page{.text = metrics_->Render({
                                   .devices = engine_->Stats(),
                                   .inflight_bytes = engine_->host_pool().bytes_in_use(),
+                                  .connections = connections_.count(),
                                   .streams = watchdog_.calls(Pool::kWork),
                                   .ready = lifecycle_.ready(),
                               })};
@@ -180,10 +197,10 @@ class Daemon {
         {"/healthz", [this, probe] { return probe(lifecycle_.live()); }},
         {"/readyz", [this, probe] { return probe(lifecycle_.ready()); }},
     };
-    BALLAST_ASSIGN_OR_RETURN(Address address, FreeAddress(options_.metrics_listen));
-    BALLAST_ASSIGN_OR_RETURN(http_, HttpServer::Start(address, pages));
-    address.port = http_->port();
-    Log(Level::kInfo, "metrics on ", address.ToString());
+    BALLAST_ASSIGN_OR_RETURN(auto listener, Listener::Bind(options_.metrics_listen));
+    const std::string address = listener->address().ToString();
+    BALLAST_ASSIGN_OR_RETURN(http_, HttpServer::Start(std::move(listener), pages));
+    Log(Level::kInfo, "metrics on ", address);
     return absl::OkStatus();
   }
 
@@ -203,19 +220,13 @@ class Daemon {
     if (lifecycle_.Advance(Phase::kFailed)) Log(Level::kError, std::string(status.message()));
   }
 
+  // Nothing here may wait for a device.
   void Maintain() {
-    if (const absl::Status health = engine_->Maintain(); !health.ok()) Fail(health);
+    if (const absl::Status health = engine_->Health(); !health.ok()) Fail(health);
+    access_.Maintain();
     watchdog_.Sweep();
-    if (Clock::now() < next_reload_) return;
-    next_reload_ = After(Clock::now(), options_.reload_interval);
-    const absl::StatusOr<bool> changed = tokens_.Reload();
-    if (changed.value_or(false)) {
-      Log(Level::kInfo, "the tokens have changed");
-      watchdog_.RetireStreams("the server's tokens have changed");
-    } else if (!changed.ok() && changed.status() != last_reload_) {
-      Log(Level::kWarning, "keeping the old tokens: ", std::string(changed.status().message()));
-    }
-    last_reload_ = changed.status();
+    connections_.Sweep();
+    lifecycle_.set_reachable(grpc_->listener().accepting() && access_.lets_anyone_in());
   }
 
   void Drain() {
@@ -223,7 +234,7 @@ class Daemon {
     const Seconds timeout = failed ? kFailureLinger : options_.limits.drain_timeout;
     Log(Level::kInfo, "draining ", watchdog_.calls(Pool::kWork), " calls, for at most ",
         timeout.count(), " s");
-    ExitAtTheLatest(timeout + kExitGrace);
+    ExitAtTheLatest(timeout + (failed ? kFailureLinger : kExitGrace));
     watchdog_.RetireStreams("the server is shutting down");
     const Clock::time_point deadline = After(Clock::now(), timeout);
     while ((failed || watchdog_.calls(Pool::kWork) > 0) && Clock::now() < deadline) {
@@ -238,9 +249,9 @@ class Daemon {
   const Options& options_;
   Lifecycle lifecycle_;
   Tokens tokens_{options_.token_file};
-  Clock::time_point next_reload_;
-  absl::Status last_reload_;
-  Watchdog watchdog_{options_.limits};
+  Connections connections_{options_.limits.max_connections};
+  Watchdog watchdog_{options_.limits, options_.engine.client_share};
+  AccessKeeper access_{options_, tokens_, watchdog_, connections_};
   std::optional<Metrics> metrics_;
   std::unique_ptr<Engine> engine_;
   std::optional<ModelRegistry> models_;
@@ -259,8 +270,7 @@ bool Run(const Options& options, const WrapBackend& wrap) {
 }  // namespace
 
 int Main(int argc, char** argv, const WrapBackend& wrap) {
-  const absl::StatusOr<Options> options =
-      ParseFlags(std::vector<std::string>(argv + 1, argv + argc));
+  absl::StatusOr<Options> options = ParseFlags(std::vector<std::string>(argv + 1, argv + argc));
   if (!options.ok()) {
     std::fprintf(stderr, "ballastd: %s\n", std::string(options.status().message()).c_str());
     return kExitUsage;
@@ -272,6 +282,7 @@ int Main(int argc, char** argv, const WrapBackend& wrap) {
   PrepareProcess();
   SetLogLevel(options->log_level);
   Log(Level::kInfo, "ballastd ", kVersion);
+  options->limits.max_connections = AffordableConnections(options->limits.max_connections);
   if (!Run(*options, wrap)) return EXIT_FAILURE;
   Log(Level::kInfo, "stopped");
   return EXIT_SUCCESS;

@@ -16,9 +16,12 @@ enum class Phase : uint8_t {
 class Lifecycle {
  public:
   Phase phase() const { return phase_; }
-  bool ready() const { return phase_ == Phase::kServing; }
+  bool ready() const { return phase_ == Phase::kServing && reachable_; }
   bool live() const { return phase_ != Phase::kFailed; }
   bool stopping() const { return phase_ >= Phase::kDraining; }
+
+  // Whether a new client could connect and be let in.
+  void set_reachable(bool reachable) { reachable_ = reachable; }
 
   // Never goes back. Returns whether the phase changed.
   bool Advance(Phase next) {
@@ -30,6 +33,7 @@ class Lifecycle {
 
  private:
   std::atomic<Phase> phase_ = Phase::kStarting;
+  std::atomic<bool> reachable_ = true;
 };
 
 }  // namespace ballast::server

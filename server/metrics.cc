@@ -211,6 +211,7 @@ std::string Metrics::Render(const Snapshot& snapshot) const {
   out.Add("ballast_build_info", "Always 1.",
           {Sampler::Sample({{"version", std::string(kVersion)}}, 1)});
   out.Add("ballast_ready", "1 while the server takes requests.", snapshot.ready ? 1.0 : 0.0);
+  out.Add("ballast_connections", "Open gRPC connections.", snapshot.connections);
   out.Add("ballast_streams", "Calls in progress, open streams included.", snapshot.streams);
   out.Add("ballast_inflight_bytes", "Host memory of tensors in flight.", snapshot.inflight_bytes);
   for (const DeviceStats& device : snapshot.devices) SampleDevice(device, out);

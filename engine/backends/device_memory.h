@@ -2,6 +2,10 @@
 //
 // Room is approved before anything is allocated, and a buffer owns its share of the budget, so work
 // that fails half-way refunds itself. Weights and workspaces may not take the scratch allowance.
+//
+// When room lacks, abandoned workspaces go first, and then weights that can be evicted. A client's
+// workspaces get a share of the room that the weights can do without, or while nobody else has any,
+// all the free memory but a little for the next client.
 #pragma once
 
 #include <cstddef>
@@ -11,6 +15,8 @@
 #include <mutex>
 
 #include "engine/backends/backend.h"
+#include "engine/base/share.h"
+#include "engine/base/tally.h"
 
 namespace ballast {
 
@@ -38,6 +44,7 @@ class DeviceBuffer {
     DeviceMemory* memory;
     MemoryKind kind;
     int64_t bytes;
+    uint64_t client;
     void operator()(std::byte* data) const;
   };
 
@@ -52,34 +59,59 @@ class DeviceMemory {
   // lock of this class held.
   using Reclaimer = std::function<bool(int64_t bytes)>;
 
+  // Its functions are called with no lock of this class held.
+  struct Sharing {
+    Share share;
+    std::function<int64_t()> needed_by_weights = [] { return 0; };
+    std::function<int64_t()> abandoned_bytes = [] { return 0; };
+    std::function<bool()> delete_one_abandoned = [] { return false; };
+  };
+
   explicit DeviceMemory(Backend& backend) : backend_(backend) {}
 
   // Set before any allocation.
   void set_reclaimer(Reclaimer reclaimer) { reclaimer_ = std::move(reclaimer); }
+  void set_sharing(Sharing sharing) { sharing_ = std::move(sharing); }
 
   // What Allocate() charges for `bytes`. Never zero, so that even empty tensors are bounded.
   static int64_t Charge(int64_t bytes);
 
   // Reason::kOverBudget, with the numbers, if there is no room and none can be reclaimed.
-  absl::StatusOr<DeviceBuffer> Allocate(MemoryKind kind, int64_t bytes);
+  // A `client` is for workspaces, and is held to its share.
+  absl::StatusOr<DeviceBuffer> Allocate(MemoryKind kind, int64_t bytes, uint64_t client = 0);
+
+  // Whether `client`'s share has room for `bytes` more, once abandoned workspaces are gone.
+  absl::Status CheckShare(uint64_t client, int64_t bytes) const;
 
   // The most that weights and workspaces may take together.
   int64_t capacity() const;
+  // What of that is left by the workspaces that are not abandoned.
+  int64_t room() const;
 
   MemoryUsage usage() const;
 
  private:
   friend class DeviceBuffer;
 
-  // Charges `bytes` and returns 0, or returns how many are lacking.
-  int64_t TryCharge(MemoryKind kind, int64_t bytes);
-  void Refund(MemoryKind kind, int64_t bytes);
+  struct Shortfall {
+    int64_t of_share = 0;
+    int64_t of_budget = 0;
+  };
+
+  // Charges `bytes` if nothing is lacking.
+  Shortfall TryCharge(MemoryKind kind, int64_t bytes, uint64_t client);
+  void Refund(MemoryKind kind, int64_t bytes, uint64_t client);
+  bool Reclaim(int64_t bytes);
+  // Needs the lock. As it would be without `abandoned` bytes of the others' workspaces.
+  int64_t ShareOf(uint64_t client, int64_t needed_by_weights, int64_t abandoned) const;
   absl::Status NoRoom(int64_t bytes) const;
 
   Backend& backend_;
   Reclaimer reclaimer_;
+  Sharing sharing_;
   mutable std::mutex mutex_;
   MemoryUsage usage_;
+  Tally by_client_;
 };
 
 }  // namespace ballast

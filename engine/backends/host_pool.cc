@@ -22,14 +22,15 @@ int64_t CapacityFor(int64_t bytes) {
 }  // namespace
 
 void HostBuffer::Release::operator()(std::byte* data) const {
-  pool->Return(data, CapacityFor(size));
+  pool->Return(data, CapacityFor(size), holder);
 }
 
 HostPool::~HostPool() {
   for (const Idle& idle : idle_) backend_.FreeHost(idle.data, idle.capacity);
 }
 
-absl::StatusOr<HostBuffer> HostPool::Acquire(int64_t bytes) {
+absl::StatusOr<HostBuffer> HostPool::Acquire(int64_t bytes, const Caller& caller) {
+  const Holder holder = {caller.client, caller.call};
   const int64_t capacity = CapacityFor(bytes);
   if (capacity > limit_bytes_) {
     return absl::ResourceExhaustedError(Cat("a tensor needs ", ByteCount(capacity),
@@ -38,26 +39,44 @@ absl::StatusOr<HostBuffer> HostPool::Acquire(int64_t bytes) {
   }
   {
     const std::scoped_lock lock(mutex_);
-    if (bytes_in_use_ + capacity > limit_bytes_) {
-      return Error(Reason::kOverloaded, "",
-                   Cat("no host memory for ", ByteCount(capacity), ": ", ByteCount(bytes_in_use_),
-                       " are in flight, and --max_inflight_bytes is ", ByteCount(limit_bytes_)));
-    }
-    bytes_in_use_ += capacity;
+    BALLAST_RETURN_IF_ERROR(CheckRoom(capacity, holder));
+    Count(capacity, holder);
     const auto idle =
         IsPooled(capacity) ? std::ranges::find(idle_, capacity, &Idle::capacity) : idle_.end();
     if (idle != idle_.end()) {
-      HostBuffer buffer(idle->data, {this, bytes});
+      HostBuffer buffer(idle->data, {this, bytes, holder});
       idle_bytes_ -= capacity;
       idle_.erase(idle);
       return buffer;
     }
   }
   const absl::StatusOr<std::byte*> data = Obtain(capacity);
-  if (data.ok()) return HostBuffer(*data, {this, bytes});
+  if (data.ok()) return HostBuffer(*data, {this, bytes, holder});
   const std::scoped_lock lock(mutex_);
-  bytes_in_use_ -= capacity;
+  Count(-capacity, holder);
   return data.status();
+}
+
+absl::Status HostPool::CheckRoom(int64_t bytes, Holder holder) const {
+  const auto refuse = [&](int64_t held, std::string_view whose, std::string_view bound) {
+    return Error(
+        Reason::kOverloaded, "",
+        Cat("no host memory for ", ByteCount(bytes), ": ", ByteCount(held), " are in flight", whose,
+            ", and --max_inflight_bytes is ", ByteCount(limit_bytes_), bound));
+  };
+  if (bytes_in_use_ + bytes > limit_bytes_) return refuse(bytes_in_use_, "", "");
+  const int64_t own = by_client_.Of(holder.client);
+  if (holder.client == 0 || own == by_call_.Of(holder.call)) return absl::OkStatus();
+  const int64_t share = share_.Of(limit_bytes_, bytes_in_use_ - own);
+  if (own + bytes <= share) return absl::OkStatus();
+  return refuse(own, " for this client",
+                Cat(", of which its --client_share is ", ByteCount(share)));
+}
+
+void HostPool::Count(int64_t bytes, Holder holder) {
+  bytes_in_use_ += bytes;
+  by_client_.Add(holder.client, bytes);
+  by_call_.Add(holder.call, bytes);
 }
 
 int64_t HostPool::bytes_in_use() const {
@@ -71,12 +90,12 @@ absl::StatusOr<std::byte*> HostPool::Obtain(int64_t bytes) {
   return absl::ResourceExhaustedError(Cat("the host has no memory for ", ByteCount(bytes)));
 }
 
-void HostPool::Return(std::byte* data, int64_t bytes) {
+void HostPool::Return(std::byte* data, int64_t bytes, Holder holder) {
   if (!IsPooled(bytes)) delete[] data;
   std::list<Idle> surplus;  // Freed after unlocking.
   {
     const std::scoped_lock lock(mutex_);
-    bytes_in_use_ -= bytes;
+    Count(-bytes, holder);
     if (!IsPooled(bytes)) return;
     idle_.push_front({data, bytes});
     for (idle_bytes_ += bytes; idle_bytes_ > kMaxIdleBytes;

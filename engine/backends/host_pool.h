@@ -12,6 +12,9 @@
 #include <span>
 
 #include "engine/backends/backend.h"
+#include "engine/base/caller.h"
+#include "engine/base/share.h"
+#include "engine/base/tally.h"
 
 namespace ballast {
 
@@ -28,9 +31,14 @@ class HostBuffer {
 
  private:
   friend class HostPool;
+  struct Holder {
+    uint64_t client;
+    uint64_t call;
+  };
   struct Release {
     HostPool* pool;
     int64_t size;
+    Holder holder;
     void operator()(std::byte* data) const;
   };
 
@@ -41,13 +49,15 @@ class HostBuffer {
 
 class HostPool {
  public:
-  HostPool(Backend& backend, int64_t limit_bytes) : backend_(backend), limit_bytes_(limit_bytes) {}
+  HostPool(Backend& backend, int64_t limit_bytes, Share share = {})
+      : backend_(backend), limit_bytes_(limit_bytes), share_(share) {}
   ~HostPool();
   HostPool(const HostPool&) = delete;
   HostPool& operator=(const HostPool&) = delete;
 
   // Never waits. RESOURCE_EXHAUSTED over the limit, with Reason::kOverloaded if it could fit later.
-  absl::StatusOr<HostBuffer> Acquire(int64_t bytes);
+  // The caller's client is held to its share, unless this call is its only one with any memory.
+  absl::StatusOr<HostBuffer> Acquire(int64_t bytes, const Caller& caller = {});
 
   int64_t limit_bytes() const { return limit_bytes_; }
   int64_t bytes_in_use() const;
@@ -60,13 +70,22 @@ class HostPool {
     int64_t capacity;
   };
 
+  using Holder = HostBuffer::Holder;
+
+  // These need the lock.
+  absl::Status CheckRoom(int64_t bytes, Holder holder) const;
+  void Count(int64_t bytes, Holder holder);
+
   absl::StatusOr<std::byte*> Obtain(int64_t bytes);
-  void Return(std::byte* data, int64_t bytes);
+  void Return(std::byte* data, int64_t bytes, Holder holder);
 
   Backend& backend_;
   const int64_t limit_bytes_;
+  const Share share_;
   mutable std::mutex mutex_;
   int64_t bytes_in_use_ = 0;
+  Tally by_client_;
+  Tally by_call_;
   int64_t idle_bytes_ = 0;
   std::list<Idle> idle_;  // Most recently returned first.
 };

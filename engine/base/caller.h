@@ -2,9 +2,12 @@
 // wait wakes every kPollInterval to check.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <memory>
+#include <string>
 
 #include "absl/status/status.h"
 
@@ -13,12 +16,23 @@ namespace ballast {
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
+// Whether a client is still there. The server keeps it true for as long as anything holds it.
+struct Presence {
+  static constexpr Clock::time_point kConnected = Clock::time_point::max();
+
+  std::string address;  // For operators.
+  std::atomic<Clock::time_point> gone_since = kConnected;
+};
+
 struct Caller {
   static constexpr std::chrono::milliseconds kPollInterval{50};
 
   Clock::time_point deadline = Clock::time_point::max();
   std::function<bool()> cancelled;  // Optional. Called only on the thread that made the call.
-  uint64_t client = 0;  // Optional. Callers with the same number share their turns at a device.
+  // Optional. Callers with the same number have their turns at a device, and a Share, in common.
+  uint64_t client = 0;
+  uint64_t call = 0;                         // Tells apart the calls of a client.
+  std::shared_ptr<const Presence> presence;  // Optional.
 
   absl::Status Check() const {
     if (Clock::now() >= deadline) return absl::DeadlineExceededError("the deadline has passed");

@@ -83,7 +83,8 @@ absl::Status Job::PrepareOutputs(HostPool& host_pool) {
       BALLAST_ASSIGN_OR_RETURN(endpoint.data,
                                workspace_->PrepareKeep(keep->second, tensor.type, change_));
     } else {
-      BALLAST_ASSIGN_OR_RETURN(tensor.data, host_pool.Acquire(tensor.type.bytes()));
+      BALLAST_ASSIGN_OR_RETURN(tensor.data,
+                               host_pool.Acquire(tensor.type.bytes(), request_->caller));
       endpoint.data = tensor.data.data();
     }
     outputs_.push_back(endpoint);

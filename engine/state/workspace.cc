@@ -7,14 +7,19 @@
 
 namespace ballast {
 
+int64_t Workspace::resident_bytes() const {
+  int64_t bytes = pages_.empty() ? 0 : std::ssize(pages_) * pages_.front().bytes();
+  for (const auto& [name, tensor] : tensors_) bytes += tensor.buffer.bytes();
+  return bytes;
+}
+
 WorkspaceInfo Workspace::Describe() const {
-  WorkspaceInfo info = {
-      .id = id_, .device = device_, .length = length_, .idle_timeout = idle_timeout_};
-  for (const DeviceBuffer& page : pages_) info.resident_bytes += page.bytes();
-  for (const auto& [name, tensor] : tensors_) {
-    info.tensors.push_back({name, tensor.type});
-    info.resident_bytes += tensor.buffer.bytes();
-  }
+  WorkspaceInfo info = {.id = id_,
+                        .device = device_,
+                        .length = length_,
+                        .resident_bytes = resident_bytes(),
+                        .idle_timeout = idle_timeout_};
+  for (const auto& [name, tensor] : tensors_) info.tensors.push_back({name, tensor.type});
   return info;
 }
 
@@ -43,12 +48,15 @@ absl::StatusOr<std::vector<void*>> Workspace::PrepareAppend(const Executable& ap
                  Cat(length_ + tokens, " tokens take ", pages, " pages of ", ByteCount(page_bytes),
                      ", and ", device_, " has ", ByteCount(memory_.capacity()), " in all"));
   }
+  if (const int64_t added = pages - std::ssize(pages_); added > 1) {  // Likewise.
+    BALLAST_RETURN_IF_ERROR(memory_.CheckShare(client_, added * DeviceMemory::Charge(page_bytes)));
+  }
   std::vector<void*> addresses;
   addresses.reserve(pages);
   for (const DeviceBuffer& page : pages_) addresses.push_back(page.data());
   while (std::ssize(addresses) < pages) {
     BALLAST_ASSIGN_OR_RETURN(change.pages.emplace_back(),
-                             memory_.Allocate(MemoryKind::kWorkspaces, page_bytes));
+                             memory_.Allocate(MemoryKind::kWorkspaces, page_bytes, client_));
     addresses.push_back(change.pages.back().data());
   }
   change.appender = &appender;
@@ -87,7 +95,7 @@ absl::StatusOr<std::byte*> Workspace::PrepareKeep(const std::string& name, const
         Cat("the workspace is full: --max_kept_tensors is ", max_tensors_));
   }
   BALLAST_ASSIGN_OR_RETURN(DeviceBuffer buffer,
-                           memory_.Allocate(MemoryKind::kWorkspaces, type.bytes()));
+                           memory_.Allocate(MemoryKind::kWorkspaces, type.bytes(), client_));
   std::byte* data = buffer.data();
   change.tensors.emplace(name, Tensor{type, std::move(buffer)});
   return data;

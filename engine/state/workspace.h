@@ -46,7 +46,12 @@ class Workspace {
   const std::string& id() const { return id_; }
   const std::string& device() const { return device_; }
   Seconds idle_timeout() const { return idle_timeout_; }
+  int64_t length() const { return length_; }
+  int64_t resident_bytes() const;
   WorkspaceInfo Describe() const;
+
+  // The memory that it takes from now on comes out of this client's share.
+  void ChargeTo(uint64_t client) { client_ = client; }
 
   absl::StatusOr<const Tensor*> Find(const std::string& name) const;
 
@@ -68,6 +73,7 @@ class Workspace {
   DeviceMemory& memory_;
   const Seconds idle_timeout_;
   const size_t max_tensors_;
+  uint64_t client_ = 0;
 
   std::map<std::string, Tensor> tensors_;
   int64_t length_ = 0;

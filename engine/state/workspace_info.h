@@ -1,4 +1,4 @@
-// A snapshot of a workspace, as clients see it.
+// Snapshots of a workspace, as its clients and as an operator see it.
 #pragma once
 
 #include <cstdint>
@@ -17,6 +17,16 @@ struct WorkspaceInfo {
   std::vector<NamedTensorType> tensors;
   int64_t resident_bytes = 0;
   Seconds idle_timeout{0};
+};
+
+struct WorkspaceSummary {
+  std::string id;
+  std::string device;
+  int64_t length = 0;
+  int64_t resident_bytes = 0;
+  Seconds idle{0};
+  std::string client;
+  bool abandoned = false;
 };
 
 }  // namespace ballast

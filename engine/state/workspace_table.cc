@@ -6,9 +6,13 @@
 #include <array>
 
 #include "absl/strings/escaping.h"
+#include "engine/base/log.h"
 
 namespace ballast {
 namespace {
+
+// Long enough for a client whose connection broke to make another.
+constexpr Seconds kTimeToReconnect{2};
 
 absl::StatusOr<std::string> NewId() {
   std::array<char, 16> bits{};
@@ -20,23 +24,56 @@ absl::StatusOr<std::string> NewId() {
 
 absl::Status Lost(std::string_view id) {
   return Error(Reason::kWorkspaceLost, id,
-               "the workspace is lost: it was deleted, it expired, or the server restarted");
+               "the workspace is lost: it was deleted, it expired, its room was needed while its "
+               "client was disconnected, or the server restarted");
 }
 
 }  // namespace
 
+void WorkspaceTable::Entry::NoteUser(const Caller& caller) {
+  if (!caller.presence || (!users.empty() && users.back() == caller.presence)) return;
+  std::erase_if(users, [&](const std::shared_ptr<const Presence>& user) {
+    const Seconds gone = Clock::now() - user->gone_since.load();
+    return user == caller.presence || gone > workspace.idle_timeout();
+  });
+  users.push_back(caller.presence);
+}
+
+bool WorkspaceTable::Entry::IsAbandoned(Clock::time_point now) const {
+  return !lent && !users.empty() && std::ranges::all_of(users, [&](const auto& user) {
+    return now - user->gone_since.load() > kTimeToReconnect;
+  });
+}
+
 absl::StatusOr<WorkspaceInfo> WorkspaceTable::Create(const std::string& device,
-                                                     DeviceMemory& memory, Seconds idle_timeout) {
+                                                     DeviceMemory& memory, Seconds idle_timeout,
+                                                     const Caller& caller) {
   BALLAST_ASSIGN_OR_RETURN(const std::string id, NewId());
-  auto entry =
-      std::make_shared<Entry>(Entry{Workspace(id, device, memory, idle_timeout, max_tensors_)});
+  auto entry = std::make_shared<Entry>(
+      Entry{Workspace(id, device, memory, idle_timeout, max_tensors_), caller.client});
+  entry->NoteUser(caller);
+  Removed removed;
   const std::scoped_lock lock(mutex_);
-  if (entries_.size() >= limit_) {
-    return absl::ResourceExhaustedError(
-        Cat("there are ", entries_.size(), " workspaces, and --max_workspaces is ", limit_));
+  while (!CheckPlace(caller.client).ok()) {
+    if (!RemoveAbandoned([](const Entry& /*any*/) { return true; }, removed)) {
+      return CheckPlace(caller.client);
+    }
   }
   entries_.emplace(id, entry);
+  by_creator_.Add(caller.client, 1);
   return entry->workspace.Describe();
+}
+
+absl::Status WorkspaceTable::CheckPlace(uint64_t client) const {
+  const int64_t count = std::ssize(entries_);
+  if (count >= limit_) {
+    return absl::ResourceExhaustedError(
+        Cat("there are ", count, " workspaces, and --max_workspaces is ", limit_));
+  }
+  const int64_t own = by_creator_.Of(client);
+  if (client == 0 || own < share_.Of(limit_, count - own)) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      Cat("this client has ", own, " workspaces, which is its --client_share of --max_workspaces"));
 }
 
 absl::StatusOr<WorkspaceTable::Loan> WorkspaceTable::Borrow(std::string_view id,
@@ -46,11 +83,15 @@ absl::StatusOr<WorkspaceTable::Loan> WorkspaceTable::Borrow(std::string_view id,
     const auto found = entries_.find(id);
     if (found == entries_.end()) return Lost(id);
     if (const std::shared_ptr<Entry>& entry = found->second; !entry->lent) {
+      entry->NoteUser(caller);
+      entry->workspace.ChargeTo(caller.client);
       entry->lent = true;
-      return Loan(&entry->workspace, [this, entry](Workspace* /*workspace*/) {
+      return Loan(&entry->workspace, [this, entry](Workspace* workspace) {
         const std::scoped_lock returning(mutex_);
         entry->lent = false;
         entry->last_used = Clock::now();
+        entry->length = workspace->length();
+        entry->bytes = workspace->resident_bytes();
         returned_.notify_all();
       });
     }
@@ -61,24 +102,83 @@ absl::StatusOr<WorkspaceTable::Loan> WorkspaceTable::Borrow(std::string_view id,
 }
 
 absl::Status WorkspaceTable::Delete(std::string_view id) {
-  std::shared_ptr<Entry> doomed;  // Freeing waits for the device, so it happens after unlocking.
+  Removed removed;
   const std::scoped_lock lock(mutex_);
   const auto found = entries_.find(id);
   if (found == entries_.end()) return Lost(id);
-  doomed = std::move(entries_.extract(found).mapped());
+  Remove(found, removed);
   return absl::OkStatus();
 }
 
 void WorkspaceTable::DeleteIdle() {
-  std::vector<std::shared_ptr<Entry>> doomed;  // As in Delete().
+  Removed removed;
   const Clock::time_point now = Clock::now();
   const std::scoped_lock lock(mutex_);
-  std::erase_if(entries_, [&](const auto& item) {
-    const Entry& entry = *item.second;
-    if (entry.lent || now - entry.last_used < entry.workspace.idle_timeout()) return false;
-    doomed.push_back(item.second);
-    return true;
-  });
+  for (auto next = entries_.begin(); next != entries_.end();) {
+    const auto item = next++;
+    const Entry& entry = *item->second;
+    if (!entry.lent && now - entry.last_used >= entry.workspace.idle_timeout()) {
+      Remove(item, removed);
+    }
+  }
+}
+
+int64_t WorkspaceTable::AbandonedBytes(std::string_view device) const {
+  const Clock::time_point now = Clock::now();
+  const std::scoped_lock lock(mutex_);
+  int64_t bytes = 0;
+  for (const auto& [id, entry] : entries_) {
+    if (entry->IsAbandoned(now) && entry->workspace.device() == device) bytes += entry->bytes;
+  }
+  return bytes;
+}
+
+bool WorkspaceTable::DeleteOneAbandoned(std::string_view device) {
+  Removed removed;
+  const std::scoped_lock lock(mutex_);
+  return RemoveAbandoned(
+      [&](const Entry& entry) { return entry.bytes > 0 && entry.workspace.device() == device; },
+      removed);
+}
+
+void WorkspaceTable::Remove(Entries::const_iterator entry, Removed& removed) {
+  removed.push_back(entry->second);
+  by_creator_.Add(entry->second->creator, -1);
+  entries_.erase(entry);
+}
+
+bool WorkspaceTable::RemoveAbandoned(const std::function<bool(const Entry&)>& suits,
+                                     Removed& removed) {
+  const Clock::time_point now = Clock::now();
+  auto oldest = entries_.end();
+  for (auto item = entries_.begin(); item != entries_.end(); ++item) {
+    const Entry& entry = *item->second;
+    if (!entry.IsAbandoned(now) || !suits(entry)) continue;
+    if (oldest == entries_.end() || entry.last_used < oldest->second->last_used) oldest = item;
+  }
+  if (oldest == entries_.end()) return false;
+  Log(Level::kInfo, "deleting a workspace of ", ByteCount(oldest->second->bytes),
+      " to make room: ", oldest->second->users.back()->address, " has gone");
+  Remove(oldest, removed);
+  return true;
+}
+
+std::vector<WorkspaceSummary> WorkspaceTable::List(std::string_view after, size_t count) const {
+  const std::scoped_lock lock(mutex_);
+  const Clock::time_point now = Clock::now();
+  std::vector<WorkspaceSummary> listed;
+  for (auto item = entries_.upper_bound(after); item != entries_.end() && listed.size() < count;
+       ++item) {
+    const Entry& entry = *item->second;
+    listed.push_back({.id = item->first,
+                      .device = entry.workspace.device(),
+                      .length = entry.length,
+                      .resident_bytes = entry.bytes,
+                      .idle = entry.lent ? Seconds(0) : Seconds(now - entry.last_used),
+                      .client = entry.users.empty() ? "" : entry.users.back()->address,
+                      .abandoned = entry.IsAbandoned(now)});
+  }
+  return listed;
 }
 
 int64_t WorkspaceTable::CountOn(std::string_view device) const {

@@ -1,4 +1,7 @@
 // Every workspace, by its unguessable id. Thread-safe.
+//
+// A workspace is abandoned once every client that has used it has been gone for a while. It stays
+// usable until its idle timeout all the same, unless its memory or its place is needed.
 #pragma once
 
 #include <condition_variable>
@@ -8,7 +11,10 @@
 #include <mutex>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "engine/base/share.h"
+#include "engine/base/tally.h"
 #include "engine/state/workspace.h"
 
 namespace ballast {
@@ -18,10 +24,11 @@ class WorkspaceTable {
   // Sole use of a workspace, which neither expires nor loses its memory meanwhile.
   using Loan = std::unique_ptr<Workspace, std::function<void(Workspace*)>>;
 
-  WorkspaceTable(int limit, int max_tensors) : limit_(limit), max_tensors_(max_tensors) {}
+  WorkspaceTable(int limit, int max_tensors, Share share)
+      : limit_(limit), max_tensors_(max_tensors), share_(share) {}
 
   absl::StatusOr<WorkspaceInfo> Create(const std::string& device, DeviceMemory& memory,
-                                       Seconds idle_timeout);
+                                       Seconds idle_timeout, const Caller& caller);
 
   // Waits for an earlier loan to end. Reason::kWorkspaceLost if there is no such workspace.
   absl::StatusOr<Loan> Borrow(std::string_view id, const Caller& caller);
@@ -29,20 +36,44 @@ class WorkspaceTable {
   absl::Status Delete(std::string_view id);
   void DeleteIdle();
 
+  int64_t AbandonedBytes(std::string_view device) const;
+  // Of those that hold some of `device`'s memory, the longest unused. False if there is none.
+  bool DeleteOneAbandoned(std::string_view device);
+
+  // At most `count`, in the order of their ids, from the first after `after`.
+  std::vector<WorkspaceSummary> List(std::string_view after, size_t count) const;
   int64_t CountOn(std::string_view device) const;
 
  private:
   struct Entry {
+    void NoteUser(const Caller& caller);
+    bool IsAbandoned(Clock::time_point now) const;
+
     Workspace workspace;
+    uint64_t creator = 0;
     Clock::time_point last_used = Clock::now();
     bool lent = false;
+    std::vector<std::shared_ptr<const Presence>> users;  // The latest is last.
+    // As its last loan left it, since it cannot be looked at during one.
+    int64_t length = 0;
+    int64_t bytes = 0;
   };
+  using Entries = std::map<std::string, std::shared_ptr<Entry>, std::less<>>;
+  // Freeing waits for the device, so what is removed is destroyed after unlocking.
+  using Removed = std::vector<std::shared_ptr<Entry>>;
 
-  const size_t limit_;
+  // These need the lock.
+  absl::Status CheckPlace(uint64_t client) const;
+  void Remove(Entries::const_iterator entry, Removed& removed);
+  bool RemoveAbandoned(const std::function<bool(const Entry&)>& suits, Removed& removed);
+
+  const int64_t limit_;
   const size_t max_tensors_;
+  const Share share_;
   mutable std::mutex mutex_;
   std::condition_variable returned_;
-  std::map<std::string, std::shared_ptr<Entry>, std::less<>> entries_;
+  Entries entries_;
+  Tally by_creator_;
 };
 
 }  // namespace ballast

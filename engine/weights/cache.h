@@ -111,6 +111,7 @@ class WeightCache {
   // were.
   int64_t ChargeOf(const TensorType& type) const;
   int64_t Room() const;
+  int64_t FixedBytes() const;  // Of the weights that cannot be evicted.
 
   // Reason::kOverBudget if `types` could not be resident together, whatever was evicted.
   absl::Status CheckFits(std::span<const TensorType> types) const;

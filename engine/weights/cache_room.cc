@@ -249,8 +249,11 @@ int64_t WeightCache::Room() const {
   return RoomLocked();
 }
 
-int64_t WeightCache::RoomLocked() const {
-  return memory_.capacity() - memory_.usage().workspace_bytes - table_.fixed_bytes();
+int64_t WeightCache::FixedBytes() const {
+  const std::scoped_lock lock(mutex_);
+  return table_.fixed_bytes();
 }
+
+int64_t WeightCache::RoomLocked() const { return memory_.room() - table_.fixed_bytes(); }
 
 }  // namespace ballast

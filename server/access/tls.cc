@@ -5,8 +5,10 @@
 
 #include <cstring>
 #include <memory>
+#include <utility>
 
 #include "engine/base/status.h"
+#include "server/config/text_file.h"
 
 namespace ballast::server {
 namespace {
@@ -18,6 +20,16 @@ absl::Status Unusable(std::string_view flag, const std::string& path) {
   ERR_clear_error();
   return InvalidArgument(flag, " ", Quote(path), " is not a usable, unencrypted PEM file: ",
                          reason != nullptr ? reason : "unknown error");
+}
+
+absl::StatusOr<std::string> ReadAuthorities(const std::string& path) {
+  BALLAST_ASSIGN_OR_RETURN(std::string contents, ReadSmallFile(path));
+  const std::unique_ptr<X509_STORE, decltype(&X509_STORE_free)> store(X509_STORE_new(),
+                                                                      X509_STORE_free);
+  if (X509_STORE_load_locations(store.get(), path.c_str(), nullptr) != 1) {
+    return Unusable("the file", path);
+  }
+  return contents;
 }
 
 }  // namespace
@@ -44,11 +56,14 @@ absl::Status CheckTlsFiles(const TlsFiles& files) {
     return InvalidArgument("--tls_key ", Quote(files.key), " is not the key of --tls_cert ",
                            Quote(files.certificate));
   }
-  if (!files.client_ca.empty() &&
-      SSL_CTX_load_verify_locations(context.get(), files.client_ca.c_str(), nullptr) != 1) {
-    return Unusable("--tls_client_ca", files.client_ca);
-  }
   return absl::OkStatus();
+}
+
+Reloaded ClientAuthorities::Reload() {
+  if (path_.empty()) return {};
+  const absl::StatusOr<std::string> read = ReadAuthorities(path_);
+  const std::string before = std::exchange(contents_, read.value_or(""));
+  return {.changed = contents_ != before, .fault = InContext("--tls_client_ca", read.status())};
 }
 
 }  // namespace ballast::server

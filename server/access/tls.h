@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "server/access/reloaded.h"
 
 namespace ballast::server {
 
@@ -16,5 +17,18 @@ struct TlsFiles {
 };
 
 absl::Status CheckTlsFiles(const TlsFiles& files);
+
+// Watches the client authorities, since gRPC would keep the old ones when their file goes bad, and
+// keep the connections that they let in.
+class ClientAuthorities {
+ public:
+  explicit ClientAuthorities(std::string path) : path_(std::move(path)) {}
+
+  Reloaded Reload();
+
+ private:
+  const std::string path_;  // Empty: clients need no certificate.
+  std::string contents_;    // Empty while the file has a fault.
+};
 
 }  // namespace ballast::server

@@ -7,7 +7,8 @@
 
 #include "absl/strings/ascii.h"
 #include "engine/base/status.h"
-#include "server/config/text.h"
+#include "server/config/text_file.h"
+#include "server/config/values.h"
 
 namespace ballast::server {
 namespace {
@@ -38,8 +39,7 @@ absl::StatusOr<Tokens::Entry> Tokens::ParseLine(std::string_view line) {
   return Entry{DigestOf(token), role == "manage" ? Role::kManage : Role::kCompute};
 }
 
-absl::StatusOr<bool> Tokens::Reload() {
-  if (path_.empty()) return false;
+absl::StatusOr<std::vector<Tokens::Entry>> Tokens::Read() const {
   BALLAST_ASSIGN_OR_RETURN(const std::vector<Line> lines, ReadLines(path_));
   std::vector<Entry> entries;
   for (const Line& line : lines) {
@@ -48,9 +48,16 @@ absl::StatusOr<bool> Tokens::Reload() {
     entries.push_back(*entry);
   }
   if (entries.empty()) return InvalidArgument(Quote(path_), " holds no tokens");
+  return entries;
+}
+
+Reloaded Tokens::Reload() {
+  if (path_.empty()) return {};
+  const absl::StatusOr<std::vector<Entry>> read = Read();
+  std::vector<Entry> entries = read.value_or(std::vector<Entry>());
   const std::scoped_lock lock(mutex_);
   entries_.swap(entries);
-  return entries_ != entries;
+  return {.changed = entries_ != entries, .fault = InContext("--token_file", read.status())};
 }
 
 absl::StatusOr<Role> Tokens::Authenticate(std::string_view authorization) const {
@@ -62,6 +69,9 @@ absl::StatusOr<Role> Tokens::Authenticate(std::string_view authorization) const 
   const Digest digest = DigestOf(token);
   Role role = Role::kAnyone;
   const std::scoped_lock lock(mutex_);
+  if (entries_.empty()) {
+    return absl::UnauthenticatedError("no token is valid: the server cannot use its token file");
+  }
   for (const Entry& entry : entries_) {
     const bool equal = CRYPTO_memcmp(entry.digest.data(), digest.data(), digest.size()) == 0;
     role = std::max(role, equal ? entry.role : Role::kAnyone);

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/access/reloaded.h"
 #include "server/access/role.h"
 
 namespace ballast::server {
@@ -19,8 +20,8 @@ class Tokens {
   // Without a path, everyone has every role. With one, nobody has any until Reload() succeeds.
   explicit Tokens(std::string path) : path_(std::move(path)) {}
 
-  // Reads the file, and returns whether the tokens changed. After an error they stay as they were.
-  absl::StatusOr<bool> Reload();
+  // While the file has any fault, no token is valid.
+  Reloaded Reload();
 
   // The role of the client that sent this `authorization` header, or UNAUTHENTICATED.
   absl::StatusOr<Role> Authenticate(std::string_view authorization) const;
@@ -35,6 +36,7 @@ class Tokens {
 
   static Digest DigestOf(std::string_view token);
   static absl::StatusOr<Entry> ParseLine(std::string_view line);
+  absl::StatusOr<std::vector<Entry>> Read() const;
 
   const std::string path_;
   mutable std::mutex mutex_;

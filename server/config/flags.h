@@ -38,7 +38,7 @@ absl::StatusOr<Options> ParseFlags(std::span<const std::string> arguments);
 
 std::string Usage();
 
-// The numeric flags by name: sizes in bytes, times in seconds.
+// The numeric flags by name: sizes in bytes, times in seconds, shares as fractions.
 std::map<std::string, double> NumericFlags(Options options);
 
 }  // namespace ballast::server

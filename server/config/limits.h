@@ -11,6 +11,7 @@
 namespace ballast::server {
 
 struct Limits {
+  int max_connections = 8192;
   int max_streams = 4096;
   int max_probe_streams = 1024;
   int64_t max_message_bytes = int64_t{256} << 20;

@@ -40,20 +40,21 @@ class Transport {
   // The only method that another thread may call.
   virtual void Cancel(const absl::Status& status) = 0;
 
-  virtual Caller caller() = 0;
-  virtual std::string_view authorization() const = 0;  // The header's value, or empty.
+  virtual Caller caller() = 0;           // Its deadline, and whether it is cancelled.
+  virtual std::string peer() const = 0;  // As Connections knows it.
+  virtual std::string_view header(const char* name) const = 0;  // Empty if it was not sent.
 };
 
 class Call {
  public:
   Call(Transport& transport, Watchdog::Watch& watch, RpcMetrics& metrics, const Limits& limits,
-       Role role)
+       Role role, Caller caller)
       : transport_(transport),
         watch_(watch),
         metrics_(metrics),
         limits_(limits),
         role_(role),
-        caller_(transport.caller()) {}
+        caller_(std::move(caller)) {}
 
   const Caller& caller() const { return caller_; }
   const Limits& limits() const { return limits_; }

@@ -23,18 +23,17 @@ std::function<absl::Status(Transport&)> Gate::Guard(const Method& method) {
 
 absl::Status Gate::Serve(const Method& method, RpcMetrics& metrics, Transport& transport) {
   const Clock::time_point start = Clock::now();
-  Watchdog::Watch watch(watchdog_, method.role == Role::kAnyone ? Pool::kProbes : Pool::kWork,
-                        [&](const absl::Status& status) { transport.Cancel(status); });
+  std::optional<Watchdog::Watch> watch;
   absl::Status status;
   try {
-    status = Run(method, metrics, transport, watch);
+    status = Admit(method, metrics, transport, watch);
   } catch (const std::bad_alloc&) {
     status = absl::ResourceExhaustedError("the server is out of host memory");
   } catch (const std::exception& error) {
     status = absl::InternalError(error.what());
   }
   // The handler of a call that the watchdog ended knows only that its client is gone.
-  const absl::Status ended = watch.status();
+  const absl::Status ended = watch ? watch->status() : absl::OkStatus();
   if (!status.ok() && !ended.ok()) status = ended;
 
   if (method.kind != RpcKind::kComputeStream) {
@@ -46,19 +45,45 @@ absl::Status Gate::Serve(const Method& method, RpcMetrics& metrics, Transport& t
   return status;
 }
 
-absl::Status Gate::Run(const Method& method, RpcMetrics& metrics, Transport& transport,
-                       Watchdog::Watch& watch) {
-  // The watch comes first, so that a drain or a change of tokens either finds this call or is seen
-  // by it.
-  BALLAST_RETURN_IF_ERROR(watch.status());
+absl::Status Gate::Admit(const Method& method, RpcMetrics& metrics, Transport& transport,
+                         std::optional<Watchdog::Watch>& watch) {
+  const bool probe = method.role == Role::kAnyone;
+  const std::string_view authorization = transport.header("authorization");
   Role role = Role::kAnyone;
-  if (method.role != Role::kAnyone) {
-    BALLAST_ASSIGN_OR_RETURN(role, tokens_.Authenticate(transport.authorization()));
+  // A probe has shown no token, so it does not count as a use of its connection.
+  Connections::Source source = {.client = std::hash<std::string>()(transport.peer()),
+                                .activity = std::make_shared<Activity>()};
+  if (!probe) {
+    BALLAST_ASSIGN_OR_RETURN(role, tokens_.Authenticate(authorization));
+    source = connections_.Identify(transport.peer(), transport.header(framing::kClientIdHeader));
   }
-  Call call(transport, watch, metrics, limits_, role);
+  watch.emplace(
+      watchdog_,
+      Watchdog::Subject{
+          .pool = probe ? Pool::kProbes : Pool::kWork,
+          .client = source.client,
+          .connection = source.activity,
+          .authenticate = [this, role, authorization] { return StillHas(role, authorization); },
+          .cancel = [&transport](const absl::Status& status) { transport.Cancel(status); }});
+  // The watch comes first, so that a drain or a retirement either finds this call or is seen by it.
+  BALLAST_RETURN_IF_ERROR(watch->status());
+  if (source.activity->retired()) return absl::UnavailableError("the connection is being closed");
+
+  Caller caller = transport.caller();
+  caller.client = source.client;
+  caller.call = ++calls_;
+  caller.presence = source.presence;
+  Call call(transport, *watch, metrics, limits_, role, std::move(caller));
   BALLAST_RETURN_IF_ERROR(call.Require(method.role));
-  if (method.role != Role::kAnyone) BALLAST_RETURN_IF_ERROR(AwaitServing(call.caller()));
+  if (!probe) BALLAST_RETURN_IF_ERROR(AwaitServing(call.caller()));
   return method.handler(call);
+}
+
+absl::Status Gate::StillHas(Role role, std::string_view authorization) const {
+  if (role == Role::kAnyone) return absl::OkStatus();
+  BALLAST_ASSIGN_OR_RETURN(const Role now, tokens_.Authenticate(authorization));
+  return now >= role ? absl::OkStatus()
+                     : absl::PermissionDeniedError("the token has lost its role");
 }
 
 absl::Status Gate::AwaitServing(const Caller& caller) const {
@@ -68,7 +93,7 @@ absl::Status Gate::AwaitServing(const Caller& caller) const {
     BALLAST_RETURN_IF_ERROR(caller.Check());
     std::this_thread::sleep_for(kStartPollInterval);
   }
-  if (lifecycle_.ready()) return absl::OkStatus();
+  if (lifecycle_.phase() == Phase::kServing) return absl::OkStatus();
   if (lifecycle_.live()) return absl::UnavailableError("the server is shutting down");
   return absl::UnavailableError("the server has failed, and is about to exit");
 }

@@ -1,4 +1,4 @@
-// What every call passes on its way to a handler: the stream limit, the token, the role and the
+// What every call passes on its way to a handler: the token, the stream limit, the role and the
 // server's phase, in that order and before any message is read. Thread-safe.
 #pragma once
 
@@ -10,11 +10,12 @@ namespace ballast::server {
 
 class Gate {
  public:
-  Gate(const Limits& limits, const Lifecycle& lifecycle, const Tokens& tokens, Watchdog& watchdog,
-       Metrics& metrics)
+  Gate(const Limits& limits, const Lifecycle& lifecycle, const Tokens& tokens,
+       Connections& connections, Watchdog& watchdog, Metrics& metrics)
       : limits_(limits),
         lifecycle_(lifecycle),
         tokens_(tokens),
+        connections_(connections),
         watchdog_(watchdog),
         metrics_(metrics) {}
 
@@ -23,15 +24,18 @@ class Gate {
 
  private:
   absl::Status Serve(const Method& method, RpcMetrics& metrics, Transport& transport);
-  absl::Status Run(const Method& method, RpcMetrics& metrics, Transport& transport,
-                   Watchdog::Watch& watch);
+  absl::Status Admit(const Method& method, RpcMetrics& metrics, Transport& transport,
+                     std::optional<Watchdog::Watch>& watch);
+  absl::Status StillHas(Role role, std::string_view authorization) const;
   absl::Status AwaitServing(const Caller& caller) const;
 
   const Limits& limits_;
   const Lifecycle& lifecycle_;
   const Tokens& tokens_;
+  Connections& connections_;
   Watchdog& watchdog_;
   Metrics& metrics_;
+  std::atomic<uint64_t> calls_ = 0;
 };
 
 }  // namespace ballast::server

@@ -3,6 +3,8 @@
 // the watchdog see every wait, and tensors cross without a copy through Protobuf.
 #include "server/rpc/grpc_server.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <climits>
 #include <cmath>
@@ -10,6 +12,7 @@
 #include <optional>
 #include <utility>
 
+#include "absl/strings/str_replace.h"
 #include "ballast/grpc_transport.h"
 #include "grpc/grpc.h"
 #include "grpcpp/impl/rpc_service_method.h"
@@ -19,6 +22,7 @@
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
 #include "grpcpp/server_context.h"
+#include "grpcpp/server_posix.h"
 #include "grpcpp/support/method_handler.h"
 #include "grpcpp/support/proto_buffer_reader.h"
 #include "grpcpp/support/sync_stream.h"
@@ -71,14 +75,18 @@ class GrpcTransport : public Transport {
   Caller caller() override {
     const Seconds left = context_.deadline() - std::chrono::system_clock::now();
     return {.deadline = After(Clock::now(), left),
-            .cancelled = [this] { return context_.IsCancelled(); },
-            .client = std::hash<std::string>()(context_.peer())};
+            .cancelled = [this] { return context_.IsCancelled(); }};
   }
 
-  std::string_view authorization() const override {
-    const auto header = context_.client_metadata().find("authorization");
-    if (header == context_.client_metadata().end()) return {};
-    return {header->second.data(), header->second.size()};
+  std::string peer() const override {
+    return absl::StrReplaceAll(context_.peer(),
+                               {{"ipv4:", ""}, {"ipv6:", ""}, {"%5B", "["}, {"%5D", "]"}});
+  }
+
+  std::string_view header(const char* name) const override {
+    const auto found = context_.client_metadata().find(name);
+    if (found == context_.client_metadata().end()) return {};
+    return {found->second.data(), found->second.size()};
   }
 
  private:
@@ -141,8 +149,6 @@ void SetLimits(const Options& options, grpc::ServerBuilder& builder) {
     const double milliseconds = std::clamp<double>(time.count() * 1000, 1, INT_MAX);
     builder.AddChannelArgument(argument, static_cast<int>(milliseconds));
   };
-  // Or a second server would share the port in silence.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   set_time(GRPC_ARG_KEEPALIVE_TIME_MS, limits.keepalive_interval);
@@ -166,40 +172,70 @@ void SetLimits(const Options& options, grpc::ServerBuilder& builder) {
 
 class RunningServer : public GrpcServer {
  public:
-  RunningServer(const Address& address, const Options& options,
-                const std::vector<Service>& services, Gate& gate)
-      : service_(services, gate, watcher_) {
+  RunningServer(std::unique_ptr<Listener> listener, const Options& options,
+                const std::vector<Service>& services, Connections& connections, Gate& gate)
+      : encrypted_(!options.tls.certificate.empty()),
+        connections_(connections),
+        service_(services, gate, watcher_),
+        listener_(std::move(listener)) {
     grpc::ServerBuilder builder;
     SetLimits(options, builder);
-    builder.AddListeningPort(address.ToString(), Credentials(options), &port_);
+    acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
+        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+        Credentials(options));
     builder.RegisterService(&service_);
     server_ = watcher_.Start(builder);
   }
 
   ~RunningServer() override {
+    listener_.reset();
     if (server_) server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
   }
 
-  bool listening() const { return server_ != nullptr && port_ != 0; }
-  int port() const override { return port_; }
+  absl::Status Listen() {
+    if (!server_) return absl::InternalError("gRPC did not start");
+    return listener_->Start({.take = std::bind_front(&RunningServer::Take, this),
+                             .make_room = [this] { connections_.CloseAnIdleOne(); }});
+  }
+
+  const Listener& listener() const override { return *listener_; }
 
  private:
+  // The peers of a Unix socket have no addresses. gRPC names one after its descriptor instead, but
+  // only if it comes by the way that has no TLS.
+  void Take(int socket, const std::string& peer) {
+    if (!connections_.Admit(socket, peer.empty() ? Cat("fd:", socket) : peer)) {
+      close(socket);
+    } else if (peer.empty() && !encrypted_) {
+      grpc::AddInsecureChannelFromFd(server_.get(), socket);
+    } else {
+      grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
+      parameters.fd = socket;
+      acceptor_->HandleNewConnection(&parameters);
+    }
+  }
+
+  const bool encrypted_;
+  Connections& connections_;
   SocketWatcher watcher_;
   RawService service_;
-  int port_ = 0;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
   std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<Listener> listener_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Address& address,
+absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(std::unique_ptr<Listener> listener,
                                                               const Options& options,
                                                               const std::vector<Service>& services,
+                                                              Connections& connections,
                                                               Gate& gate) {
   framing::TuneProcess();
-  auto server = std::make_unique<RunningServer>(address, options, services, gate);
-  if (server->listening()) return server;
-  return absl::FailedPreconditionError(Cat("cannot listen on ", Quote(address.ToString())));
+  auto server =
+      std::make_unique<RunningServer>(std::move(listener), options, services, connections, gate);
+  BALLAST_RETURN_IF_ERROR(server->Listen());
+  return server;
 }
 
 }  // namespace ballast::server

@@ -5,8 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "server/config/address.h"
 #include "server/config/flags.h"
+#include "server/net/connections.h"
+#include "server/net/listener.h"
 #include "server/rpc/call.h"
 #include "server/rpc/gate.h"
 
@@ -14,16 +15,16 @@ namespace ballast::server {
 
 class GrpcServer {
  public:
-  // The gate, and whatever the handlers use, must outlive the result.
-  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(const Address& address,
+  // The connections, the gate, and whatever the handlers use, must outlive the result.
+  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(std::unique_ptr<Listener> listener,
                                                            const Options& options,
                                                            const std::vector<Service>& services,
-                                                           Gate& gate);
+                                                           Connections& connections, Gate& gate);
 
   // Gives calls a moment to end, cancels the rest, and waits for their handlers.
   virtual ~GrpcServer() = default;
 
-  virtual int port() const = 0;
+  virtual const Listener& listener() const = 0;
 };
 
 }  // namespace ballast::server

@@ -112,7 +112,7 @@ absl::StatusOr<Response> Describe(const absl::StatusOr<WorkspaceInfo>& info) {
 }
 
 absl::StatusOr<v1::CreateWorkspaceResponse> CreateWorkspace(
-    Engine& engine, const v1::CreateWorkspaceRequest& request, Call& /*call*/) {
+    Engine& engine, const v1::CreateWorkspaceRequest& request, Call& call) {
   std::shared_ptr<const Program> program;
   if (!request.program_id().empty()) {
     BALLAST_ASSIGN_OR_RETURN(program, engine.FindProgram(request.program_id()));
@@ -122,7 +122,7 @@ absl::StatusOr<v1::CreateWorkspaceResponse> CreateWorkspace(
     BALLAST_ASSIGN_OR_RETURN(timeout, wire::ToSeconds("an idle timeout", request.idle_timeout()));
   }
   return Describe<v1::CreateWorkspaceResponse>(
-      engine.CreateWorkspace(request.device(), program.get(), timeout));
+      engine.CreateWorkspace(request.device(), program.get(), timeout, call.caller()));
 }
 
 absl::StatusOr<v1::GetWorkspaceResponse> GetWorkspace(Engine& engine,
@@ -144,6 +144,35 @@ absl::StatusOr<v1::DeleteWorkspaceResponse> DeleteWorkspace(
   return v1::DeleteWorkspaceResponse();
 }
 
+v1::ListedWorkspace ToListed(const WorkspaceSummary& summary) {
+  v1::ListedWorkspace listed;
+  listed.set_id(summary.id);
+  listed.set_device(summary.device);
+  listed.set_length(summary.length);
+  listed.set_resident_bytes(summary.resident_bytes);
+  *listed.mutable_idle() = wire::ToProto(summary.idle);
+  listed.set_client(summary.client);
+  listed.set_abandoned(summary.abandoned);
+  return listed;
+}
+
+absl::StatusOr<v1::ListWorkspacesResponse> ListWorkspaces(Engine& engine,
+                                                          const v1::ListWorkspacesRequest& request,
+                                                          Call& /*call*/) {
+  constexpr int kLongestPage = 1000;
+  if (request.page_size() < 0) return InvalidArgument("page_size is ", request.page_size());
+  const size_t size =
+      request.page_size() == 0 ? kLongestPage : std::min(request.page_size(), kLongestPage);
+  std::vector<WorkspaceSummary> found = engine.ListWorkspaces(request.page_token(), size + 1);
+  v1::ListWorkspacesResponse response;
+  if (found.size() > size) {
+    found.pop_back();
+    response.set_next_page_token(found.back().id);
+  }
+  for (const WorkspaceSummary& summary : found) *response.add_workspaces() = ToListed(summary);
+  return response;
+}
+
 }  // namespace
 
 Service ComputeService(Engine& engine) {
@@ -158,6 +187,7 @@ Service ComputeService(Engine& engine) {
               {"GetWorkspace", Role::kCompute, Unary(engine, GetWorkspace)},
               {"TruncateWorkspace", Role::kCompute, Unary(engine, TruncateWorkspace)},
               {"DeleteWorkspace", Role::kCompute, Unary(engine, DeleteWorkspace)},
+              {"ListWorkspaces", Role::kManage, Unary(engine, ListWorkspaces)},
           }};
 }
 

@@ -1,3 +1,5 @@
+#include <filesystem>
+
 #include "ballast/v1/server.pb.h"
 #include "engine/ops/op.h"
 #include "server/services/services.h"
@@ -49,10 +51,15 @@ v1::GetServerInfoResponse FixedInfo(const Options& options) {
 }  // namespace
 
 Service ServerService(Engine& engine, const Options& options) {
-  const auto describe = [&engine, fixed = FixedInfo(options)](
-                            const v1::GetServerInfoRequest& /*request*/, Call& /*call*/) {
+  const auto describe = [&engine, &options, fixed = FixedInfo(options)](
+                            const v1::GetServerInfoRequest& /*request*/, Call& call) {
     absl::StatusOr<v1::GetServerInfoResponse> info = fixed;
     for (const DeviceStats& device : engine.Stats()) *info->add_devices() = ToProto(device);
+    if (call.Require(Role::kManage).ok()) {
+      for (const std::string& root : options.engine.weights.roots) {
+        info->add_weights_roots(std::filesystem::absolute(root).string());
+      }
+    }
     return info;
   };
   return {"ballast.v1.ServerService",

@@ -207,7 +207,7 @@ absl::StatusOr<framing::Scatter> AllocateInputs(Request& request, HostPool& pool
   }
   framing::Scatter scatter;
   for (HostTensor* tensor : sent) {
-    BALLAST_ASSIGN_OR_RETURN(tensor->data, pool.Acquire(tensor->type.bytes()));
+    BALLAST_ASSIGN_OR_RETURN(tensor->data, pool.Acquire(tensor->type.bytes(), request.caller));
     scatter.AddTarget(tensor->data.span());
   }
   return scatter;

@@ -14,9 +14,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ballast._launch import Server
 from ballast.v1 import compute_pb2, compute_pb2_grpc, error_pb2, weights_pb2, weights_pb2_grpc
+from checks import eventually
 
 F32 = "DATA_TYPE_F32"
 K = 32  # The weight "ones" is [K, K], so that each output is the sum of its row of x.
+MIB_ROWS = 1 << 20 >> 7
 SERVING = health_pb2.HealthCheckResponse.SERVING
 NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
 
@@ -93,6 +95,16 @@ class Stream:
         self.send(linear())
         self.expect_sums()
         return self
+
+
+def half_sent(channel: grpc.Channel, rows: int, **call) -> Stream:
+    stream = Stream(channel, **call)
+    stream.send(compute_pb2.LinearRequest(header=linear_header(rows), data=bytes(64), more=True))
+    return stream
+
+
+def gauge_is(server: Server, name: str, value: float) -> None:
+    eventually(lambda: server.metrics().total(f"ballast_{name}") == value)
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 //
 //   hold_compute  batches do not finish      dead       the device has failed for good
 //   hold_load     weights are not written    idle       kernels do nothing
-//   no_memory     allocations fail
+//   hold_free     memory is not freed        no_memory  allocations fail
 //
 // While it holds something, it makes the file `holding`.
 #include <cstdlib>
@@ -30,6 +30,11 @@ class FaultyBackend : public CpuBackend {
   absl::StatusOr<std::byte*> Allocate(int64_t bytes) override {
     if (Has("no_memory")) return Error(Reason::kOverBudget, info().name, "out of memory");
     return CpuBackend::Allocate(bytes);
+  }
+
+  void Free(std::byte* data, int64_t bytes) override {
+    Hold("hold_free");
+    CpuBackend::Free(data, bytes);
   }
 
   absl::Status WriteWeight(const kernels::Matrix& weight, int64_t offset,

@@ -231,7 +231,7 @@ TEST_P(SchedulingTest, OutOfDeviceMemoryFailsOneRequest) {
   EXPECT_EQ(Stats().memory.scratch_bytes, 0);
   controls_.out_of_memory = false;
   EXPECT_THAT(Values(engine_->Run(request)), ElementsAre(3, 4));
-  EXPECT_OK(engine_->Maintain());
+  EXPECT_OK(engine_->Health());
 }
 
 TEST_P(SchedulingTest, OutOfHostMemoryFailsOneRequest) {
@@ -269,7 +269,7 @@ TEST_P(SchedulingTest, AStickyErrorFailsWhatIsInFlightAndIsReported) {
   hold.unlock();
   EXPECT_TRUE(FailsWith(running.get(), Reason::kDeviceFailed));
   EXPECT_TRUE(FailsWith(queued.get(), Reason::kDeviceFailed));
-  EXPECT_TRUE(FailsWith(engine_->Maintain(), Reason::kDeviceFailed));
+  EXPECT_TRUE(FailsWith(engine_->Health(), Reason::kDeviceFailed));
 }
 
 TEST_P(SchedulingTest, ADeviceThatNeverAnswersHasFailed) {
@@ -278,11 +278,11 @@ TEST_P(SchedulingTest, ADeviceThatNeverAnswersHasFailed) {
   std::unique_lock hold(controls_.gate);
   auto stuck = Occupy();
   absl::Status health;
-  while (health.ok()) health = engine_->Maintain();
+  while (health.ok()) health = engine_->Health();
   EXPECT_TRUE(FailsWith(health, Reason::kDeviceFailed, "--device_timeout"));
   hold.unlock();
   stuck.wait();
-  EXPECT_TRUE(FailsWith(engine_->Maintain(), Reason::kDeviceFailed));
+  EXPECT_TRUE(FailsWith(engine_->Health(), Reason::kDeviceFailed));
 }
 
 TEST_P(SchedulingTest, AWarmRequestAllocatesNoDeviceOrPinnedMemory) {

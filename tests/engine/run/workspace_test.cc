@@ -147,7 +147,7 @@ TEST_P(WorkspaceTest, AnIdleOneExpiresAndIsThenLost) {
                        engine_->CreateWorkspace("", nullptr, Seconds(1e-3)));
   ASSERT_OK(engine_->Run(Step(decoder, brief.id, 0, {1})));
   std::this_thread::sleep_for(std::chrono::milliseconds(2));
-  ASSERT_OK(engine_->Maintain());
+  engine_->DeleteIdleWorkspaces();
   EXPECT_TRUE(FailsWith(engine_->Run(Step(decoder, brief.id, 1, {1})), Reason::kWorkspaceLost));
   EXPECT_EQ(Stats().memory.workspace_bytes, 0);
   EXPECT_OK(engine_->GetWorkspace(lasting, {}));

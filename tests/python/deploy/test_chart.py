@@ -180,7 +180,7 @@ def test_ballastd_runs_with_its_arguments_and_passes_its_probes(tools, chart, ba
     ports = {port["name"]: tools.free_port() for port in container["ports"]}
     stand_ins = {"--devices=cuda": "--devices=cpu"}
     for port in container["ports"]:
-        stand_ins[f"0.0.0.0:{port['containerPort']}"] = f"127.0.0.1:{ports[port['name']]}"
+        stand_ins[f"[::]:{port['containerPort']}"] = f"127.0.0.1:{ports[port['name']]}"
     for mount in container["volumeMounts"]:
         (tmp_path / mount["name"]).mkdir()
         stand_ins[f"={mount['mountPath']}"] = f"={tmp_path / mount['name']}"

@@ -19,7 +19,7 @@ from stock import SERVING, Stream, bearer, ends, refusal
 
 USER, ADMIN = "user-s3cret", "admin-s3cret"
 OPEN = {"Check", "Watch", "ServerReflectionInfo", "ServerLive", "ServerReady"}
-MANAGE = {"UploadWeight", "LoadWeights", "PublishModel", "UnpublishModel"}
+MANAGE = {"UploadWeight", "LoadWeights", "PublishModel", "UnpublishModel", "ListWorkspaces"}
 MANAGE |= {f"{verb}Weights" for verb in ("Delete", "Pin", "Unpin", "Prefetch", "Evict")}
 
 
@@ -103,15 +103,51 @@ def test_revoked_token_loses_its_open_streams(start_server, connect, tokens):
     channel = connect(server)
     stock.upload_ones(channel, metadata=bearer(ADMIN))
     stream = Stream(channel, metadata=bearer(USER)).works()
-    replace(tokens, "nonsense")
-    eventually(lambda: "keeping the old tokens" in server.log[-1])
-    stream.works()
+    sending = stock.half_sent(channel, stock.MIB_ROWS, metadata=bearer(USER))
+    stock.gauge_is(server, "inflight_bytes", 1 << 20)
     replace(tokens, "compute another")
+    with ends("UNAUTHENTICATED"):
+        sending.reply()
     with ends("UNAVAILABLE", "tokens have changed"):
         stream.reply()
     with ends("UNAUTHENTICATED"):
         Stream(channel, metadata=bearer(USER)).works()
     Stream(channel, metadata=bearer("another")).works()
+
+
+FAULTS = {
+    "a typo": lambda path: replace(path, f"manage {ADMIN}\ncomptue another\n"),
+    "no tokens": lambda path: replace(path, "# none\n"),
+    "no bytes": lambda path: replace(path, ""),
+    "not text": lambda path: path.write_bytes(b"\xe9\x00\x01"),
+    "no file": Path.unlink,
+    "a folder": lambda path: (path.unlink(), path.mkdir()),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_token_file_with_a_fault_lets_nobody_in_until_it_is_mended(
+    start_server, connect, tokens, fault
+):
+    server = start_server(token_file=tokens, reload_interval="100ms")
+    channel = connect(server)
+    stock.upload_ones(channel, metadata=bearer(ADMIN))
+    stream = Stream(channel, metadata=bearer(USER)).works()
+    FAULTS[fault](tokens)
+    with ends("UNAVAILABLE", "tokens have changed"):
+        stream.reply()
+    for token in (USER, ADMIN):
+        with ends("UNAUTHENTICATED", "token file"):
+            Stream(channel, metadata=bearer(token)).works()
+    eventually(lambda: stock.health(channel) == stock.NOT_SERVING)
+    assert stock.http_status(server.metrics_address, "/healthz") == 200
+    eventually(lambda: any("refusing every client: --token_file" in line for line in server.log))
+
+    if tokens.is_dir():
+        tokens.rmdir()
+    replace(tokens, f"manage {ADMIN}")
+    eventually(lambda: stock.health(channel) == SERVING)
+    Stream(channel, metadata=bearer(ADMIN)).works()
 
 
 class Identity:
@@ -164,6 +200,33 @@ def test_mutual_tls_admits_only_the_authoritys_clients(start_server, connect, id
     for other in (stranger, None):
         with ends("UNAVAILABLE"):
             stock.health(connect(server, own.trusted(by=other)))
+
+
+@pytest.mark.parametrize("fault", ["no bytes", "no file", "a typo", None])
+def test_removed_authority_loses_its_connections(start_server, connect, identities, fault):
+    own, old, new = identities
+    authorities = own.cert.with_name("ca.crt")
+    replace(authorities, old.cert.read_text())
+    server = start_server(
+        tls_cert=own.cert, tls_key=own.key, tls_client_ca=authorities, reload_interval="100ms"
+    )
+    channel = connect(server, own.trusted(by=old))
+    stock.upload_ones(channel)
+    stream = Stream(channel).works()
+
+    def is_let_in(through: grpc.Channel) -> bool:
+        return outcome(through, "/ballast.v1.ServerService/GetServerInfo", []) == "OK"
+
+    if fault:
+        FAULTS[fault](authorities)
+        eventually(lambda: stock.http_status(server.metrics_address, "/readyz") == 503)
+        assert not is_let_in(channel) and not is_let_in(connect(server, own.trusted(by=old)))
+    replace(authorities, new.cert.read_text())
+    with ends("UNAVAILABLE", "authorities have changed"):
+        stream.reply()
+    eventually(lambda: is_let_in(connect(server, own.trusted(by=new))))
+    eventually(lambda: not is_let_in(channel))
+    assert not is_let_in(connect(server, own.trusted(by=old)))
 
 
 def test_new_certificate_is_served_and_old_connections_go_on(

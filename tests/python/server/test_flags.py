@@ -33,7 +33,7 @@ def test_manual_has_every_flag_with_its_default(ballastd):
     if not manual.exists():
         pytest.skip("the manual is not here")
     documented = dict(re.findall(r"^\| `--(\w+)` \| (?:`(\S+)`)?", manual.read_text(), re.M))
-    shown = re.findall(r"^  --(\w+)(?:=(?:PATH|LIST|SIZE|(\S+)))?$", printed(ballastd, "-h"), re.M)
+    shown = re.findall(r"^  --(\w+)(?:=(?:[A-Z]+|(\S+)))?$", printed(ballastd, "-h"), re.M)
     assert documented == dict(shown)
 
 
@@ -73,7 +73,11 @@ def test_budget_is_a_size_or_a_share(start_server):
         "--stall_timeout=1m30",
         "--stall_timeout=0",
         "--graphs=maybe",
+        "--client_share=0.5",
         "--store_dir",
+        "--token_file=",
+        "--store_dir=~someone/c",
+        "--store_dir=$HOME/c",
         "--no_such_flag",
         "model.gguf",
     ],
@@ -102,3 +106,52 @@ def test_flag_file_as_people_write_it(start_server, tmp_path, encoding):
 def test_fault_in_a_flag_file_gives_its_line(ballastd, tmp_path):
     (tmp_path / "flags").write_text("\n--max_queue=many\n")
     assert "line 2: --max_queue" in refusal(ballastd, "--flagfile", tmp_path / "flags", status=2)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--store_dir=a --token_file=t",
+        "--store_dir a\t--token-file t",
+        "store_dir=a token_file=t",
+        "store_dir = a listen = :0",
+        "store_dir a token_file t",
+        '--store_dir="a" --token_file="t"',
+        "--store_dir=a--token_file=t",
+        "store_dir=atoken_file=t",
+        "--store_dir=a \u2013token_file=t",
+        "--store_dir=a --tokens=t",
+        "--store_dir --token_file=t",
+        "--weights_root=a,--token_file=t",
+        "--store_dir=a \\",
+        "--store_dir=${HOME}/a",
+        "--store_dir=\u201ca\u201d",
+        '--store_dir="a #1"',
+        "--flagfile=flags",
+    ],
+)
+def test_line_that_could_be_misread_is_refused(ballastd, tmp_path, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "flags").write_text(f"{line}\n", encoding="utf-8")
+    assert "line 1" in refusal(ballastd, "--flagfile=flags", status=2)
+    assert [path.name for path in tmp_path.iterdir()] == ["flags"]
+
+
+def test_no_flag_is_lost_in_another_flags_value(ballastd):
+    assert "own argument" in refusal(ballastd, "--store_dir=/a --token_file=/t", status=2)
+    assert "--store_dir" in refusal(ballastd, "--store_dir", "--token_file=/t", status=2)
+    assert "cannot read '/absent'" in refusal(ballastd, "--weights_root=", "--token_file=/absent")
+
+
+@pytest.mark.parametrize("folder", ["my models", "models--listen--v1", "mod\xe8les", "a=b"])
+def test_path_is_read_as_meant(start_server, tmp_path, monkeypatch, folder):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "flags").write_text(f"store_dir ~/{folder}\n", encoding="utf-16")
+    start_server(flagfile="~/flags")
+    assert (tmp_path / folder).is_dir()
+
+
+def test_file_in_a_legacy_encoding_is_refused_by_line(ballastd, tmp_path):
+    (tmp_path / "flags").write_text("# caf\xe9\nstore_dir=/mod\xe8les\n", encoding="cp1252")
+    message = refusal(ballastd, "--flagfile", tmp_path / "flags", status=2)
+    assert "line 2" in message and "UTF-8" in message

@@ -12,7 +12,8 @@ import ballast
 import stock
 from ballast import _gguf
 from ballast.v1 import error_pb2
-from ballast.v1.compute_pb2 import LinearRequest
+from ballast.v1.compute_pb2 import CreateWorkspaceRequest, LinearRequest
+from ballast.v1.compute_pb2_grpc import ComputeServiceStub
 from checks import eventually
 from stock import NOT_SERVING, SERVING, K, Stream, ends, http_status, linear, linear_header, refusal
 
@@ -187,6 +188,40 @@ def test_sticky_error_fails_work_then_health_then_the_process(serve_faulty, faul
     assert http_status(server.metrics_address, "/healthz") == 503
     assert server.process.wait(30) == 1
     eventually(lambda: any("ERROR an illegal address" in line for line in server.log))
+
+
+def compute(channel):
+    with ends("UNAVAILABLE"):
+        Stream(channel).works()
+
+
+def upload(channel):
+    with ends("UNAVAILABLE"):
+        stock.upload_ones(channel)
+
+
+def let_a_workspace_expire(channel):
+    created = ComputeServiceStub(channel).CreateWorkspace(CreateWorkspaceRequest())
+    request = linear(workspace=created.workspace.id)
+    request.header.keep = "kept"
+    stream = Stream(channel)
+    stream.send(request)
+    assert not stream.reply()[0].HasField("error")
+
+
+@pytest.mark.parametrize(
+    ("fault", "work"),
+    [("hold_compute", compute), ("hold_load", upload), ("hold_free", let_a_workspace_expire)],
+)
+def test_device_that_never_answers_fails_health_then_the_process(serve_faulty, faults, fault, work):
+    server, channel = serve_faulty(device_timeout="1s", workspace_idle_timeout="2s")
+    watch = stock.watch_health(channel)
+    assert next(watch) == SERVING
+    faults.begin(fault)
+    work(channel)
+    assert next(watch) == NOT_SERVING
+    assert server.process.wait(30) == 1
+    eventually(lambda: any("--device_timeout" in line for line in server.log))
 
 
 def test_device_that_fails_while_idle_is_noticed(serve_faulty, faults):

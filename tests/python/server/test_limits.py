@@ -16,20 +16,9 @@ from ballast.v1 import weights_pb2 as weights
 from ballast.v1.compute_pb2 import LinearRequest
 from ballast.v1.weights_pb2_grpc import WeightServiceStub
 from checks import eventually
-from stock import SERVING, Stream, ends, f32, linear, linear_header
+from stock import MIB_ROWS, SERVING, Stream, ends, f32, gauge_is, half_sent, linear, linear_header
 
-MIB_ROWS = 1 << 20 >> 7
 HEAP_ALIGNMENT = 64 << 20  # glibc's.
-
-
-def gauge_is(server, name: str, value: float) -> None:
-    eventually(lambda: server.metrics().total(f"ballast_{name}") == value)
-
-
-def half_sent(channel, rows: int) -> Stream:
-    stream = Stream(channel)
-    stream.send(LinearRequest(header=linear_header(rows), data=bytes(64), more=True))
-    return stream
 
 
 def test_640_open_streams_are_within_the_defaults(serve):
@@ -54,14 +43,15 @@ def test_threads_share_a_few_heaps_however_many_cores_there_are(serve, monkeypat
 
 def test_stream_limit_refuses_calls_but_not_probes(serve):
     server, channel = serve(max_streams=2)
-    first, _ = Stream(channel).works(), Stream(channel).works()
+    first, _ = half_sent(channel, MIB_ROWS), half_sent(channel, MIB_ROWS)
+    gauge_is(server, "inflight_bytes", 2 << 20)
     with ends("RESOURCE_EXHAUSTED", "--max_streams") as caught:
         Stream(channel).works()
     error = error_pb2.Error.FromString(dict(caught.value.trailing_metadata())["ballast-error-bin"])
     assert error.reason == error_pb2.ERROR_REASON_OVERLOADED
     assert stock.health(channel) == SERVING
     assert stock.http_status(server.metrics_address, "/readyz") == 200
-    first.send(None)
+    first.call.cancel()
     gauge_is(server, "streams", 1)
     Stream(channel).works()
 

@@ -24,8 +24,8 @@ metadata:
 {{- define "ballast.args" -}}
 {{- if and .models.preload (not .models.volume) }}{{ fail "models.preload needs models.volume" }}{{ end -}}
 {{- if and .tls.mutual (not .tls.secretName) }}{{ fail "tls.mutual needs tls.secretName" }}{{ end -}}
-- --listen=0.0.0.0:50051
-- --metrics_listen=0.0.0.0:9051
+- --listen=[::]:50051
+- --metrics_listen=[::]:9051
 - --devices={{ if .gpus }}cuda{{ else }}cpu{{ end }}
 - --drain_timeout={{ int .drainSeconds }}s
 {{- with .memoryBudget }}

@@ -1,55 +1,18 @@
-#include "server/config/text.h"
-
-#include <iconv.h>
+#include "server/config/values.h"
 
 #include <algorithm>
-#include <cerrno>
+#include <array>
 #include <cmath>
-#include <cstdio>
-#include <cstring>
+#include <cstdlib>
 #include <map>
-#include <memory>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_replace.h"
-#include "absl/strings/str_split.h"
 
 namespace ballast::server {
 namespace {
 
-constexpr size_t kMaxFileBytes = size_t{1} << 20;
-
-absl::StatusOr<std::string> ReadFile(const std::string& path) {
-  const auto close = [](FILE* file) { std::fclose(file); };
-  const std::unique_ptr<FILE, decltype(close)> file(std::fopen(path.c_str(), "rbe"));
-  std::string bytes(kMaxFileBytes + 1, '\0');
-  if (file) bytes.resize(std::fread(bytes.data(), 1, bytes.size(), file.get()));
-  if (!file || std::ferror(file.get()) != 0) {
-    return InvalidArgument("cannot read ", Quote(path), ": ", std::strerror(errno));
-  }
-  if (bytes.size() > kMaxFileBytes) {
-    return InvalidArgument(Quote(path), " is over ", ByteCount(kMaxFileBytes));
-  }
-  return bytes;
-}
-
-// Windows PowerShell's `>` writes UTF-16.
-std::optional<std::string> ToUtf8(std::string bytes) {
-  if (!bytes.starts_with("\xff\xfe") && !bytes.starts_with("\xfe\xff")) return bytes;
-  iconv_t converter = iconv_open("UTF-8", "UTF-16");
-  if (reinterpret_cast<intptr_t>(converter) == -1) return std::nullopt;
-  std::string text(2 * bytes.size(), '\0');
-  char* in = bytes.data();
-  char* out = text.data();
-  size_t in_left = bytes.size();
-  size_t out_left = text.size();
-  iconv(converter, &in, &in_left, &out, &out_left);
-  iconv_close(converter);
-  if (in_left != 0) return std::nullopt;
-  text.resize(text.size() - out_left);
-  return text;
-}
+constexpr std::array<std::string_view, 4> kLevels = {"debug", "info", "warning", "error"};
 
 // Takes the number off the front of `text`, and the unit after it, in lower case.
 std::optional<std::pair<double, std::string>> TakeQuantity(std::string_view& text) {
@@ -74,29 +37,24 @@ std::optional<double> BytesPerUnit(std::string_view unit) {
   return std::pow(binary ? 1024 : 1000, power + 1);
 }
 
-}  // namespace
-
-absl::StatusOr<std::vector<Line>> ReadLines(const std::string& path) {
-  BALLAST_ASSIGN_OR_RETURN(std::string bytes, ReadFile(path));
-  std::optional<std::string> text = ToUtf8(std::move(bytes));
-  if (!text || text->find('\0') != std::string::npos) {
-    return InvalidArgument(Quote(path), " is not a text file: save it as UTF-8");
-  }
-  constexpr const char* kByteOrderMark = "\xef\xbb\xbf";
-  constexpr const char* kNoBreakSpace = "\xc2\xa0";
-  absl::StrReplaceAll(
-      {{kByteOrderMark, ""}, {kNoBreakSpace, " "}, {"\t", " "}, {"\r\n", "\n"}, {"\r", "\n"}},
-      &*text);
-  const std::vector<std::string> whole_lines = absl::StrSplit(*text, '\n');
-  std::vector<Line> lines;
-  int number = 0;
-  for (const std::string_view whole : whole_lines) {
-    ++number;
-    const std::string_view line = Trim(whole.substr(0, whole.find(" #")));
-    if (!line.empty() && !line.starts_with('#')) lines.push_back({number, std::string(line)});
-  }
-  return lines;
+std::optional<double> FractionOf(std::string_view percentage) {
+  std::string_view rest = Trim(percentage);
+  const auto quantity = TakeQuantity(rest);
+  if (!quantity || !quantity->second.empty() || rest != "%") return std::nullopt;
+  const double percent = quantity->first;
+  return percent > 0 && percent <= 100 ? std::optional(percent / 100) : std::nullopt;
 }
+
+bool HasShellSyntax(std::string_view path) {
+  constexpr std::array kFirsts = {"~", "$", "\"", "'", "`", "\u2018", "\u201c"};
+  constexpr std::array kInner = {"/$", "${", "$(", "=~", "=$"};
+  return std::ranges::any_of(kFirsts, [&](const char* first) { return path.starts_with(first); }) ||
+         std::ranges::any_of(
+             kInner, [&](const char* part) { return path.find(part) != std::string::npos; }) ||
+         std::string_view("\"\\;").find(path.back()) != std::string::npos;
+}
+
+}  // namespace
 
 std::string_view Trim(std::string_view text) {
   while (!text.empty() && absl::ascii_isspace(text.front())) text.remove_prefix(1);
@@ -108,6 +66,33 @@ std::string_view Unquote(std::string_view text) {
   const bool quoted =
       text.size() >= 2 && text.front() == text.back() && (text[0] == '"' || text[0] == '\'');
   return quoted ? text.substr(1, text.size() - 2) : text;
+}
+
+absl::StatusOr<std::string> ParsePath(std::string_view text) {
+  if (Trim(text).empty()) return InvalidArgument("the path is empty");
+  std::string path(text);
+  const char* home = std::getenv("HOME");
+  if ((path == "~" || path.starts_with("~/")) && home != nullptr && *home == '/') {
+    path.replace(0, 1, home);
+  }
+  if (!HasShellSyntax(path)) return path;
+  return InvalidArgument(Quote(text), " has what only a shell would read: write the path in full");
+}
+
+absl::StatusOr<int> ParseCount(std::string_view text, int least) {
+  constexpr int kLargest = 1 << 28;  // Sums of a few still fit an int.
+  int count = 0;
+  if (absl::SimpleAtoi(std::string(text), &count) && count >= least && count <= kLargest) {
+    return count;
+  }
+  return InvalidArgument(Quote(text), " is not a whole number from ", least, " to ", kLargest);
+}
+
+absl::StatusOr<Share> ParseShare(std::string_view text) {
+  if (const std::optional<double> fraction = FractionOf(text)) {
+    return Share{.fraction = *fraction, .lenient = false};
+  }
+  return InvalidArgument(Quote(text), " is not a percentage such as 75%");
 }
 
 absl::StatusOr<int64_t> ParseSize(std::string_view text) {
@@ -124,13 +109,8 @@ absl::StatusOr<int64_t> ParseSize(std::string_view text) {
 }
 
 absl::StatusOr<BudgetRequest> ParseBudget(std::string_view text) {
-  std::string_view rest = Trim(text);
-  if (!rest.ends_with('%')) {
-    if (const absl::StatusOr<int64_t> bytes = ParseSize(text); bytes.ok()) return *bytes;
-  } else if (const auto quantity = TakeQuantity(rest); quantity && rest == "%") {
-    const auto& [percent, unit] = *quantity;
-    if (unit.empty() && percent > 0 && percent <= 100) return Fraction{percent / 100};
-  }
+  if (const std::optional<double> fraction = FractionOf(text)) return Fraction{*fraction};
+  if (const absl::StatusOr<int64_t> bytes = ParseSize(text); bytes.ok()) return *bytes;
   return InvalidArgument(Quote(text), " is neither a size such as 64MiB or 40GB,",
                          " nor a percentage such as 90%");
 }
@@ -161,5 +141,13 @@ absl::StatusOr<bool> ParseBool(std::string_view text) {
   if (value || word == "off" || absl::SimpleAtob(word, &value)) return value;
   return InvalidArgument(Quote(text), " is neither true nor false");
 }
+
+absl::StatusOr<Level> ParseLevel(std::string_view text) {
+  const auto* level = std::ranges::find(kLevels, absl::AsciiStrToLower(std::string(text)));
+  if (level == kLevels.end()) return InvalidArgument(Quote(text), " is not a level");
+  return static_cast<Level>(level - kLevels.begin());
+}
+
+std::string_view NameOf(Level level) { return kLevels[static_cast<size_t>(level)]; }
 
 }  // namespace ballast::server

@@ -1,29 +1,30 @@
-// Settings as people type and save them.
+// The values of settings, as people type them.
 #pragma once
 
 #include <cstdint>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "engine/backends/open.h"
 #include "engine/base/caller.h"
+#include "engine/base/log.h"
+#include "engine/base/share.h"
 
 namespace ballast::server {
-
-struct Line {
-  int number = 0;  // From 1.
-  std::string text;
-};
-
-// A file's lines, trimmed, without blank ones or comments, which start with a # after a space or at
-// the line's start. It may be UTF-8 or UTF-16, with a byte order mark, and any kind of line end.
-absl::StatusOr<std::vector<Line>> ReadLines(const std::string& path);
 
 std::string_view Trim(std::string_view text);
 
 // Without a pair of quotes around the whole, if it has one.
 std::string_view Unquote(std::string_view text);
+
+// A leading "~/" is the home folder. What else only a shell would understand is refused, and so is
+// an empty path, which is what a variable that was not set leaves.
+absl::StatusOr<std::string> ParsePath(std::string_view text);
+
+absl::StatusOr<int> ParseCount(std::string_view text, int least);
+
+// A percentage.
+absl::StatusOr<Share> ParseShare(std::string_view text);
 
 // "4096", "8GiB", "8Gi", "8 gb", "1.5G". K, M, G and T are powers of 1000, and with an i, of 1024.
 absl::StatusOr<int64_t> ParseSize(std::string_view text);
@@ -35,5 +36,8 @@ absl::StatusOr<BudgetRequest> ParseBudget(std::string_view text);
 absl::StatusOr<Seconds> ParseTime(std::string_view text);
 
 absl::StatusOr<bool> ParseBool(std::string_view text);
+
+absl::StatusOr<Level> ParseLevel(std::string_view text);
+std::string_view NameOf(Level level);
 
 }  // namespace ballast::server
