@@ -38,8 +38,10 @@ def models(tmp_path) -> dict[str, str]:
     documents = {"tokenizer.json": json.loads(words.to_str())}
     template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     chat = documents | {"chat_template.jinja": template}
+    folder = str(Decoder("qwen3").write_folder(tmp_path / "chat", chat))
     return {
-        "Qwen/Qwen3-0.6B": str(Decoder("qwen3").write_folder(tmp_path / "chat", chat)),
+        "Qwen/Qwen3-0.6B": folder,
+        "HuggingFaceTB/SmolLM2-135M-Instruct": folder,
         "model.gguf": str(Decoder(metadata=vocabulary).write(tmp_path / "model.gguf")),
         "all-MiniLM-L6-v2": str(Bert().write(tmp_path / "encoder", documents=documents)),
     }

@@ -85,7 +85,7 @@ SENT = {"sent": f32(1, K)}
         ({"op": {"x": {"sent": f32(*[1] * 9)}, "weight": "ones"}}, "9 dimensions"),
         ({"op": {"x": {"value": "x"}, "weight": "ones"}}, "only a program"),
         ({"op": {"x": {"kept": "x"}, "weight": "ones"}}, "no workspace"),
-        ({"op": {"x": SENT}}, "name is missing"),
+        ({"op": {"x": SENT}}, "the name of its weight is empty"),
         ({"op": {"x": SENT, "weight": "w" * 1025}}, "1025 bytes"),
         ({"op": {"x": SENT, "weight": "ones"}, "output_dtype": 99}, "dtype 99"),
         (linear_header(timeout={"seconds": -1}), "negative"),
@@ -113,9 +113,9 @@ FROM_A_LATER_API = program_pb2.SoftmaxOp.FromString(b"\x78\x01")
     [
         (one_op(), "op 0: its kind is missing"),
         (one_op(elementwise={"a": X}), "function is missing"),
-        (one_op(elementwise={"function": 20, "a": X}), "function 20 is unknown"),
-        (one_op(normalize={"kind": 9, "x": X}), "normalization 9 is unknown"),
-        (one_op(pool={"kind": -1, "x": X}), "pooling -1 is unknown"),
+        (one_op(elementwise={"function": 31, "a": X}), "function 31 is unknown"),
+        (one_op(normalize={"kind": 9, "x": X}), "kind 9 is unknown"),
+        (one_op(pool={"kind": -1, "x": X}), "kind -1 is unknown"),
         (one_op(softmax=FROM_A_LATER_API), "field 15 of ballast.v1.SoftmaxOp is unknown"),
         (one_op(softmax={"x": SENT}), "cannot be `sent` or `kept`"),
         (one_op(reshape={"x": X, "shape": [1] * 9}), "9 dimensions"),
@@ -129,7 +129,8 @@ def test_malformed_program_is_named(channel, program, says):
     with ends("INVALID_ARGUMENT", says):
         create(compute_pb2.CreateProgramRequest(program=program))
     stream = Stream(channel, "Run")
-    stream.send(RunRequest(header={"program": program}))
+    inputs = [{"name": "x", "operand": {"sent": f32(2)}}]
+    stream.send(RunRequest(header={"program": program, "inputs": inputs}, data=bytes(8)))
     stream.error("INVALID_ARGUMENT", says)
 
 
