@@ -28,7 +28,7 @@ def reason_of(call):
         return error.reason
 
 def work():
-    while not done.is_set():
+    while {busy} and not done.is_set():
         assert client.elementwise("neg", one) == -1 and client.weights() == []
 
 one, done = np.float32([1]), threading.Event()
@@ -37,6 +37,7 @@ workspace = client.workspace()
 kept = workspace.keep("x", one)
 threading.excepthook = lambda _: os._exit(3)
 (worker := threading.Thread(target=work, daemon=True)).start()
+{before}
 for _ in range(3):
     if os.fork() == 0:
         signal.alarm(30)
@@ -46,12 +47,13 @@ for _ in range(3):
     assert workspace.read(kept) == 1
 done.set()
 worker.join()
-assert workspace._connection.gaps == 1, "the parent lost its streams"
+{after}
 """
 
 
-def fork(server, child: str, **environment: str) -> None:
-    program = PARENT.format(child=textwrap.indent(textwrap.dedent(child), " " * 8))
+def fork(server, child: str, *, busy=False, before="", after="", **environment: str) -> None:
+    child = textwrap.indent(textwrap.dedent(child), " " * 8)
+    program = PARENT.format(child=child, busy=busy, before=before, after=after)
     result = subprocess.run(
         [sys.executable, "-c", program, server.address],
         env=os.environ | environment,
@@ -68,7 +70,7 @@ def fork(server, child: str, **environment: str) -> None:
     ids=["exits", "closes", "drops"],
 )
 def test_child_leaves_the_parents_streams_and_workspaces_alone(client, server, child):
-    fork(server, child)
+    fork(server, child, busy=True)
 
 
 @pytest.mark.skipif(not RECONNECTS, reason="this grpcio cannot connect in a forked child")
@@ -80,6 +82,21 @@ def test_child_reconnects_but_has_no_workspace(client, server):
         assert ballast.Client(sys.argv[1]).weights() == []
     """
     fork(server, child)
+
+
+def test_child_of_a_parent_in_mid_call_is_told_at_once(client, server):
+    before = """
+program = ballast.Program()
+program.output(y=-program.input("x", "f32", (1,)))
+client.register(program)
+steps = workspace._run_ahead(program, {"x": kept}, {}, 4)
+assert next(steps)["y"] == -1
+"""
+    child = """
+        assert reason_of(client.weights) == "forked"
+        assert list(steps) == []
+    """
+    fork(server, child, before=before, after="assert [step['y'] for step in steps] == [-1] * 3")
 
 
 def test_child_that_cannot_connect_is_told_at_once(client, server):

@@ -35,7 +35,7 @@ _PATHS = {
     for method in service.methods
 }
 
-_CLEANUP_SECONDS = 2.0  # For deleting a workspace that nobody waits for.
+_CLEANUP_SECONDS = 2.0  # For deleting a workspace or ending a stream that nobody waits for.
 
 _CHANNEL_OPTIONS: list[tuple[str, object]] = [
     ("grpc.keepalive_time_ms", 30_000),
@@ -130,8 +130,10 @@ class Connection:
         self._channel = _open_channel(address, settings.tls, host)
         self._streams = StreamPool(self._channel, self._metadata)
         self._closed = False
+        self._calls: list[None] = []  # One for each under way, apart from those on `_streams`.
         self._watchdog = Watchdog(settings.timeout, self.delete_unwanted)
         _fork.watch(self)
+        _fork.watch_calls(self)
 
     @property
     def gaps(self) -> int:
@@ -145,6 +147,12 @@ class Connection:
         self._unwanted.extend(self.workspaces.copy())
         self.delete_unwanted()
         self._channel.close()
+
+    def _before_fork(self) -> None:
+        self._streams.finish_idle(_CLEANUP_SECONDS)
+
+    def _is_busy(self) -> bool:
+        return bool(self._calls) or not self._streams.is_empty()
 
     def _after_fork(self) -> None:
         self.inherited = True
@@ -312,6 +320,7 @@ class Connection:
     @contextmanager
     def _translating(self) -> Iterator[None]:
         self.check_process()
+        self._calls.append(None)
         try:
             yield
         except grpc.RpcError as call:
@@ -320,10 +329,13 @@ class Connection:
             if self._closed:
                 raise self._closed_error() from None
             raise
+        finally:
+            self._calls.pop()
 
     @contextmanager
     def _watching(self, call: Any) -> Iterator[None]:
         self._watchdog.extend(call)
+        self._calls.append(None)
         try:
             yield
             self.answered = True
@@ -331,6 +343,7 @@ class Connection:
             raise self._failure(call) from None
         finally:
             call.cancel()
+            self._calls.pop()
             self._watchdog.release(call)
 
     def _failure(self, call: Any) -> Error:

@@ -1,7 +1,8 @@
 """Keeps a forked child away from its parent's connections, and from a gRPC that it cannot use.
 
-From grpcio 1.80 on, a child can open new channels. Earlier versions hang the child that tries, and
-their fork handlers can crash the parent, so those are switched off and the child gets an error.
+From grpcio 1.80 on, a child can open new channels, if no thread was inside gRPC at the fork. An
+open stream keeps one there, so idle streams are ended first. The fork handlers of earlier versions
+can crash or hang either process, and are switched off. A child that cannot connect gets an error.
 """
 
 from __future__ import annotations
@@ -24,12 +25,26 @@ class Inheritable(Protocol):
         """Called in the child, which has one thread. It must not call gRPC, or take a lock."""
 
 
+class GrpcUser(Protocol):
+    def _before_fork(self) -> None:
+        """Ends whatever keeps a thread inside gRPC and is not in use."""
+
+    def _is_busy(self) -> bool:
+        """Whether a thread may be inside gRPC on its behalf."""
+
+
 _watched: weakref.WeakSet[Inheritable] = weakref.WeakSet()
-_grpc_owner: int | None = None  # The only process that can use gRPC, if no child can.
+_users: weakref.WeakSet[GrpcUser] = weakref.WeakSet()
+_handlers_are_off = False  # Known once a channel has been opened.
+_obstacle = ""  # Why this process, a child, cannot use gRPC.
 
 
 def watch(inheritable: Inheritable) -> None:
     _watched.add(inheritable)
+
+
+def watch_calls(user: GrpcUser) -> None:
+    _users.add(user)
 
 
 def never_free(inherited: object) -> None:
@@ -39,24 +54,32 @@ def never_free(inherited: object) -> None:
 
 def prepare_grpc() -> None:
     """To be called before a channel is opened. Raises `Error` if this process cannot have one."""
-    global _grpc_owner
-    if _grpc_owner not in (None, os.getpid()):
-        raise Error(
-            grpc.StatusCode.FAILED_PRECONDITION,
-            "gRPC cannot connect in a process that was forked from one with a Client. Start it "
-            f'with "spawn", or use grpcio 1.80 or newer without {_SWITCH}=0',
-            "forked",
-        )
+    global _handlers_are_off
+    if _obstacle:
+        message = f'gRPC cannot connect in a process that was forked {_obstacle}, or use "spawn"'
+        raise Error(grpc.StatusCode.FAILED_PRECONDITION, message, "forked")
     if _IS_OLD_GRPC:
         os.environ.setdefault(_SWITCH, "0")
     if _IS_OLD_GRPC or os.environ.get(_SWITCH, "").lower() in ("0", "f", "false", "n", "no"):
-        _grpc_owner = os.getpid()
+        _handlers_are_off = True
+
+
+def _in_parent() -> None:
+    if not _handlers_are_off:
+        for user in list(_users):
+            user._before_fork()
 
 
 def _in_child() -> None:
+    global _obstacle
+    if _handlers_are_off:
+        _obstacle = f"from one with a Client. Install grpcio 1.80 or newer, without {_SWITCH}=0"
+    elif any(user._is_busy() for user in _users):
+        _obstacle = "while a call was under way. Fork between calls"
+    _users.clear()
     for inheritable in list(_watched):
         inheritable._after_fork()
 
 
 if hasattr(os, "register_at_fork"):  # Windows cannot fork.
-    os.register_at_fork(after_in_child=_in_child)
+    os.register_at_fork(before=_in_parent, after_in_child=_in_child)

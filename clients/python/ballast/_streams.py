@@ -80,6 +80,7 @@ class StreamPool:
         self._channel = channel
         self._metadata = metadata
         self._open: set[Stream] = set()
+        self._opening: list[None] = []  # One for each that is not yet among those.
         self._idle: defaultdict[str, deque[Stream]] = defaultdict(deque)
 
     def take(self, path: str) -> Stream:
@@ -90,7 +91,11 @@ class StreamPool:
             return stream
         if not any(other.call.is_active() for other in self._open.copy()):
             self.gaps += 1
-        self._open.add(stream := Stream(self._channel, path, self._metadata))
+        self._opening.append(None)
+        try:
+            self._open.add(stream := Stream(self._channel, path, self._metadata))
+        finally:
+            self._opening.pop()
         return stream
 
     def give_back(self, stream: Stream) -> None:
@@ -107,11 +112,34 @@ class StreamPool:
         self._open.discard(stream)
 
     def discard_idle(self) -> None:
-        for idle in list(self._idle.values()):
-            with suppress(IndexError):
-                while True:
-                    self.discard(idle.pop())
+        for stream in self._take_idle():
+            self.discard(stream)
+
+    def finish_idle(self, seconds: float) -> None:
+        """As `discard_idle`, but waits for them to end, which leaves gRPC with nothing to do."""
+        give_up = time.monotonic() + seconds
+        streams = self._take_idle()
+        for stream in streams:
+            stream.requests.put(None)
+        try:
+            for stream in streams:
+                with suppress(grpc.FutureTimeoutError, grpc.FutureCancelledError):
+                    stream.call.exception(max(give_up - time.monotonic(), 0))
+        finally:
+            for stream in streams:
+                self.discard(stream)
+
+    def is_empty(self) -> bool:
+        return not (self._open or self._opening)
 
     def discard_all(self) -> None:
         for stream in self._open.copy():
             self.discard(stream)
+
+    def _take_idle(self) -> list[Stream]:
+        taken = []
+        for idle in list(self._idle.values()):
+            with suppress(IndexError):
+                while True:
+                    taken.append(idle.pop())
+        return taken
