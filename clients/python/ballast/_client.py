@@ -130,12 +130,7 @@ class Client(Weights, Compute):
 
         It expires after `idle_timeout` seconds without use: by default and at most, the server's.
         """
-        idle = None if idle_timeout is None else _compute.duration(idle_timeout)
-
-        def create(on: str | None) -> Created:
-            request = compute_pb2.CreateWorkspaceRequest(device=on, idle_timeout=idle)
-            return self._on_holder(program, lambda c: _create_workspace(c, request, program))
-
+        create = self._workspace_maker(program, idle_timeout)
         return Workspace(self, create(device), create)
 
     def workspaces(self) -> list[ListedWorkspace]:
@@ -162,6 +157,17 @@ class Client(Weights, Compute):
         if not any(self._replicas.on_all(attempt)):
             message = f"there is no workspace {id!r}"
             raise WorkspaceLostError(grpc.StatusCode.NOT_FOUND, message, "workspace_lost", id)
+
+    def _workspace_maker(
+        self, program: Program | None, idle_timeout: float | None
+    ) -> Callable[[str | None], Created]:
+        idle = None if idle_timeout is None else _compute.duration(idle_timeout)
+
+        def create(device: str | None) -> Created:
+            request = compute_pb2.CreateWorkspaceRequest(device=device, idle_timeout=idle)
+            return self._on_holder(program, lambda c: _create_workspace(c, request, program))
+
+        return create
 
     def _on_holder(self, program: Program | None, attempt: Callable[[Connection], _T]) -> _T:
         """As `on_any`, for an attempt that only checks `program` against the weights."""

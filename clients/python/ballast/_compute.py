@@ -58,21 +58,21 @@ class Session:
         return reply and _records.reply(*reply)
 
 
-def _named_weights(message: Message) -> Iterator[str]:
+def named_weights(message: Message) -> Iterator[str]:
     for descriptor, content in message.ListFields():
         if isinstance(content, str) and descriptor.name == "weight":
             yield content
         elif descriptor.message_type:
             for part in [content] if isinstance(content, Message) else content:
                 if isinstance(part, Message):
-                    yield from _named_weights(part)
+                    yield from named_weights(part)
 
 
 def weights_of(program: Program) -> Names:
     """The weights that it uses. They are remembered for as long as it keeps its id."""
     program_id, names = _weights_of_programs.get(program, ("", frozenset()))
     if program_id != program._id:
-        names = frozenset(_named_weights(program._to_proto()))
+        names = frozenset(named_weights(program._to_proto()))
         _weights_of_programs[program] = program._id or "", names
     return names
 
@@ -155,7 +155,7 @@ class Request:
         if self.op is not None:
             named = (self.op.attributes.get("weight"), *self.op.operands.values())
             return frozenset(name for name in named if isinstance(name, str))
-        return frozenset(_named_weights(self.header["program"]))
+        return frozenset(named_weights(self.header["program"]))
 
     def _send(self, connection: Connection) -> Answer:
         def exchange(program_id: str) -> Answer:

@@ -20,6 +20,9 @@ Quantize = Annotated[str | None, typer.Option(help="Load it as q8_0 or q4_0.")]
 Style = Annotated[
     str | None, typer.Option(help="For a GGUF vocabulary that does not name its own.")
 ]
+Devices = Annotated[
+    list[str] | None, typer.Option(help="Such as cuda:1. Repeat it to split the model.")
+]
 MaxTokens = Annotated[int, typer.Option(min=1, help="The most tokens to write.")]
 Temperature = Annotated[float, typer.Option(min=0, help="0 is greedy.")]
 TopK = Annotated[int, typer.Option(min=1, max=1024, help="Sample from this many tokens.")]
@@ -63,10 +66,12 @@ def generate(
     stop: Stop = None,
     quantize: Quantize = None,
     tokenizer_style: Style = None,
-    device: Device = None,
+    device: Devices = None,
 ) -> None:
     """Continue a text with a language model."""
-    lm = _open(run, model, device=device, quantize=quantize, tokenizer_style=tokenizer_style)
+    lm = _open(
+        run, model, device=device or None, quantize=quantize, tokenizer_style=tokenizer_style
+    )
     ids = lm.tokenizer.encode(prompt)
     text = lm.generate(
         ids,
@@ -106,10 +111,12 @@ def chat(
     stop: Stop = None,
     quantize: Quantize = None,
     tokenizer_style: Style = None,
-    device: Device = None,
+    device: Devices = None,
 ) -> None:
     """Talk with a language model, one line a message. Ctrl-C stops a reply, and Ctrl-D ends."""
-    lm = _open(run, model, device=device, quantize=quantize, tokenizer_style=tokenizer_style)
+    lm = _open(
+        run, model, device=device or None, quantize=quantize, tokenizer_style=tokenizer_style
+    )
     messages = [] if system is None else [{"role": "system", "content": system}]
     lm.chat_prompt([*messages, {"role": "user", "content": "Hi"}])  # To fail before one has typed.
     choosing: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}

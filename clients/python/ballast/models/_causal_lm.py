@@ -24,8 +24,9 @@ from ballast.models._folder_vocabulary import FolderVocabulary
 from ballast.models._generation import Generation, Writer
 from ballast.models._gguf_vocabulary import GgufVocabulary
 from ballast.models._open_decoder import is_folder, open_decoders
+from ballast.models._placement import Placement, Split, Whole, places_of
 from ballast.models._sampling import Sampler
-from ballast.models._steps import ALL_LOGITS, GREEDY, Steps, text_length
+from ballast.models._steps import ALL_LOGITS, GREEDY, Steps, build, text_length
 from ballast.models._stopping import StopStrings
 from ballast.models._tokenizer import Tokenizer
 from ballast.models._vocabulary import Vocabulary
@@ -56,6 +57,8 @@ class CausalLM:
     """A language model on the server: a GGUF file or a Hugging Face folder. Threads may share one.
 
     Args:
+        client, device: With a list of either or both, the model is split by layers over them.
+        layers: How many each of those gets. By default their weights are about equal in size.
         prefix: Of the weights' names. By default one that the file is loaded under, or "PATH/".
         dtype: Of the activations: "f32", the default, "f16" or "bf16".
         cache_dtype: Of the KV cache. By default `dtype`, if that is given. Otherwise "f32" for a
@@ -74,11 +77,12 @@ class CausalLM:
 
     def __init__(
         self,
-        client: Client,
+        client: Client | Sequence[Client],
         path: str | os.PathLike[str],
         *,
         prefix: str | None = None,
-        device: str | None = None,
+        device: str | Sequence[str] | None = None,
+        layers: Sequence[int] | None = None,
         dtype: str | None = None,
         cache_dtype: str | None = None,
         quantize: str | None = None,
@@ -92,11 +96,15 @@ class CausalLM:
         for name, value in (("dtype", dtype), ("cache_dtype", cache_dtype)):
             if value not in (None, *_FLOATS):
                 raise invalid(f"{name} is {value!r}, not one of {', '.join(_FLOATS)}")
-        file = ModelFile(client, path, prefix, device, quantize=quantize)
+        places = places_of(client, device)
+        file = ModelFile(places[0].client, path, prefix, places[0].device, quantize=quantize)
         cache_dtype = cache_dtype or dtype or ("f16" if quantize else _own_cache_dtype(file))
         decoders = open_decoders(file, cache_dtype, dtype or "f32", traced)
+        placement: Placement = Whole(file, places[0])
+        if len(places) > 1 or layers is not None:
+            placement = Split(file, places, [build(each, GREEDY) for each in decoders], layers)
         self._path = file.path
-        self._steps = Steps(client, file, decoders, device, chunk_tokens)
+        self._steps = Steps(file, decoders, placement, chunk_tokens)
         self._vocabulary = _vocabulary(file, self._steps.vocabulary_size, tokenizer_style)
         file.load(progress)
         self.metadata = file.metadata
@@ -206,7 +214,7 @@ class CausalLM:
         if array.ndim != 1 or array.size == 0:
             raise invalid(f"a prompt is one or more token ids, not an array of shape {array.shape}")
         self._check_tokens(array.min(), array.max())
-        self._steps.stage_for(len(array) + (0 if workspace is None else text_length(workspace)))
+        self._steps.band_for(len(array) + (0 if workspace is None else text_length(workspace)))
         return list(array.tolist())
 
     def _check_tokens(self, *tokens: int) -> None:

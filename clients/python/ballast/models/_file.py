@@ -5,9 +5,9 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import grpc
 
@@ -24,6 +24,18 @@ _Result = TypeVar("_Result")
 
 def unsupported(message: str) -> Error:
     return Error(grpc.StatusCode.UNIMPLEMENTED, message)
+
+
+class Place(NamedTuple):
+    client: Client
+    device: str | None
+
+
+class _Share(NamedTuple):
+    """The tensors that go to one place. None listed means all."""
+
+    place: Place
+    tensors: Sequence[str] = ()
 
 
 class ModelFile:
@@ -52,7 +64,8 @@ class ModelFile:
         self.path = os.fspath(path)
         self._client = client
         self._given_prefix = prefix
-        self._device = device
+        self._whole = _Share(Place(client, device))
+        self._shares = [self._whole]
         self._quantize = quantize
         self._kept: set[str] = set()
         self._contents = client.load(path, device=device, validate_only=True)
@@ -124,24 +137,35 @@ class ModelFile:
         present = tensor in self.shapes or tensor in self.skipped
         return self.weight(tensor) if present else None
 
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each weight, by its name on the server."""
+        return {self.prefix + tensor.name: tensor.size_bytes for tensor in self._planned}
+
+    def share_out(self, weights: Sequence[tuple[Place, Collection[str]]]) -> None:
+        """Has `load` put only these weights in each of these places, once all have the file."""
+        self._shares = [
+            _Share(place, sorted(name.removeprefix(self.prefix) for name in names))
+            for place, names in weights
+        ]
+        for share in self._shares[1:]:
+            self._ask(share, self.prefix, validate_only=True)
+
     def load(self, progress: Progress | None = None) -> None:
         """Makes sure that the server has the weights. A later call wants the same ones again."""
-        try:
-            weights = self._ask(self.prefix, progress, validate_only=False)
-        except Error as error:
-            if error.code is not grpc.StatusCode.PERMISSION_DENIED:
-                raise
-            weights = self._already_loaded(error)
-        versions = {weight.name: weight.version for weight in weights}
+        versions: dict[str, str] = {}
+        for index, share in enumerate(self._shares):
+            for weight in self._load(share, progress and self._overall(progress, index)):
+                if versions.setdefault(weight.name, weight.version) != weight.version:
+                    raise self._changed("is not the same file on each server")
         if self.versions and versions != self.versions:
             raise self._changed("has changed since it was opened: open it again")
         self.versions = versions
 
-    def bind(self, program: Program) -> Program:
-        """Makes `program` fail rather than run with any other version of these weights."""
+    def bind(self, program: Program, weights: Collection[str] | None = None) -> Program:
+        """Makes `program` fail rather than run with any other version of these weights, or all."""
         if not self.versions:
             self.load()
-        program.bind(self.versions)
+        program.bind(self.versions if weights is None else {w: self.versions[w] for w in weights})
         return program
 
     def retrying(self, call: Callable[[], _Result]) -> _Result:
@@ -157,7 +181,7 @@ class ModelFile:
     @cached_property
     def _planned(self) -> Loaded:
         """The tensors as they will be on the server."""
-        return self._ask("", validate_only=True) if self._quantize else self._contents
+        return self._ask(self._whole, "", validate_only=True) if self._quantize else self._contents
 
     @cached_property
     def _loaded_dtypes(self) -> dict[str, str]:
@@ -173,27 +197,46 @@ class ModelFile:
                 return f"{self.path}@{self._quantize}-{kept[:8]}/"
         return prefix
 
-    def _already_loaded(self, refusal: Error) -> Loaded:
+    def _overall(self, progress: Progress, index: int) -> Progress:
+        """Turns one share's progress into that of all."""
+        sizes = {tensor.name: tensor.size_bytes for tensor in self._planned}
+        shares = [sum(sizes[tensor] for tensor in share.tensors) for share in self._shares]
+        before, after = sum(shares[:index]), sum(shares[index + 1 :])
+        return lambda done, total: progress(before + done, before + total + after)
+
+    def _load(self, share: _Share, progress: Progress | None) -> Loaded:
+        try:
+            return self._ask(share, self.prefix, progress, validate_only=False)
+        except Error as error:
+            if error.code is not grpc.StatusCode.PERMISSION_DENIED:
+                raise
+            return self._already_loaded(share, error)
+
+    def _already_loaded(self, share: _Share, refusal: Error) -> Loaded:
         """For a token that may not load: the server's weights, if they are the file's as it is."""
-        weights = self._ask(self.prefix, validate_only=True)
+        weights = self._ask(share, self.prefix, validate_only=True)
         if all(weight.version for weight in weights):
             return weights
         if self.prefix in weights.prefixes:
             raise self._changed("has changed since it was loaded, and this token may not load it")
         raise refusal
 
-    def _ask(self, prefix: str, progress: Progress | None = None, *, validate_only: bool) -> Loaded:
+    def _ask(
+        self, share: _Share, prefix: str, progress: Progress | None = None, *, validate_only: bool
+    ) -> Loaded:
+        client, device = share.place
         request = weights_pb2.LoadWeightsRequest(
             path=self.path,
             prefix=prefix,
-            devices=[self._device] if self._device else [],
+            tensors=share.tensors,
+            devices=[device] if device else [],
             validate_only=validate_only,
             quantize=dtype_number(self._quantize),
             keep=sorted(self._kept),
             must_fit=True,
             settings_version=self.settings_version,
         )
-        return self._client._load(request, progress)
+        return client._load(request, progress)
 
     def _changed(self, how: str) -> Error:
         code = grpc.StatusCode.FAILED_PRECONDITION

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ballast._client import Client
 from ballast._errors import WorkspaceLostError, invalid
 from ballast._program import TOKENS, Program
 from ballast._workspace import Workspace
 from ballast.models._decoder import Decoder
 from ballast.models._file import ModelFile
+from ballast.models._placement import Placement
 
 Outputs: TypeAlias = dict[str, Any]
 
@@ -61,40 +61,38 @@ def text_length(context: Workspace) -> int:
 
 
 class Steps:
-    """`decoders` has one for each range of a text's lengths, shortest first."""
+    """`decoders` has one for each band of a text's lengths, shortest first."""
 
     def __init__(
         self,
-        client: Client,
         file: ModelFile,
         decoders: Sequence[Decoder],
-        device: str | None,
+        placement: Placement,
         chunk_tokens: int,
     ) -> None:
-        self._client = client
         self._file = file
         self._decoders = decoders
-        self._device = device
+        self._placement = placement
         self._chunk_tokens = chunk_tokens
         self._programs: dict[tuple[int, Head], Program] = {}
         self._filled_by: weakref.WeakKeyDictionary[Workspace, int] = weakref.WeakKeyDictionary()
         self.vocabulary_size = decoders[0].vocabulary_size
         self.trained_length = decoders[-1].trained_length
 
-    def program(self, head: Head, stage: int = 0) -> Program:
-        if (stage, head) not in self._programs:
-            self._programs[stage, head] = self._file.bind(build(self._decoders[stage], head))
-        return self._programs[stage, head]
+    def program(self, head: Head, band: int = 0) -> Program:
+        if (band, head) not in self._programs:
+            self._programs[band, head] = self._placement.bind(build(self._decoders[band], head))
+        return self._programs[band, head]
 
     def workspace(self) -> Workspace:
         program = self.program(GREEDY)
-        return self._file.retrying(lambda: self._client.workspace(program, device=self._device))
+        return self._file.retrying(lambda: self._placement.workspace(program))
 
-    def stage_for(self, length: int) -> int:
+    def band_for(self, length: int) -> int:
         """The index of the decoder for a text of `length` tokens."""
-        for stage, decoder in enumerate(self._decoders):
+        for band, decoder in enumerate(self._decoders):
             if decoder.trained_length is None or length <= decoder.trained_length:
-                return stage
+                return band
         limit = f"the {self.trained_length} that {self._file.path} was trained for"
         raise invalid(f"a text of {length} tokens is longer than {limit}")
 
@@ -107,11 +105,11 @@ class Steps:
     ) -> list[Outputs]:
         """Appends `tokens` to the context. Returns the outputs of each chunk."""
         start = text_length(context)
-        stage = self.stage_for(start + len(tokens))
+        band = self.band_for(start + len(tokens))
 
         def attempt() -> list[Outputs]:
-            self._catch_up(context, stage)
-            return list(self._read(context, stage, head, tokens, keep))
+            self._catch_up(context, band)
+            return list(self._read(context, band, head, tokens, keep))
 
         try:
             return attempt()
@@ -139,9 +137,9 @@ class Steps:
         keep = {"copy": "token"}
         while count > 0:
             first = self.feed(context, _CHAINED, tokens, keep)[-1]
-            stage = self.stage_for(context.length)
-            room = (self._decoders[stage].trained_length or context.length + count) - context.length
-            program, inputs = self.program(_CHAINED, stage), {"tokens": first["copy"]}
+            band = self.band_for(context.length)
+            room = (self._decoders[band].trained_length or context.length + count) - context.length
+            program, inputs = self.program(_CHAINED, band), {"tokens": first["copy"]}
             with closing(context._run_ahead(program, inputs, keep, min(count - 1, room))) as later:
                 yield (token := int(first["next"][0]))
                 count -= 1
@@ -156,27 +154,27 @@ class Steps:
         self._file.retrying(context._reopen)
         context._tokens[:] = text
 
-    def _catch_up(self, context: Workspace, stage: int) -> None:
-        """Makes the cache hold the context's whole text, as the decoder of `stage` reads it."""
-        if context.length and self._filled_by.get(context, 0) != stage:
+    def _catch_up(self, context: Workspace, band: int) -> None:
+        """Makes the cache hold the context's whole text, as the decoder of `band` reads it."""
+        if context.length and self._filled_by.get(context, 0) != band:
             if len(context._tokens) < context.length:
                 raise invalid("the text must be read again at this length, but it is not known")
             text = list(context._tokens)
             context.truncate(0)
             context._tokens[:] = text
-        self._filled_by[context] = stage
+        self._filled_by[context] = band
         if len(context._tokens) > context.length:
-            list(self._read(context, stage, GREEDY, context._tokens[context.length :]))
+            list(self._read(context, band, GREEDY, context._tokens[context.length :]))
 
     def _read(
         self,
         context: Workspace,
-        stage: int,
+        band: int,
         head: Head,
         tokens: Sequence[int],
         keep: Mapping[str, str] | None = None,
     ) -> Iterator[Outputs]:
-        program, size = self.program(head, stage), self._chunk_tokens
+        program, size = self.program(head, band), self._chunk_tokens
         if head == ALL_LOGITS:
             size = min(size, max(_LOGITS_CHUNK_BYTES // (4 * self.vocabulary_size), 1))
         for start in range(0, len(tokens), size):

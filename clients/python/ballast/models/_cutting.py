@@ -1,0 +1,111 @@
+"""Cuts a decoder's program between layers, into programs that hand one value on to the next.
+
+It goes by data flow alone, so built-in and traced models are cut alike. A layer is an attention
+with a KV cache. What does not depend on the tokens is computed by each piece that needs it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+from ballast._compute import named_weights
+from ballast._program import TOKENS, Program
+from ballast._records import TensorType
+from ballast._tensors import wire_type
+from ballast.v1 import program_pb2
+
+
+class Layers:
+    """Attributes:
+    count: Of the program's layers.
+    cuts: For each number of layers after which one value is all that goes on, that value.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self._whole = program._to_proto()
+        self._ops = [(op, set(_values_read(op))) for op in self._whole.ops]
+        self._ops = self._needed(self._whole.outputs, None)
+        inputs = {each.name for each in self._whole.inputs}
+        last_reader = {name: i for i, (_, reads) in enumerate(self._ops) for name in reads}
+        last_reader |= dict.fromkeys(self._whole.outputs, len(self._ops))
+        self.count = 0
+        self.cuts: dict[int, str] = {}
+        live: set[str] = set()
+        for index, (op, reads) in enumerate(self._ops):
+            self.count += op.attention.HasField("cache")
+            if reads & (inputs | live):
+                live.update(op.outputs)
+            live = {name for name in live if last_reader.get(name, index) > index}
+            if len(live) == 1:
+                (self.cuts[self.count],) = live
+        self.cuts = {layers: name for layers, name in self.cuts.items() if 0 < layers < self.count}
+
+    def weights(self, start: int, stop: int) -> set[str]:
+        """Those that the layers from `start` up to `stop` use."""
+        return {name for op, _ in self._between(start, stop) for name in named_weights(op)}
+
+    def piece(self, start: int, stop: int, types: Mapping[int, TensorType]) -> Program:
+        """Its input and output at a cut are named "hidden.LAYERS", and have the tokens axis first.
+
+        `types` are those of the values in `cuts`. Without that at `stop`, it is output as it is.
+        """
+        whole, ops = self._whole, self._between(start, stop)
+        read = {name for _, reads in ops for name in reads}
+        inputs = [each for each in whole.inputs if each.name in read]
+        message = program_pb2.Program(inputs=inputs, sizes=whole.sizes, max_length=whole.max_length)
+
+        def reshape(value: str, shape: Sequence[int], result: str) -> None:
+            message.ops.add(outputs=[result], reshape={"x": {"value": value}, "shape": shape})
+
+        if start:
+            name, kind = f"hidden.{start}", types[start]
+            message.inputs.add(name=name, type=wire_type(kind.dtype, _as_rows(kind)))
+            reshape(name, kind.shape, self.cuts[start])
+        message.ops.extend(op for op, _ in ops)
+        message.outputs[:] = self._outputs(stop)
+        if stop in types:
+            message.outputs[0] = f"hidden.{stop}"
+            reshape(self.cuts[stop], _as_rows(types[stop]), message.outputs[0])
+        return Program.parse(message.SerializeToString())
+
+    def even_cuts(self, pieces: int, sizes: Mapping[str, int]) -> list[int]:
+        """Where to cut, so that the pieces' weights are near to one another in size."""
+        places = sorted(self.cuts)
+        spans = itertools.pairwise([0, *places, self.count])
+        *totals, total = itertools.accumulate(
+            sum(sizes[name] for name in self.weights(*span)) for span in spans
+        )
+        chosen = [-1]
+        for done in range(1, pieces):
+            free = range(chosen[-1] + 1, len(places) - (pieces - 1 - done))
+            chosen.append(min((abs(totals[i] * pieces - total * done), i) for i in free)[1])
+        return [places[index] for index in chosen[1:]]
+
+    def _outputs(self, stop: int) -> Sequence[str]:
+        return self._whole.outputs if stop == self.count else [self.cuts[stop]]
+
+    def _between(self, start: int, stop: int) -> list[tuple[program_pb2.Op, set[str]]]:
+        return self._needed(self._outputs(stop), self.cuts.get(start))
+
+    def _needed(
+        self, outputs: Collection[str], given: str | None
+    ) -> list[tuple[program_pb2.Op, set[str]]]:
+        wanted, ops = set(outputs), []
+        for op, reads in reversed(self._ops):
+            if not wanted.isdisjoint(op.outputs):
+                wanted |= reads - {given}
+                ops.append((op, reads))
+        return ops[::-1]
+
+
+def _as_rows(kind: TensorType) -> tuple[int, int]:
+    return TOKENS, math.prod(size for size in kind.shape if size != TOKENS)
+
+
+def _values_read(op: program_pb2.Op) -> Iterator[str]:
+    for field, content in getattr(op, str(op.WhichOneof("kind"))).ListFields():
+        if field.message_type is program_pb2.Operand.DESCRIPTOR:
+            operands = content if isinstance(content, Iterable) else [content]
+            yield from (operand.value for operand in operands if operand.value)

@@ -1,0 +1,200 @@
+"""Where a decoder runs: whole on one device, or split by layers into stages.
+
+Each stage has its own weights and its own workspace, and the client carries a step from one to the
+next. No stage waits for another, so different clients' steps overlap.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import numbers
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Protocol
+
+from ballast._client import Client
+from ballast._errors import invalid
+from ballast._ops import Kept, Operand, Options
+from ballast._program import Program
+from ballast._records import TensorType, WorkspaceInfo
+from ballast._tensors import Array
+from ballast._workspace import Workspace
+from ballast.models._cutting import Layers
+from ballast.models._file import ModelFile, Place, unsupported
+from ballast.v1 import program_pb2
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Placement(Protocol):
+    def bind(self, program: Program) -> Program:
+        """A step of the whole model, made ready to run in this placement's workspaces."""
+
+    def workspace(self, program: Program) -> Workspace:
+        """For a program that `bind` gave."""
+
+
+def places_of(client: Client | Sequence[Client], device: str | Sequence[str] | None) -> list[Place]:
+    """One for each stage. A single client or device serves them all."""
+    clients = list(client) if isinstance(client, Sequence) else [client]
+    devices = [device] if device is None or isinstance(device, str) else list(device)
+    if not all(isinstance(each, Client) for each in clients):
+        raise invalid(f"a model takes a Client, or a list of them, not {client!r}")
+    counts = {len(clients), len(devices)}
+    if 0 in counts or len(counts - {1}) > 1:
+        raise invalid(f"{len(clients)} clients and {len(devices)} devices do not make pairs")
+    return [Place(clients[i % len(clients)], devices[i % len(devices)]) for i in range(max(counts))]
+
+
+class Whole:
+    def __init__(self, file: ModelFile, place: Place) -> None:
+        self._file = file
+        self._place = place
+
+    def bind(self, program: Program) -> Program:
+        return self._file.bind(program)
+
+    def workspace(self, program: Program) -> Workspace:
+        return self._place.client.workspace(program, device=self._place.device)
+
+
+class Split:
+    """Making one shares the file's weights out, so it comes before the file is loaded.
+
+    `programs` between them use every weight. `counts` has each stage's number of layers.
+    """
+
+    def __init__(
+        self,
+        file: ModelFile,
+        places: Sequence[Place],
+        programs: Sequence[Program],
+        counts: Sequence[int] | None,
+    ) -> None:
+        self._file = file
+        self._places = places
+        models = [*map(Layers, programs)]
+        cuts = _cuts(file, models[0], len(places), counts)
+        self._spans = [*itertools.pairwise([0, *cuts, models[0].count])]
+        weights = [{w for model in models for w in model.weights(*span)} for span in self._spans]
+        file.share_out([*zip(places, weights, strict=True)])
+
+    def bind(self, program: Program) -> Program:
+        layers, stages = Layers(program), []
+        types: dict[int, TensorType] = {}
+        for (client, device), (start, stop) in zip(self._places, self._spans, strict=True):
+            weights = layers.weights(start, stop)
+            if stop < layers.count:
+                draft = self._file.bind(layers.piece(start, stop, types), weights)
+                check = functools.partial(client.register, draft, device=device)
+                (types[stop],) = self._file.retrying(check).values()
+            stages.append(self._file.bind(layers.piece(start, stop, types), weights))
+        return SplitProgram(stages)
+
+    def workspace(self, program: Program) -> Workspace:
+        assert isinstance(program, SplitProgram)
+        return SplitWorkspace(self._places, program)
+
+
+def _cuts(file: ModelFile, layers: Layers, stages: int, counts: Sequence[int] | None) -> list[int]:
+    """How many layers lie before each stage but the first."""
+    if stages > layers.count:
+        raise invalid(f"{file.path} has {layers.count} layers, too few for {stages} devices")
+    tangled = f"{file.path} cannot be split so: its layers pass on more than one tensor"
+    if counts is None:
+        if len(layers.cuts) < stages - 1:
+            raise unsupported(tangled)
+        return layers.even_cuts(stages, file.sizes())
+    positive = all(isinstance(count, numbers.Integral) and count > 0 for count in counts)
+    if not positive or len(counts) != stages or sum(counts) != layers.count:
+        wanted = f"{stages} positive numbers that add up to {layers.count}"
+        raise invalid(f"layers is {list(counts)}, not {wanted}")
+    cuts = [*itertools.accumulate(counts[:-1])]
+    if not layers.cuts.keys() >= set(cuts):
+        raise unsupported(tangled)
+    return cuts
+
+
+class SplitProgram(Program):
+    """A step of a split model. Each of its `stages` takes the output of the one before."""
+
+    def __init__(self, stages: Sequence[Program]) -> None:
+        super().__init__()
+        self.stages = tuple(stages)
+        self._inputs, self._outputs = stages[0]._inputs, stages[-1]._outputs
+
+    def _to_proto(self) -> program_pb2.Program:
+        raise invalid("a split model runs only in a workspace from its own workspace()")
+
+
+class SplitWorkspace(Workspace):
+    """The last stage's workspace, which takes those of the earlier stages along.
+
+    A step counts once the last stage has run it. If it broke off before that, the earlier stages
+    are ahead, and are cut back before the next.
+    """
+
+    def __init__(self, places: Sequence[Place], program: SplitProgram) -> None:
+        *earlier, (last, stage) = zip(places, program.stages, strict=True)
+        with ExitStack() as opened:
+            self._earlier = [
+                opened.enter_context(client.workspace(each, device=device))
+                for (client, device), each in earlier
+            ]
+            create = last.client._workspace_maker(stage, None)
+            super().__init__(last.client, create(last.device), create)
+            opened.pop_all()
+
+    def run(
+        self, program: Program, inputs: Mapping[str, Operand], **options: Unpack[Options]
+    ) -> dict[str, Array]:
+        if not isinstance(program, SplitProgram):
+            return super().run(program, inputs, **options)
+        *stages, last = program.stages
+        if len(stages) != len(self._earlier):
+            raise invalid("the workspace is that of a model which is split in another way")
+        if inputs.keys() != program._inputs.keys():
+            raise invalid(f"the program takes {list(program._inputs)}, not {list(inputs)}")
+        values = dict(inputs)
+        with self._lock:
+            position = self.length if options.get("position") is None else options["position"]
+            for stage, workspace in zip(stages, self._earlier, strict=True):
+                if workspace.length > self.length:
+                    workspace.truncate(self.length)
+                given = {name: values[name] for name in stage._inputs}
+                lengths = options.get("lengths")
+                values |= workspace.run(stage, given, position=position, lengths=lengths)
+            return super().run(last, {name: values[name] for name in last._inputs}, **options)
+
+    def info(self) -> WorkspaceInfo:
+        """The last stage's, with the memory of all."""
+        earlier = sum(workspace.info().resident_bytes for workspace in self._earlier)
+        last = super().info()
+        return replace(last, resident_bytes=last.resident_bytes + earlier)
+
+    def truncate(self, length: int) -> None:
+        with self._lock:
+            super().truncate(length)
+            for workspace in self._earlier:
+                workspace.truncate(min(length, workspace.length))
+
+    def close(self) -> None:
+        with ExitStack() as closing:
+            for workspace in self._earlier:
+                closing.push(workspace)
+            super().close()
+
+    def _reopen(self) -> None:
+        with self._lock:
+            for workspace in self._earlier:
+                workspace._reopen()
+            super()._reopen()
+
+    def _run_ahead(
+        self, program: Program, inputs: Mapping[str, Kept], keep: Mapping[str, str], steps: int
+    ) -> Generator[dict[str, Array], None, None]:
+        """No steps, since the next token has to go back to the first stage."""
+        yield from ()
