@@ -22,7 +22,7 @@ from tiny_encoders import (
 
 modules = sentence_transformers.sentence_transformer.modules
 PROMPTS = {"prompts": {"query": "query: ", "ship": "A ship "}, "default_prompt_name": "query"}
-MODES = ["cls", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+MODES = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
 
 def assert_as_theirs(client, folder, **options):

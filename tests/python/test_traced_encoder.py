@@ -20,7 +20,7 @@ from tiny_encoders import (
 )
 
 TRACED = 1e-6
-MODES = ("cls", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 PROMPTS = {"prompts": {"query": "query: "}, "default_prompt_name": "query"}
 CLASSIFIER = "AutoModelForSequenceClassification"
 
@@ -92,6 +92,20 @@ def test_model_that_sees_its_padding_gets_none(client, tmp_path):
 def test_types_of_zero_are_not_the_same_as_none(client, tmp_path, inputs):
     folder = save_transformer(tmp_path, "gpt2", num_hidden_layers=1)
     edit(folder, "tokenizer_config.json", model_input_names=[*inputs, "attention_mask"])
+    assert_within(Encoder(client, folder).embed(TEXTS), encode(folder), TRACED)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("qwen3", {}),
+        ("qwen3", {"is_causal": False}),
+        ("gemma3_text", {"use_bidirectional_attention": True}),
+    ],
+    ids=str,
+)
+def test_language_model_embeds_causally_or_not(client, tmp_path, model_type, settings):
+    folder = save_transformer(tmp_path, model_type, "AutoModelForCausalLM", **settings)
     assert_within(Encoder(client, folder).embed(TEXTS), encode(folder), TRACED)
 
 

@@ -15,6 +15,15 @@ PROSE = "A ship takes on ballast. Bread rises, query: Naïve CAFÉS 中文 of th
 TEXTS = [PROSE, "", " a  Ship\n", "Bread [SEP] <pad> <mask> rises </s>", PROSE * 9, "ship rises"]
 _SPECIAL = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 _SETTINGS = {
+    "deberta-v2": {
+        "relative_attention": True,
+        "position_buckets": 8,
+        "pos_att_type": ["p2c", "c2p"],
+        "share_att_key": True,
+        "norm_rel_ebd": "layer_norm",
+        "position_biased_input": False,
+    },
+    "gemma3_text": {"num_key_value_heads": 1, "head_dim": 16, "sliding_window": 8},
     "modernbert": {"local_attention": 8, "bos_token_id": 2, "eos_token_id": 3},
     "qwen3": {"num_key_value_heads": 1, "head_dim": 16},
     "t5": {"d_ff": 64, "d_kv": 8},
