@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <array>
+#include <filesystem>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
@@ -183,6 +184,10 @@ class Parser {
 
   absl::Status ParseFile(const std::string& path) {
     BALLAST_ASSIGN_OR_RETURN(const std::vector<Line> lines, ReadLines(path));
+    // As a failed write leaves it, and it may have been what asked for tokens.
+    if (std::error_code no_size; std::filesystem::file_size(path, no_size) == 0) {
+      return InvalidArgument(Quote(path), " is empty: if that is meant, put a comment in it");
+    }
     Parser parser(options_, Source::kFile);
     for (const Line& line : lines) {
       BALLAST_RETURN_IF_ERROR(InContext(Cat(Quote(path), ", line ", line.number),

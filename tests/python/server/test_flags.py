@@ -137,6 +137,13 @@ def test_line_that_could_be_misread_is_refused(ballastd, tmp_path, monkeypatch, 
     assert [path.name for path in tmp_path.iterdir()] == ["flags"]
 
 
+def test_flag_file_that_lost_its_contents_is_refused(ballastd, start_server, tmp_path):
+    (tmp_path / "flags").touch()
+    assert "is empty" in refusal(ballastd, "--flagfile", tmp_path / "flags", status=2)
+    (tmp_path / "flags").write_text("# The defaults.")
+    assert info(start_server(flagfile=tmp_path / "flags")).limits["max_queue"] == 4096
+
+
 def test_no_flag_is_lost_in_another_flags_value(ballastd):
     assert "own argument" in refusal(ballastd, "--store_dir=/a --token_file=/t", status=2)
     assert "--store_dir" in refusal(ballastd, "--store_dir", "--token_file=/t", status=2)
