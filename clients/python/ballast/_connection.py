@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import os
 import queue
+import threading
 import urllib.request
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -124,6 +125,7 @@ class Connection:
         self.inherited = False
         self.workspaces: set[str] = set()
         self._unwanted: deque[str] = deque()
+        self._deleting = threading.Lock()
         self._timeout = settings.timeout
         bearer = [("authorization", f"Bearer {settings.token}")] if settings.token else []
         self._metadata = (("ballast-client-id", client_id), *bearer)
@@ -145,7 +147,7 @@ class Connection:
         self._watchdog.stop()
         self._streams.discard_all()
         self._unwanted.extend(self.workspaces.copy())
-        self.delete_unwanted()
+        self._delete_unwanted()  # Without the lock, since the garbage collector may be calling.
         self._channel.close()
 
     def _before_fork(self) -> None:
@@ -169,6 +171,11 @@ class Connection:
             self._unwanted.append(workspace)
 
     def delete_unwanted(self) -> None:
+        """It also waits for those that another thread is deleting."""
+        with self._deleting:
+            self._delete_unwanted()
+
+    def _delete_unwanted(self) -> None:
         """If the server cannot be reached, they are left to expire."""
         with suppress(IndexError, Error):
             while True:

@@ -1,8 +1,8 @@
 """Keeps a forked child away from its parent's connections, and from a gRPC that it cannot use.
 
 From grpcio 1.80 on, a child can open new channels, if no thread was inside gRPC at the fork. An
-open stream keeps one there, so idle streams are ended first. The fork handlers of earlier versions
-can crash or hang either process, and are switched off. A child that cannot connect gets an error.
+open stream keeps one there, so idle streams are ended first. With earlier versions, a child that
+uses gRPC at all can hang, or crash its parent. A child that cannot connect gets an error.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class GrpcUser(Protocol):
 
 _watched: weakref.WeakSet[Inheritable] = weakref.WeakSet()
 _users: weakref.WeakSet[GrpcUser] = weakref.WeakSet()
-_handlers_are_off = False  # Known once a channel has been opened.
+_no_child_can_connect = False  # Known once a channel has been opened.
 _obstacle = ""  # Why this process, a child, cannot use gRPC.
 
 
@@ -54,25 +54,25 @@ def never_free(inherited: object) -> None:
 
 def prepare_grpc() -> None:
     """To be called before a channel is opened. Raises `Error` if this process cannot have one."""
-    global _handlers_are_off
+    global _no_child_can_connect
     if _obstacle:
         message = f'gRPC cannot connect in a process that was forked {_obstacle}, or use "spawn"'
         raise Error(grpc.StatusCode.FAILED_PRECONDITION, message, "forked")
     if _IS_OLD_GRPC:
-        os.environ.setdefault(_SWITCH, "0")
+        os.environ.setdefault(_SWITCH, "0")  # Its fork handlers would be risk for no gain.
     if _IS_OLD_GRPC or os.environ.get(_SWITCH, "").lower() in ("0", "f", "false", "n", "no"):
-        _handlers_are_off = True
+        _no_child_can_connect = True
 
 
 def _in_parent() -> None:
-    if not _handlers_are_off:
+    if not _no_child_can_connect:
         for user in list(_users):
             user._before_fork()
 
 
 def _in_child() -> None:
     global _obstacle
-    if _handlers_are_off:
+    if _no_child_can_connect:
         _obstacle = f"from one with a Client. Install grpcio 1.80 or newer, without {_SWITCH}=0"
     elif any(user._is_busy() for user in _users):
         _obstacle = "while a call was under way. Fork between calls"
