@@ -14,7 +14,7 @@ import pytest
 import ballast
 from checks import fails
 
-RECONNECTS = tuple(map(int, grpc.__version__.split(".")[:2])) >= (1, 80)
+RECONNECTS = tuple(map(int, grpc.__version__.split(".")[:2])) >= (1, 81)
 
 # Forks are tried in a process of their own, in which a crash or a hang is a plain failure.
 PARENT = """

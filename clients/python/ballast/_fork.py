@@ -1,6 +1,6 @@
 """Keeps a forked child away from its parent's connections, and from a gRPC that it cannot use.
 
-From grpcio 1.80 on, a child can open new channels, if no thread was inside gRPC at the fork. An
+From grpcio 1.81 on, a child can open new channels, if no thread was inside gRPC at the fork. An
 open stream keeps one there, so idle streams are ended first. With earlier versions, a child that
 uses gRPC at all can hang, or crash its parent. A child that cannot connect gets an error.
 """
@@ -17,7 +17,7 @@ import grpc
 from ballast._errors import Error
 
 _SWITCH = "GRPC_ENABLE_FORK_SUPPORT"
-_IS_OLD_GRPC = tuple(map(int, grpc.__version__.split(".")[:2])) < (1, 80)
+_IS_OLD_GRPC = tuple(map(int, grpc.__version__.split(".")[:2])) < (1, 81)
 
 
 class Inheritable(Protocol):
@@ -73,7 +73,7 @@ def _in_parent() -> None:
 def _in_child() -> None:
     global _obstacle
     if _no_child_can_connect:
-        _obstacle = f"from one with a Client. Install grpcio 1.80 or newer, without {_SWITCH}=0"
+        _obstacle = f"from one with a Client. Install grpcio 1.81 or newer, without {_SWITCH}=0"
     elif any(user._is_busy() for user in _users):
         _obstacle = "while a call was under way. Fork between calls"
     _users.clear()
