@@ -111,7 +111,8 @@ def attempt(
         model = kind.build(model_type)
         model.save_pretrained(folder)
     except Exception as error:
-        return "unbuilt", False, repr(error)
+        fields = dir(transformers.CONFIG_MAPPING[model_type])
+        return "unbuilt", any(re.search("expert|mamba", name) for name in fields), repr(error)
     is_exempt = any(EXPERTS_OR_RECURRENCE.search(type(x).__name__) for x in model.modules())
     try:
         with torch.no_grad():

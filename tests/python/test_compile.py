@@ -210,6 +210,11 @@ def test_the_backend_names_the_modules_of_ops_that_it_cannot_lower(client):
         remote(torch.randn(2, 4))
 
 
+class Cosine(nn.Module):
+    def forward(self, x):
+        return x.cos()
+
+
 def _breaks_after(x, layer):
     y = layer(x)
     print(end="")
@@ -230,6 +235,6 @@ def _breaks_in_a_loop(x, layer):
 
 @pytest.mark.parametrize("function", [_breaks_after, _breaks_before, _breaks_in_a_loop])
 def test_the_backend_refuses_a_module_that_would_partly_run_locally(client, function):
-    module = Function(function, layer=Function(torch.cos))
+    module = Function(function, layer=Cosine())
     with fails("UNIMPLEMENTED", "would run locally"):
         torch.compile(module, backend="ballast", options={"client": client})(torch.randn(2, 4))

@@ -34,8 +34,18 @@ _SETTINGS = {
     "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1, "position_embedding_type": "rotary"},
     "esmc": {"num_key_value_heads": 4},
     "funnel": {"block_sizes": [1, 1], "architectures": ["FunnelModel"]},
+    "gemma3n_text": {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "intermediate_size": 96,
+        "activation_sparsity_pattern": [0.95, 0.0] * 2,
+    },
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "minicpm3": {"num_key_value_heads": 4},
     "reformer": {"axial_pos_embds_dim": [32, 32], "axial_pos_shape": [8, 12]},
     "xmod": {"default_language": "en_XX"},
+    "youtu": {"num_key_value_heads": 4},
 }
 
 

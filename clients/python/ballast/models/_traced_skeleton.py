@@ -41,9 +41,7 @@ def build(file: ModelFile, document: Mapping[str, Any], auto_class: str) -> Any:
         raise unsupported(f"{file.path} has model_type {kind!r}, unknown to transformers {version}")
     try:
         with torch.device("meta"):
-            model = getattr(transformers, auto_class).from_config(
-                _config(document), dtype=torch.float32, trust_remote_code=False
-            )
+            model = _from_config(_config(document), getattr(transformers, auto_class))
         _compute_buffers(model)
     except Exception as error:
         said = f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error) else ''}"
@@ -52,6 +50,15 @@ def build(file: ModelFile, document: Mapping[str, Any], auto_class: str) -> Any:
         if _EXPERTS.fullmatch(type(module).__name__) or path.endswith(".experts"):
             raise unsupported(f"{file.path} is a mixture of experts, in {path}")
     return model.float().eval()
+
+
+def _from_config(config: Any, auto: Any) -> Any:
+    """The text part of a larger model has a config that only its own class knows."""
+    classes = auto._model_mapping._model_mapping.values()
+    named = [name for name in config.architectures or () if name in classes]
+    if named and type(config) not in auto._model_mapping:
+        return getattr(transformers, named[0])._from_config(config, dtype=torch.float32)
+    return auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
 def _config(document: Mapping[str, Any]) -> Any:
