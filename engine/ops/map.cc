@@ -120,6 +120,9 @@ absl::Status InferElementwise(Builder& builder) {
 
   BALLAST_ASSIGN_OR_RETURN(code.emplace_back(), Typed(function, types, builder.output_dtype()));
   code.back().operands = operands;
+  if (IsBitwise(function) && types.wholes == DType::kBool) {
+    for (Instruction& number : code) number.whole = number.whole != 0 ? 1 : 0;
+  }
   BALLAST_ASSIGN_OR_RETURN(const View result, builder.NewValue(code.back().dtype, shape));
   for (View& input : inputs) input = input.Expanded(shape);
   builder.Add("elementwise", std::move(inputs), {result}, MapCode(std::move(code)));

@@ -8,6 +8,16 @@
 namespace ballast {
 namespace {
 
+// Matmul and convolution work in tiles, so a narrower side costs as much as this.
+constexpr int64_t kLeastSide = 16;
+// One sum is never divided among turns, and is kept in F32.
+constexpr int64_t kMostTerms = int64_t{1} << 24;
+
+double WasteOfTiles(Dim side) {
+  return side.open() ? 1
+                     : std::max(1.0, kLeastSide / std::max(1.0, static_cast<double>(side.count)));
+}
+
 absl::Status InferLinear(Builder& builder) {
   BALLAST_ASSIGN_OR_RETURN(const View x, builder.ReadRows("x"));
   BALLAST_ASSIGN_OR_RETURN(const View weight, builder.ReadMatrix("weight"));
@@ -81,6 +91,7 @@ absl::Status InferMatmul(Builder& builder) {
   const Dim n = b.shape.back();
   if (k != b.shape.end()[-2]) return refuse("a's columns are not b's rows");
   BALLAST_RETURN_IF_ERROR(builder.FixedAxis(a, -1).status());
+  if (k.count > kMostTerms) return refuse(Cat("a sum may have at most ", kMostTerms, " terms"));
   const std::optional<Dims> batch =
       Broadcast({a.shape.begin(), a.shape.end() - 2}, {b.shape.begin(), b.shape.end() - 2});
   if (!batch) return refuse("their leading axes do not broadcast");
@@ -101,8 +112,9 @@ absl::Status InferMatmul(Builder& builder) {
 }
 
 Work CostOfMatmul(const Node& node, const BatchShape& shape) {
-  return {.plain =
-              ValuesOf(node.outputs[0], shape) * static_cast<double>(node.inputs[0].columns())};
+  const View& out = node.outputs[0];
+  const double waste = WasteOfTiles(out.shape.end()[-2]) * WasteOfTiles(out.shape.back());
+  return {.plain = waste * ValuesOf(out, shape) * static_cast<double>(node.inputs[0].columns())};
 }
 
 // The kernel's output is row-major, and the node's has its open axis first. So an open m or n
@@ -204,8 +216,11 @@ absl::Status InferConvolution(Builder& builder) {
 }
 
 Work CostOfConvolution(const Node& node, const BatchShape& shape) {
+  const View& out = node.outputs[0];
   const int64_t taps = Volume(std::span(node.inputs[1].shape).subspan(1)).count;
-  return {.plain = ValuesOf(node.outputs[0], shape) * static_cast<double>(taps)};
+  const double waste = WasteOfTiles({out.shape[1].count / node.attributes.Whole("groups")}) *
+                       WasteOfTiles(Volume(std::span(out.shape).subspan(2)));
+  return {.plain = waste * ValuesOf(out, shape) * static_cast<double>(taps)};
 }
 
 kernels::Op BindConvolution(const Node& node, const Placement& place) {

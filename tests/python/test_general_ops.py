@@ -82,6 +82,12 @@ def test_integers_are_exact_and_wrap_around(client, function, dtype):
     assert_same(client.elementwise(function, a[:, None], a), want)
 
 
+def test_inverting_is_bitwise(client):
+    x = np.int32([0, 5, -1])
+    assert_same(run(client, lambda value: ~value, x=x), ~x)
+    assert_same(run(client, lambda value: ~(value > 0), x=x), np.int64(~(x > 0)))
+
+
 def test_where_and_clamp_broadcast_and_keep_what_they_do_not_choose_out(client):
     x, low = random((4, 70)), random((70,), seed=1)
     assert_same(
@@ -158,6 +164,18 @@ def test_products_of_two_values(client, batches, sizes, dtype, transposed):
     got = run(client, lambda a, b: a @ (b.transpose() if transposed else b), a=a, b=b)
     want = f64(a) @ (f64(b).swapaxes(-1, -2) if transposed else f64(b))
     assert_within(got, want, EXACT if dtype == "f32" else LINEAR)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "code"),
+    [
+        ((1, 2**31), (2**31, 1), "INVALID_ARGUMENT"),
+        ((2**22, 1, 2**24), (2**22, 2**24, 1), "RESOURCE_EXHAUSTED"),
+    ],
+)
+def test_an_endless_product_of_a_few_bytes_is_refused(client, a, b, code):
+    with fails(code):
+        run(client, lambda x: x.expand(a) @ x.expand(b), x=random((1,)))
 
 
 def convolve(x, weight, stride, padding, dilation, groups):

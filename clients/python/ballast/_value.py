@@ -87,7 +87,6 @@ class Value:
     __hash__ = object.__hash__
     __neg__ = _unary("neg")
     __abs__ = abs = _unary("abs")
-    __invert__ = _unary("not")
     sign, floor, ceil, round = _unary("sign"), _unary("floor"), _unary("ceil"), _unary("round")
     exp, expm1, log, log1p = _unary("exp"), _unary("expm1"), _unary("log"), _unary("log1p")
     sqrt, rsqrt = _unary("sqrt"), _unary("rsqrt")
@@ -100,6 +99,9 @@ class Value:
         _reduction("max"),
         _reduction("min"),
     )
+
+    def __invert__(self) -> Value:
+        return self ^ -1
 
     def __matmul__(self, other: Operand) -> Value:
         return self._program.matmul(self, other)
