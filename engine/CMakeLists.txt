@@ -1,4 +1,5 @@
 find_package(absl REQUIRED)
+find_package(ICU REQUIRED COMPONENTS uc)
 find_package(nlohmann_json REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(ZLIB REQUIRED)
@@ -12,7 +13,7 @@ endif()
 add_library(ballast_engine STATIC ${sources})
 target_link_libraries(ballast_engine
   PUBLIC ballast_kernels absl::status absl::statusor absl::strings absl::str_format
-  PRIVATE absl::time nlohmann_json::nlohmann_json OpenSSL::Crypto ZLIB::ZLIB ${ISAL_LIBRARY})
+  PRIVATE absl::time ICU::uc nlohmann_json::nlohmann_json OpenSSL::Crypto ZLIB::ZLIB ${ISAL_LIBRARY})
 ballast_compile_by_folder(ballast_engine)
 # A fused multiply-add would round differently from every other quantizer.
 set_source_files_properties(weights/quantize.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

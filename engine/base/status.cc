@@ -1,6 +1,5 @@
 #include "engine/base/status.h"
 
-#include <algorithm>
 #include <array>
 #include <bit>
 
@@ -38,14 +37,6 @@ absl::StatusCode CodeFor(Reason reason) {
       break;
   }
   return absl::StatusCode::kUnknown;
-}
-
-// U+0080 to U+009F, which a terminal may act on.
-bool HasWideControl(std::string_view text) {
-  const auto is_control = [](uint8_t first, uint8_t second) {
-    return first == 0xc2 && second < 0xa0;
-  };
-  return std::ranges::adjacent_find(text, is_control) != text.end();
 }
 
 }  // namespace

@@ -1,6 +1,10 @@
 #include "engine/base/text.h"
 
 #include <fnmatch.h>
+#include <unicode/ucnv.h>
+#include <unicode/uniset.h>
+#include <unicode/unistr.h>
+#include <unicode/utf8.h>
 
 #include <clocale>
 #include <nlohmann/json.hpp>
@@ -8,40 +12,38 @@
 #include "absl/strings/str_replace.h"
 
 namespace ballast {
-namespace {
-
-using OnBadText = nlohmann::json::error_handler_t;
-
-std::string Dump(std::string_view text, OnBadText handler) {
-  return nlohmann::json(text).dump(-1, ' ', /*ensure_ascii=*/false, handler);
-}
-
-}  // namespace
 
 bool IsUtf8(std::string_view text) {
-  try {
-    Dump(text, OnBadText::strict);
-    return true;
-  } catch (const nlohmann::json::type_error&) {
-    return false;
-  }
+  std::string again;
+  return icu::UnicodeString::fromUTF8(text).toUTF8String(again) == text;
+}
+
+bool HasWideControl(std::string_view text) {
+  const icu::UnicodeSet controls(U'\x80', U'\x9f');
+  return controls.containsSome(icu::UnicodeString::fromUTF8(text)) != 0;
 }
 
 std::string_view Shortened(std::string_view text, size_t bytes) {
   if (text.size() <= bytes) return text;
-  constexpr size_t kLongestCharacter = 4;
-  for (size_t less = 0; less < kLongestCharacter && less <= bytes; ++less) {
-    if (IsUtf8(text.substr(0, bytes - less))) return text.substr(0, bytes - less);
-  }
-  return text.substr(0, bytes);
+  auto end = static_cast<int32_t>(bytes);
+  U8_SET_CP_START(reinterpret_cast<const uint8_t*>(text.data()), 0, end);
+  return text.substr(0, end);
 }
 
-std::string_view WithoutBom(std::string_view text) {
-  constexpr std::string_view kBom = "\xef\xbb\xbf";
-  return text.substr(text.starts_with(kBom) ? kBom.size() : 0);
+std::string Unmarked(std::string_view bytes) {
+  const auto size = static_cast<int32_t>(bytes.size());
+  int32_t mark = 0;
+  UErrorCode error = U_ZERO_ERROR;
+  const char* encoding = ucnv_detectUnicodeSignature(bytes.data(), size, &mark, &error);
+  if (encoding == nullptr) return std::string(bytes);
+  std::string text;
+  return icu::UnicodeString(bytes.data() + mark, size - mark, encoding).toUTF8String(text);
 }
 
-std::string JsonString(std::string_view text) { return Dump(text, OnBadText::replace); }
+std::string JsonString(std::string_view text) {
+  return nlohmann::json(text).dump(-1, ' ', /*ensure_ascii=*/false,
+                                   nlohmann::json::error_handler_t::replace);
+}
 
 bool MatchesPattern(std::string_view text, std::string_view pattern) {
   static locale_t utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);

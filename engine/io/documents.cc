@@ -76,7 +76,7 @@ absl::StatusOr<std::vector<ModelDocument>> ReadDocuments(const Roots& roots,
   for (const std::string& name : names) {
     BALLAST_ASSIGN_OR_RETURN(const File file, roots.Open(folder + name));
     BALLAST_ASSIGN_OR_RETURN(const std::string data, file.ReadAll(kMaxDocumentBytes));
-    documents.push_back({name, std::string(WithoutBom(data))});
+    documents.push_back({name, Unmarked(data)});
   }
   return documents;
 }

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/ascii.h"
+#include "engine/base/text.h"
 #include "kernels/common.h"
 
 namespace ballast {
@@ -136,7 +137,7 @@ absl::StatusOr<TensorFile> ReadSafetensors(Cursor& cursor) {
 
 absl::StatusOr<SafetensorsIndex> ReadSafetensorsIndex(const File& file) {
   BALLAST_ASSIGN_OR_RETURN(const std::string text, file.ReadAll(Cursor::kMaxHeaderBytes));
-  absl::StatusOr<SafetensorsIndex> index = ParseIndex(text);
+  absl::StatusOr<SafetensorsIndex> index = ParseIndex(Unmarked(text));
   if (!index.ok()) return InContext(Quote(file.path()), index.status());
   return index;
 }

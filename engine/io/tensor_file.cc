@@ -107,7 +107,8 @@ absl::StatusOr<FileFormat> IdentifyFile(const File& file) {
   // Some big-endian writers swap the magic number too.
   if (sample.starts_with("GGUF") || sample.starts_with("FUGG")) return FileFormat::kGguf;
   if (LooksLikeSafetensors(sample)) return FileFormat::kSafetensors;
-  const std::string_view text = WithoutLeadingSpace(WithoutBom(sample));
+  const std::string unmarked = Unmarked(sample);
+  const std::string_view text = WithoutLeadingSpace(unmarked);
   if (text.starts_with('{')) return FileFormat::kSafetensorsIndex;
 
   const std::string subject = Cat(Quote(file.path()), " is not GGUF or safetensors: it ");

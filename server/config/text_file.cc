@@ -1,7 +1,6 @@
 #include "server/config/text_file.h"
 
 #include <unicode/uchar.h>
-#include <unicode/ucnv.h>
 #include <unicode/unistr.h>
 
 #include <cerrno>
@@ -10,6 +9,7 @@
 #include <memory>
 
 #include "engine/base/status.h"
+#include "engine/base/text.h"
 #include "server/config/values.h"
 
 namespace ballast::server {
@@ -18,13 +18,6 @@ namespace {
 constexpr size_t kMaxFileBytes = size_t{1} << 20;
 constexpr char16_t kByteOrderMark = u'\ufeff';  // Files that were joined have one in the middle.
 constexpr const char* kUndecodable = "\ufffd";
-
-icu::UnicodeString Decode(const std::string& bytes) {
-  const auto size = static_cast<int32_t>(bytes.size());
-  UErrorCode error = U_ZERO_ERROR;
-  const char* marked = ucnv_detectUnicodeSignature(bytes.data(), size, nullptr, &error);
-  return {bytes.data(), size, marked != nullptr ? marked : "UTF-8"};
-}
 
 bool EndsLine(char16_t letter) {
   const int32_t kind = u_getIntPropertyValue(letter, UCHAR_LINE_BREAK);
@@ -68,7 +61,7 @@ absl::StatusOr<std::vector<Line>> ReadLines(const std::string& path) {
   BALLAST_ASSIGN_OR_RETURN(const std::string bytes, ReadSmallFile(path));
   std::vector<Line> lines;
   int number = 0;
-  for (const std::string_view whole : SplitLines(Decode(bytes))) {
+  for (const std::string_view whole : SplitLines(icu::UnicodeString::fromUTF8(Unmarked(bytes)))) {
     ++number;
     const std::string_view line = Trim(whole.substr(0, whole.find(" #")));
     if (line.empty() || line.starts_with('#')) continue;
