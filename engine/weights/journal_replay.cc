@@ -66,6 +66,8 @@ class Replay {
     contents_.changes.resize(committed_);
     for (size_t i = 0; i < doubted_; ++i) contents_.changes[i].spec.doubted = true;
     DoubtSupersededLater(superseded);
+    // A journal's first transaction is renamed into place, so no crash cuts that one short.
+    contents_.lost_lines |= contents_.cut_short || contents_.lines == 0;
     contents_.whole = contents_.damaged_places == 0 && text.ends_with(kCommit);
     return std::move(contents_);
   }
@@ -121,6 +123,7 @@ class Replay {
   // What is lost may have been a commit, too.
   void DoubtAllSoFar() {
     doubted_ = contents_.changes.size();
+    contents_.lost_lines = true;
     Commit();
   }
 

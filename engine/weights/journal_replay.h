@@ -23,8 +23,9 @@ struct JournalContents {
   size_t bytes = 0;
   int64_t lines = 0;
 
-  bool whole = false;      // It is undamaged, and ends with a commit.
-  bool cut_short = false;  // It once went on to replace or delete a weight.
+  bool whole = false;       // It is undamaged, and ends with a commit.
+  bool cut_short = false;   // It once went on to replace or delete a weight.
+  bool lost_lines = false;  // So there may have been weights that it does not name.
 };
 
 // `superseded` is the text of the second file.

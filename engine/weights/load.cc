@@ -83,6 +83,7 @@ class ModelLoad {
   // `progress` is told how many bytes are done, on all devices together. ABORTED if another call
   // changed one of the names meanwhile.
   absl::StatusOr<std::vector<WeightInfo>> Run(const std::function<void(int64_t)>& progress) {
+    if (request_.preload) BALLAST_RETURN_IF_ERROR(DoubtLostNames());
     BALLAST_ASSIGN_OR_RETURN(std::vector<DeviceLoad> loads, Plan());
     for (DeviceLoad& load : loads) {
       BALLAST_RETURN_IF_ERROR(catalog_.Commit(load.TakeRefreshes()).status());
@@ -104,6 +105,22 @@ class ModelLoad {
   }
 
  private:
+  // A weight that the store has lost may be one that had replaced the file's.
+  absl::Status DoubtLostNames() {
+    if (catalog_.store() == nullptr) return absl::OkStatus();
+    std::vector<StagedChange> doubts;
+    for (const WeightCache* cache : targets_) {
+      for (const WeightSpec& spec : specs_) {
+        if (!catalog_.store()->MayHaveLost(spec.name) || cache->Find(spec.name)) continue;
+        doubts.push_back({{WeightChange::Kind::kPut, cache->device(), spec}});
+        doubts.back().change.spec.doubted = true;
+        Log(Level::kError, "weight ", Quote(spec.name), " on ", cache->device(),
+            " is not served until it is put again: the store may have lost one of that name");
+      }
+    }
+    return catalog_.Commit(std::move(doubts)).status();
+  }
+
   // A name is another's even if that is on a device that the load is not for.
   absl::StatusOr<std::vector<DeviceLoad>> Plan() {
     BALLAST_RETURN_IF_ERROR(ownership_.Checksum(specs_, caller_));

@@ -133,7 +133,8 @@ absl::Status Store::Recover() {
     SetAside(journal_.path(), /*keep_original=*/true);
   }
   for (const WeightChange& change : journal.changes) Apply(change);
-  const bool dropped = DropUnsound();
+  lost_any_ = journal.lost_lines;
+  DropUnsound();
 
   // A crash leaves files that no weight uses. So does a damaged journal, and those may be wanted.
   for (const fs::path& path : ListFolder(PathOf(""))) {
@@ -143,24 +144,23 @@ absl::Status Store::Recover() {
       unlink(path.c_str());
     } else {
       SetAside(path);
+      lost_any_ |= journal.lines == 0;
     }
   }
   Sweep();
   // On a full disk the journal stays as it is, and the next start finds the same in it.
-  if (dropped || journal.damaged_places > 0 || !journal_.appendable()) TryToCompact();
+  if (!dropped_.empty() || journal.damaged_places > 0 || !journal_.appendable()) TryToCompact();
   return absl::OkStatus();
 }
 
 // A doubted weight stays whatever its file is like, so that nothing takes its name unasked.
-bool Store::DropUnsound() {
-  bool dropped = false;
+void Store::DropUnsound() {
   for (auto weight = weights_.begin(); weight != weights_.end();) {
     const WeightChange& put = (weight++)->second;
     if (!put.spec.is_upload() || put.spec.doubted || IsSound(put.spec)) continue;
+    dropped_.insert(put.spec.name);
     Apply({Kind::kDelete, put.device, {put.spec.name}});
-    dropped = true;
   }
-  return dropped;
 }
 
 bool Store::IsSound(const WeightSpec& upload) {

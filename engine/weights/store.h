@@ -53,6 +53,9 @@ class Store : public FileSource, public std::enable_shared_from_this<Store> {
   // A put for each weight, on whatever device. Their origins have no source.
   std::vector<WeightChange> Contents() const;
 
+  // Whether the damage that this start found may have taken a weight of that name without trace.
+  bool MayHaveLost(const std::string& name) const { return lost_any_ || dropped_.contains(name); }
+
   absl::StatusOr<std::unique_ptr<StoreDraft>> Draft(const TensorType& type);
 
   // Makes all of `changes` durable, or none. `draft`, if not null, is the finished file of the
@@ -80,7 +83,7 @@ class Store : public FileSource, public std::enable_shared_from_this<Store> {
 
   // These run before the store is shared, or under its lock.
   absl::Status Recover();
-  bool DropUnsound();
+  void DropUnsound();
   bool IsSound(const WeightSpec& upload);
   bool Supersedes(const WeightChange& change) const;
   void Apply(const WeightChange& change);
@@ -92,6 +95,10 @@ class Store : public FileSource, public std::enable_shared_from_this<Store> {
   const std::string folder_;
   const int64_t limit_bytes_;
   const File lock_;
+
+  // Only Recover() sets these.
+  bool lost_any_ = false;
+  std::set<std::string> dropped_;
 
   mutable std::mutex mutex_;
   Journal journal_;

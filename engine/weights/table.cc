@@ -16,7 +16,7 @@ WeightTable::Entry& WeightTable::Insert(WeightSpec spec, uint64_t generation) {
   entry.generation = generation;
   if (entry.spec.doubted) {
     entry.loss = absl::DataLossError(
-        Cat("weight ", Quote(name), " may be out of date, since the store's journal was damaged: ",
+        Cat("weight ", Quote(name), " may be out of date, since the store was damaged: ",
             entry.spec.is_upload() ? "upload" : "load", " it again, or delete it"));
   }
   by_name_.emplace(name, &entry);

@@ -138,6 +138,15 @@ def test_document_reads_alike_however_it_was_saved(client, folder, encoding):
     assert (file.document("config.json"), file.text("config.json")) == ({"é": 1}, '{"é": 1}\n')
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_index_reads_alike_however_it_was_saved(client, folder, encoding):
+    (folder / "model.safetensors").rename(folder / "é.safetensors")
+    index = {"weight_map": dict.fromkeys(("w", "table"), "é.safetensors")}
+    text = json.dumps(index, ensure_ascii=False)
+    (folder / "model.safetensors.index.json").write_text(text, encoding)
+    assert {weight.name for weight in client.load(folder)} == {"w", "table"}
+
+
 @pytest.mark.parametrize("content", [b"", b" ", b"null", b'{"cut', b'{"\xe9": 1}'])
 def test_unreadable_document_is_named(client, folder, content):
     (folder / "1_Pooling").mkdir()
@@ -170,3 +179,32 @@ def test_stored_upload_survives_a_preload_of_its_name(start_server, folder, tmp_
         save(folder, 2)
         server.start()
         assert [client.dequantize(name)[0, 0] for name in ("m/w", "m/table")] == [7, 2]
+
+
+@pytest.mark.parametrize("damage", ["line", "cut", "empty", "no journal", "no file", "short file"])
+def test_preload_does_not_fill_a_name_that_the_store_lost(start_server, folder, tmp_path, damage):
+    server = start_server(store_dir=tmp_path / "store")
+    upload = np.full((4, 32), 7, np.float32)
+    with ballast.Client(server.address) as client:
+        client.upload("m/w", upload)
+        server.stop()
+        journal = tmp_path / "store/v1/journal"
+        (file,) = (tmp_path / "store/v1/weights").iterdir()
+        text = journal.read_bytes()
+        {
+            "line": lambda: journal.write_bytes(text.replace(b"m/w", b"\0\0\0")),
+            "cut": lambda: journal.write_bytes(text[:10]),
+            "empty": lambda: journal.write_bytes(b""),
+            "no journal": journal.unlink,
+            "no file": file.unlink,
+            "short file": lambda: file.write_bytes(file.read_bytes()[:-1]),
+        }[damage]()
+        server.flags["preload"] = f"m/={folder}"
+        for _ in range(2):
+            server.stop()
+            server.start()
+            with fails("DATA_LOSS", "m/w"):
+                client.dequantize("m/w")
+            assert [w.name for w in client.weights()] == ["m/table"] * damage.endswith("file")
+        client.upload("m/w", upload)
+        assert client.dequantize("m/w")[0, 0] == 7
