@@ -141,7 +141,7 @@ class Daemon {
     engine_options.run.on_batch = [this](const BatchReport& batch) { metrics_->OnBatch(batch); };
     BALLAST_ASSIGN_OR_RETURN(engine_,
                              Engine::Create(std::move(backends), std::move(engine_options)));
-    models_.emplace(*engine_, options_.limits);
+    models_.emplace(*engine_, options_.limits, options_.engine.run.program_cache_bytes);
     return absl::OkStatus();
   }
 

@@ -33,6 +33,13 @@ absl::StatusOr<std::shared_ptr<const Model>> ModelRegistry::Publish(
     return absl::ResourceExhaustedError(
         Cat(published_.size(), " models are published, which is --max_models"));
   }
+  int64_t bytes = program->bytes();
+  for (const auto& [other, held] : published_) bytes += other == name ? 0 : held->program->bytes();
+  if (bytes > max_bytes_) {
+    return absl::ResourceExhaustedError(Cat("published programs would take ", ByteCount(bytes),
+                                            ", and --program_cache_bytes is ",
+                                            ByteCount(max_bytes_)));
+  }
   return published_[name] = std::move(model);
 }
 

@@ -21,7 +21,8 @@ struct Model {
 
 class ModelRegistry {
  public:
-  ModelRegistry(Engine& engine, const Limits& limits) : engine_(engine), limits_(limits) {}
+  ModelRegistry(Engine& engine, const Limits& limits, int64_t max_bytes)
+      : engine_(engine), limits_(limits), max_bytes_(max_bytes) {}
 
   Engine& engine() const { return engine_; }
 
@@ -41,6 +42,7 @@ class ModelRegistry {
  private:
   Engine& engine_;
   const Limits& limits_;
+  const int64_t max_bytes_;  // Of all published programs.
   mutable std::mutex mutex_;
   std::map<std::string, std::shared_ptr<const Model>> published_;
 };

@@ -158,3 +158,21 @@ def test_models_are_bounded_paged_and_outlast_stored_programs(start_server):
         assert [m.name for m in client.published()] == [f"plus{i:04}" for i in range(1001)]
     with triton.InferenceServerClient(server.address) as oip:
         assert oip.infer("plus0007", inputs(x=np.ones(1, np.float32))).as_numpy("y") == [8]
+
+
+def test_published_programs_are_bounded_in_bytes(start_server):
+    def chain(number: int) -> Program:
+        p = Program()
+        x = p.input("x", "f32", (1,))
+        for _ in range(200):
+            x = x + number
+        p.output(y=x)
+        return p
+
+    with ballast.Client(start_server(program_cache_bytes="1MiB").address, retry_for=0) as client:
+        with fails("RESOURCE_EXHAUSTED", "--program_cache_bytes"):
+            for i in range(200):
+                client.publish(f"m{i}", chain(i))
+        client.publish("m0", chain(1000))
+        client.unpublish("m0")
+        client.publish("another", chain(0))
