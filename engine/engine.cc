@@ -64,7 +64,11 @@ absl::StatusOr<Device*> Engine::State::Choose(std::string_view name, const Progr
 DeviceMemory::Sharing Engine::State::SharingOf(Device& device) {
   return {
       .share = options.client_share,
-      .needed_by_weights = [&device] { return device.cache().FixedBytes(); },
+      .needed_by_weights =
+          [&device, keeps_room = options.client_share.fraction < 1](uint64_t client) {
+            return device.cache().FixedBytes() +
+                   (keeps_room ? device.working_sets().BytesFor(client) : 0);
+          },
       .abandoned_bytes = [this, &device] { return workspaces.AbandonedBytes(device.name()); },
       .delete_one_abandoned = [this,
                                &device] { return workspaces.DeleteOneAbandoned(device.name()); },

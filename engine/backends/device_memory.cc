@@ -58,7 +58,7 @@ bool DeviceMemory::Reclaim(int64_t bytes) {
 
 absl::Status DeviceMemory::CheckShare(uint64_t client, int64_t bytes) const {
   if (client == 0) return absl::OkStatus();
-  const int64_t weights = sharing_.needed_by_weights();
+  const int64_t weights = sharing_.needed_by_weights(client);
   const int64_t abandoned = sharing_.abandoned_bytes();
   const std::scoped_lock lock(mutex_);
   const int64_t own = by_client_.Of(client);
@@ -78,7 +78,7 @@ int64_t DeviceMemory::ShareOf(uint64_t client, int64_t needed_by_weights, int64_
   const int64_t others = usage_.workspace_bytes - by_client_.Of(client) - abandoned;
   const int64_t share = sharing_.share.Of(capacity() - needed_by_weights, others);
   if (others > 0 || !sharing_.share.lenient) return share;
-  const int64_t free = capacity() - usage_.weight_bytes;
+  const int64_t free = capacity() - std::max(usage_.weight_bytes, needed_by_weights);
   return std::max(share, free - std::min(free / 8, kMostLeftForOthers));
 }
 
@@ -97,7 +97,7 @@ MemoryUsage DeviceMemory::usage() const {
 }
 
 DeviceMemory::Shortfall DeviceMemory::TryCharge(MemoryKind kind, int64_t bytes, uint64_t client) {
-  const int64_t weights = client == 0 ? 0 : sharing_.needed_by_weights();
+  const int64_t weights = client == 0 ? 0 : sharing_.needed_by_weights(client);
   const std::scoped_lock lock(mutex_);
   MemoryUsage next = usage_;
   BytesOf(next, kind) += bytes;

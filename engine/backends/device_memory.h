@@ -62,7 +62,7 @@ class DeviceMemory {
   // Its functions are called with no lock of this class held.
   struct Sharing {
     Share share;
-    std::function<int64_t()> needed_by_weights = [] { return 0; };
+    std::function<int64_t(uint64_t client)> needed_by_weights = [](uint64_t) { return 0; };
     std::function<int64_t()> abandoned_bytes = [] { return 0; };
     std::function<bool()> delete_one_abandoned = [] { return false; };
   };

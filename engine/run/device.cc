@@ -34,6 +34,7 @@ absl::StatusOr<Reply> Device::Run(const Request& request, Workspace* workspace) 
   BALLAST_ASSIGN_OR_RETURN(
       const WeightCache::SharedLeases leases,
       cache_.LeaseShared(request.program->id(), request.program->weights(), request.caller));
+  working_sets_.Note(request.caller, *request.program);
   BALLAST_ASSIGN_OR_RETURN(auto executable, Prepare(request.program, *leases, arguments));
   BALLAST_ASSIGN_OR_RETURN(Job job, Job::Make(std::move(executable), request, std::move(arguments),
                                               workspace, host_pool_));

@@ -12,6 +12,7 @@
 #include "engine/engine.h"
 #include "engine/run/executor.h"
 #include "engine/run/scheduler.h"
+#include "engine/run/working_sets.h"
 #include "engine/weights/cache.h"
 
 namespace ballast {
@@ -24,6 +25,7 @@ class Device {
   const std::string& name() const { return backend_.info().name; }
   DeviceMemory& memory() { return memory_; }
   WeightCache& cache() { return cache_; }
+  const WorkingSets& working_sets() const { return working_sets_; }
 
   // Of program.weights(), resident or not.
   absl::StatusOr<std::vector<TensorType>> WeightTypes(const Program& program) const;
@@ -46,6 +48,7 @@ class Device {
   const RunOptions run_options_;
   DeviceMemory memory_;
   WeightCache cache_;
+  WorkingSets working_sets_{cache_};
   std::unique_ptr<Executor> executor_;
   std::unique_ptr<Scheduler> scheduler_;
 

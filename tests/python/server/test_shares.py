@@ -10,7 +10,7 @@ import ballast
 import stock
 from ballast.v1 import compute_pb2 as compute
 from ballast.v1.compute_pb2_grpc import ComputeServiceStub
-from checks import eventually
+from checks import eventually, fails
 from stock import MIB_ROWS, Stream, ends, gauge_is, half_sent, linear
 
 MIB = 1 << 20
@@ -86,6 +86,35 @@ def test_live_client_leaves_room_on_the_device(serve, connect):
         assert other.linear(np.ones(1024, np.float32), "w").tolist() == [1024] * 1024
     third = connect(server)
     assert fill(third, create(third)) == 2
+
+
+@pytest.mark.parametrize("end", ["deleted", "disconnected"])
+def test_workspaces_leave_room_for_the_weights_that_others_use(serve, tmp_path, end):
+    server, hog = serve(memory_budget="64MiB", store_dir=tmp_path / "store")
+    x = np.ones(1024, np.float32)
+    with ballast.Client(server.address) as other:
+        other.upload("w", np.ones((10240, 1024), np.float32))
+        other.linear(x, "w")
+        other.evict("w")
+        assert fill(hog, create(hog)) == 17  # Seven eighths of the 20 MiB that are left.
+        assert other.linear(x, "w").tolist() == [1024] * 10240
+        if end == "deleted":
+            other.delete("w")
+            assert fill(hog, create(hog)) > 20
+    if end == "disconnected":
+        eventually(lambda: fill(hog, create(hog)) > 0)
+
+
+def test_lone_client_leaves_room_beside_its_own_weights(start_server, tmp_path):
+    server = start_server(memory_budget="64MiB", store_dir=tmp_path / "store")
+    with ballast.Client(server.address) as hog, ballast.Client(server.address) as other:
+        hog.upload("w", np.ones((262144, 32), np.float32))  # 32 MiB, and 1 MiB for each result.
+        x, workspace = np.ones(32, np.float32), hog.workspace()
+        for count in range(24):
+            workspace.linear(x, "w", keep=f"t{count}")
+        with fails("RESOURCE_EXHAUSTED", "--client_share"):
+            workspace.linear(x, "w", keep="more")
+        other.workspace().linear(x, "w", keep="mine")
 
 
 @pytest.mark.parametrize(("share", "mebibytes"), [("25%", 14), ("100%", 59)])
