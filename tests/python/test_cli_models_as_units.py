@@ -54,6 +54,17 @@ def test_model_is_removed_by_its_name_its_prefix_or_another_path(client, command
     assert [weight.name for weight in client.weights()] == ["mine/plain"]
 
 
+def test_path_takes_every_copy_however_it_was_spelled_or_quantized(client, command, folder):
+    link = folder.with_name("link")
+    link.symlink_to(folder)
+    for name in (folder, link):
+        client.load(folder, "q8/", quantize="q8_0")
+        client.load(link, "q4/", quantize="q4_0", keep="b")
+        client.load(folder / "model.safetensors", "kept/", quantize="q4_0", keep="a")
+        command("rm", name)
+        assert {weight.name.split("/")[0] for weight in client.weights()} == {"mine", "torch"}
+
+
 def test_offloaded_module_is_one_model(client, command):
     torch = pytest.importorskip("torch")
     offload = pytest.importorskip("ballast.torch").offload

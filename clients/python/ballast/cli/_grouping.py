@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ballast._client import Client
 from ballast._errors import Error
+from ballast._quantize import FORMATS
 from ballast._records import WeightInfo
 
 _SUBFOLDER = re.compile(r"/\d+_\w+$")  # Of sentence-transformers, such as 2_Dense.
@@ -46,24 +47,31 @@ def weight_names(client: Client, names: Iterable[str], device: str | None) -> li
     known, models = {weight.name for weight in weights}, by_model(weights)
     result: list[str] = []
     for name in names:
-        found = [] if name in known else _called(name, models) or _loaded_from(client, name, models)
+        found = [] if name in known else _called(client, name, models)
         result += [weight.name for model in found for weight in models[model]] or [name]
     return result
 
 
-def _called(name: str, models: Iterable[Model]) -> list[Model]:
-    """By their name, or else their prefix."""
+def _called(client: Client, name: str, models: dict[Model, list[WeightInfo]]) -> list[Model]:
+    """By their path, or else their prefix, or else another spelling of their path."""
     if not name:
         return []
     named = [model for model in models if model.name == os.path.normpath(name)]
-    return named or [model for model in models if model.prefix in (name, f"{name}/")]
+    prefixed = [model for model in models if model.prefix in (name, f"{name}/")]
+    if prefixed and not named:
+        return prefixed
+    firsts = _first_weights(client, name)
+    return [m for m, own in models.items() if m in named or any(w.name in firsts for w in own)]
 
 
-def _loaded_from(client: Client, path: str, models: dict[Model, list[WeightInfo]]) -> list[Model]:
-    """By another spelling of their path."""
+def _first_weights(client: Client, path: str) -> set[str]:
+    """The name of a file's first tensor in each of its loads, however that was quantized."""
     try:
-        file = client.load(path, validate_only=True)
+        tensors = [tensor.name for tensor in client.load(path, validate_only=True)[:1]]
+        loads = [
+            client.load(path, tensors=tensors, quantize=each, validate_only=True)
+            for each in (None, *FORMATS)
+        ]
     except Error:
-        return []
-    firsts = {prefix + file[0].name for prefix in file.prefixes}
-    return [model for model, weights in models.items() if any(w.name in firsts for w in weights)]
+        return set()
+    return {prefix + tensor for load in loads for prefix in load.prefixes for tensor in tensors}
