@@ -34,6 +34,34 @@ struct FusedLinears {
   }
 };
 
+// The experts of a mixture. The three products have the same indices and number of matrices, and
+// each is whole, not a part.
+struct RoutedFeedForward {
+  RoutedLinear gate, up;  // Of one x, with no scales. Their ys are inner, and the join's a and b.
+  Elementwise join;       // An IsJoin() function. Its out is inner, and is the x of `down`.
+  RoutedLinear down;
+
+  template <class Visit>
+  void ForEachMember(Visit visit) const {
+    visit(gate);
+    visit(up);
+    visit(join);
+    visit(down);
+  }
+};
+
+// The experts that a router picks, and their shares.
+struct TopKAndSoftmax {
+  TopK top;  // Its values are inner, and are the softmax's x, with the same rows.
+  Softmax softmax;
+
+  template <class Visit>
+  void ForEachMember(Visit visit) const {
+    visit(top);
+    visit(softmax);
+  }
+};
+
 // RoPE on the way into a KV cache.
 struct RotateAndAppend {
   std::optional<Rope> queries;
@@ -52,6 +80,6 @@ struct RotateAndAppend {
   }
 };
 
-using Op = OpOr<FusedLinears, RotateAndAppend>;
+using Op = OpOr<FusedLinears, RoutedFeedForward, TopKAndSoftmax, RotateAndAppend>;
 
 }  // namespace ballast::kernels

@@ -74,6 +74,33 @@ struct IndexFault {
   int64_t index = 0;
 };
 
+inline constexpr int kMaxRoutedMatrices = 1024;
+inline constexpr int kMaxChoices = 256;
+
+// y[m, choices, n] = x * matrix[index]^T + bias[index], for each index of indices[m, choices]. With
+// `scales`, y[m, n] is instead the sum of those rows times their scales. A bad index raises `fault`
+// and counts as 0.
+struct RoutedLinear {
+  In x;  // [m, k], or [m, choices, k].
+  bool x_by_choice = false;
+  In indices;  // I32 or I64.
+  int64_t m = 0;
+  int choices = 1;
+  // The matrices, of n rows each, one after another. With a table, it has no data and is [n, k].
+  Matrix weight;
+  // Optional, [matrices], of the dtype of `weight`. A float one may be smaller than [n, k], and
+  // then counts as padded with zeros. It is read early: the op just before must not write it.
+  const Matrix* table = nullptr;
+  int matrices = 1;
+  int64_t n = 0;
+  In bias;    // Optional, [matrices, n].
+  In scales;  // Optional, [m, choices].
+  Out y;
+  IndexFault* fault = nullptr;
+  int32_t tag = 0;
+  Part part;
+};
+
 // out[i] = the decoded row indices[i] of table. A bad index raises `fault` and gives zeros.
 struct Gather {
   Matrix table;
@@ -385,8 +412,8 @@ struct Attention {
 
 // Any op above, or one of `Fused`.
 template <class... Fused>
-using OpOr = std::variant<Linear, Gather, Elementwise, Map, Reduce, CumulativeSum, Take, Product,
-                          Convolution, Normalize, BatchNormalize, Softmax, Rope, Pool, TopK,
-                          AppendToCache, Attention, Fused...>;
+using OpOr = std::variant<Linear, RoutedLinear, Gather, Elementwise, Map, Reduce, CumulativeSum,
+                          Take, Product, Convolution, Normalize, BatchNormalize, Softmax, Rope,
+                          Pool, TopK, AppendToCache, Attention, Fused...>;
 
 }  // namespace ballast::kernels

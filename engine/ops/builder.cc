@@ -212,6 +212,19 @@ absl::StatusOr<View> Builder::ReadMatrix(std::string_view role) {
   return weight.rank() > 0 ? weight : weight.Expanded({{1}});
 }
 
+absl::StatusOr<std::vector<View>> Builder::ReadMatrices(std::string_view role) {
+  std::vector<View> weights;
+  for (const auto& [name, operand] : statement_.operands) {
+    if (name != role) continue;
+    const auto* weight = std::get_if<WeightName>(&operand);
+    if (weight == nullptr) return InvalidArgument("each of its ", role, " must name a weight");
+    weights.push_back(weights_[program_.WeightIndex(weight->name)]);
+    BALLAST_RETURN_IF_ERROR(CheckComputable(weights.back()));
+  }
+  if (weights.empty()) return InvalidArgument("its ", role, " are missing");
+  return weights;
+}
+
 absl::Status Builder::CheckComputable(const View& weight) const {
   if (IsWeightFormat(weight.dtype)) return absl::OkStatus();
   return InvalidArgument("weight ", QuotedWeight(weight), " is ", weight.ToString(),
@@ -264,6 +277,10 @@ View Builder::Literal(const TensorType& type, std::string bytes) {
   View view = graph_.AddBuffer(Buffer::Kind::kConstant, type.dtype(), Fixed(type.shape()));
   graph_.buffers.back().literal = std::move(bytes);
   return view;
+}
+
+View Builder::UnfilledLiteral(DType dtype, int64_t count) {
+  return graph_.AddBuffer(Buffer::Kind::kConstant, dtype, {{count}});
 }
 
 View Builder::Positions() {

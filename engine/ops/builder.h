@@ -51,6 +51,7 @@ class Builder {
   absl::StatusOr<View> ReadOptionalVector(std::string_view role, int64_t length);
   // A weight that a kernel reads in its own format.
   absl::StatusOr<View> ReadMatrix(std::string_view role);
+  absl::StatusOr<std::vector<View>> ReadMatrices(std::string_view role);
   std::string QuotedWeight(const View& weight) const;
 
   // Axes. Where an op cannot leave one open, the graph is made anew with all of them fixed.
@@ -65,6 +66,7 @@ class Builder {
   absl::StatusOr<View> NewValue(DType dtype, Dims shape);
   absl::StatusOr<View> NewFloats(DType by_default, Dims shape);
   View Literal(const TensorType& type, std::string bytes);
+  View UnfilledLiteral(DType dtype, int64_t count);  // For a later step to give its bytes.
   View Positions();
   absl::StatusOr<View> Range(DType dtype, int64_t count);  // 0, 1, ...
 

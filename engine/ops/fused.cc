@@ -44,6 +44,18 @@ kernels::Op BindFusedLinears(const Node& node, const Placement& place) {
   return fused;
 }
 
+kernels::Op BindRoutedFeedForward(const Node& node, const Placement& place) {
+  return kernels::RoutedFeedForward{KernelOf<kernels::RoutedLinear>(node.members[0], place),
+                                    KernelOf<kernels::RoutedLinear>(node.members[1], place),
+                                    KernelOf<kernels::Elementwise>(node.members[2], place),
+                                    KernelOf<kernels::RoutedLinear>(node.members[3], place)};
+}
+
+kernels::Op BindTopKAndSoftmax(const Node& node, const Placement& place) {
+  return kernels::TopKAndSoftmax{KernelOf<kernels::TopK>(node.members[0], place),
+                                 KernelOf<kernels::Softmax>(node.members[1], place)};
+}
+
 // Its members are [[norm] rope] [norm] rope append: the queries' first, then the keys'.
 kernels::Op BindRotateAndAppend(const Node& node, const Placement& place) {
   std::span<const Node> members = node.members;
@@ -64,6 +76,8 @@ kernels::Op BindRotateAndAppend(const Node& node, const Placement& place) {
 
 constexpr std::array kFusedOps = {
     OpDef{"fused_linears", NoStatement, BatchOfMembers, CostOfMembers, BindFusedLinears},
+    OpDef{"routed_feed_forward", NoStatement, BatchOfMembers, CostOfMembers, BindRoutedFeedForward},
+    OpDef{"top_k_and_softmax", NoStatement, BatchOfMembers, CostOfMembers, BindTopKAndSoftmax},
     OpDef{"rotate_and_append", NoStatement, BatchOfMembers, CostOfMembers, BindRotateAndAppend}};
 
 }  // namespace

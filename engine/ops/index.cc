@@ -7,12 +7,6 @@
 namespace ballast {
 namespace {
 
-// Pooling part of a sequence gives a provisional row, which must not be judged as an index.
-BatchRule BatchOfIndexing(const Node& node) {
-  const bool pooled = node.inputs[1].elements().axis == Axis::kSequences;
-  return {pooled ? Cut::kBetweenSequences : Cut::kAnywhere, /*reads_tables=*/false};
-}
-
 // Of a table, it reads only as much as it writes.
 Work CostOfIndexing(const Node& node, const BatchShape& shape) {
   return Touching(node.outputs[0], shape, /*times=*/2);

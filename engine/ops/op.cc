@@ -10,7 +10,7 @@ const std::map<std::string_view, const OpDef*>& AllOps() {
   static const auto all = [] {
     std::map<std::string_view, const OpDef*> by_name;
     for (const auto family : {AttentionOps(), FusedOps(), IndexOps(), MapOps(), NormOps(),
-                              ProductOps(), ReduceOps(), RopeOps(), ViewOps()}) {
+                              ProductOps(), ReduceOps(), RopeOps(), RoutedOps(), ViewOps()}) {
       for (const OpDef& op : family) by_name.emplace(op.name, &op);
     }
     return by_name;
@@ -44,6 +44,12 @@ absl::Status NoStatement(Builder& /*builder*/) {
 }
 
 BatchRule RowByRow(const Node& /*node*/) { return {Cut::kAnywhere, /*reads_tables=*/false}; }
+
+// Pooling part of a sequence gives a provisional row, which must not be judged as an index.
+BatchRule BatchOfIndexing(const Node& node) {
+  const bool pooled = node.inputs[1].elements().axis == Axis::kSequences;
+  return {pooled ? Cut::kBetweenSequences : Cut::kAnywhere, /*reads_tables=*/false};
+}
 
 Work OnePass(const Node& node, const BatchShape& shape) {
   const double read = node.inputs.empty() ? 0 : Touching(node.inputs.front(), shape).plain;

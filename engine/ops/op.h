@@ -91,8 +91,9 @@ const OpDef* FindOp(std::string_view name);
 std::vector<std::string_view> OpNames();
 
 // Rules that many ops share.
-absl::Status NoStatement(Builder& builder);  // Other ops or passes make its nodes.
-BatchRule RowByRow(const Node& node);        // No token's result needs another token.
+absl::Status NoStatement(Builder& builder);   // Other ops or passes make its nodes.
+BatchRule RowByRow(const Node& node);         // No token's result needs another token.
+BatchRule BatchOfIndexing(const Node& node);  // Likewise, and its second input is indices.
 Work OnePass(const Node& node,
              const BatchShape& shape);  // A little for each value that it touches.
 
@@ -109,6 +110,7 @@ std::span<const OpDef> NormOps();
 std::span<const OpDef> ProductOps();
 std::span<const OpDef> ReduceOps();
 std::span<const OpDef> RopeOps();
+std::span<const OpDef> RoutedOps();
 std::span<const OpDef> ViewOps();
 
 }  // namespace ballast

@@ -45,7 +45,7 @@ Graph Optimize(Graph graph, bool fuse, int64_t most_constant_bytes) {
   graph = DropDead(MergeRepeats(std::move(graph)));
   if (fuse) graph = MergeRepeats(SplitLinears(std::move(graph)));
   graph = FoldConstants(std::move(graph), most_constant_bytes);
-  if (fuse) graph = FuseMaps(FuseRotations(FuseLinears(std::move(graph))));
+  if (fuse) graph = FuseMaps(FuseRotations(FuseMixtures(FuseLinears(std::move(graph)))));
   return graph;
 }
 

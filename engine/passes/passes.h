@@ -41,6 +41,9 @@ Graph FoldConstants(Graph graph, int64_t most_bytes);
 // [norm] linear... [add or gate]: Linears of one x, with what feeds them and what they feed.
 Graph FuseLinears(Graph graph);
 
+// The two chains of a mixture of experts: top_k softmax, and routed routed gate routed.
+Graph FuseMixtures(Graph graph);
+
 // [[norm] rope] [norm] rope append: the queries' and the keys' rotations, and the KV append.
 Graph FuseRotations(Graph graph);
 

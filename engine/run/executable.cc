@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "engine/ops/routed.h"
 #include "engine/passes/passes.h"
 #include "engine/run/arena.h"
 #include "engine/weights/checksum.h"
@@ -113,6 +114,7 @@ absl::StatusOr<std::shared_ptr<const Executable>> Executable::Make(
   BALLAST_ASSIGN_OR_RETURN(Graph checked,
                            Check(*program, {types, arguments.sizes, arguments.shape}));
   made->graph = Optimize(std::move(checked), options.fusion, value_bytes / 8);
+  FillMatrixTables(made->weights, made->graph);
   ApplyBatchRules(*made);
   BALLAST_ASSIGN_OR_RETURN(const int64_t token_bytes, BytesPerToken(*made));
   made->batch_tokens =

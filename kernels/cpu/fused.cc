@@ -9,6 +9,16 @@ void Run(const FusedLinears& op, ThreadPool& pool) {
 }
 
 template <>
+void Run(const RoutedFeedForward& op, ThreadPool& pool) {
+  op.ForEachMember([&](const auto& member) { Run(member, pool); });
+}
+
+template <>
+void Run(const TopKAndSoftmax& op, ThreadPool& pool) {
+  op.ForEachMember([&](const auto& member) { Run(member, pool); });
+}
+
+template <>
 void Run(const RotateAndAppend& op, ThreadPool& pool) {
   op.ForEachMember([&](const auto& member) { Run(member, pool); });
 }

@@ -24,6 +24,7 @@ struct Scratch {
 // The scratch that Launch() needs; it does not depend on the op's addresses. An op that can trade
 // speed for memory stays within context.scratch_allowance(), or else takes the least that it can.
 int64_t ScratchBytes(const Linear& op, const Context& context);
+int64_t ScratchBytes(const RoutedLinear& op, const Context& context);
 int64_t ScratchBytes(const BatchNormalize& op, const Context& context);
 int64_t ScratchBytes(const Reduce& op, const Context& context);
 int64_t ScratchBytes(const Product& op, const Context& context);
@@ -31,6 +32,8 @@ int64_t ScratchBytes(const Convolution& op, const Context& context);
 int64_t ScratchBytes(const TopK& op, const Context& context);
 int64_t ScratchBytes(const Attention& op, const Context& context);
 int64_t ScratchBytes(const FusedLinears& op, const Context& context);
+int64_t ScratchBytes(const RoutedFeedForward& op, const Context& context);
+int64_t ScratchBytes(const TopKAndSoftmax& op, const Context& context);
 template <class OtherOp>
 int64_t ScratchBytes(const OtherOp& /*op*/, const Context& /*context*/) {
   return 0;

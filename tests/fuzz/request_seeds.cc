@@ -65,6 +65,13 @@ std::vector<std::string> RequestSeeds() {
       RunSeed(to_t("reshape { shape: [-1, 64] x " + x + "}") +
               "ops { outputs: ['y', 'z'] top_k { k: 3 x " + t + "} }"),
       RunSeed(to_t("argmax { x " + x + "}") + to_y("gather { weight: 'm' indices " + t + "}")),
+      RunSeed(to_t("slice { axis: 2 stop: 2 x " + x + "}") +
+              "ops { outputs: ['u', 'w'] top_k { k: 2 x " + t + "} }" +
+              to_y("routed_linear { weights { weight: 'q' } indices { value: 'w' } x " + x +
+                   "scales " + u + "}")),
+      RunSeed(to_t("constant { type { dtype: DATA_TYPE_I32 shape: [1] } data: '\\1\\0\\0\\0' }") +
+              to_y("routed_linear { weights [{ weight: 'm' }, { weight: 'm' }] x " + v +
+                   "indices " + t + "}")),
       RunSeed(to_t("positions {}") + to_y("gather { weight: 'q' indices " + t + "}")),
       RunSeed(to_y("output_dtype: DATA_TYPE_BOOL "
                    "elementwise { function: ELEMENTWISE_FUNCTION_CAST a { weight: 'i' } }")),

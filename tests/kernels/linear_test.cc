@@ -125,6 +125,16 @@ TEST_P(LinearTest, FewRowsOfEveryFormatMeetTheContract) {
   }
 }
 
+TEST_P(LinearTest, ARoutersFloatsMeetTheContractWithEveryFloatType) {
+  for (const DType format : {kF32, kF16, kBF16}) {
+    const Weights weights = RandomWeights(format, 70, 2052);
+    for (const DType type : {kF32, kF16, kBF16}) {
+      ExpectContract(weights, Tokens(weights, 70, type), {{1, 4, 7, 70}},
+                     {type, type, 3, 65, Random(65, type), type});
+    }
+  }
+}
+
 TEST_P(LinearTest, TakesAndGivesEveryFloatTypeWithOrWithoutBias) {
   for (const DType format : kEveryKind) {
     const Weights weights = RandomWeights(format, 200, 256);

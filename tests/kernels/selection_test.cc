@@ -86,11 +86,40 @@ BALLAST_ON_EVERY_BACKEND(TopKTest);
 
 TEST_P(TopKTest, MatchesAStableSort) {
   constexpr int kCases[][3] = {{0, 5, 2},       {1, 1, 1},       {3, 7, 7},       {9, 128, 8},
+                               {5, 129, 32},    {2, 512, 10},    {2, 513, 10},    {2, 60, 33},
                                {2, 1024, 1024}, {2, 4096, 40},   {3, 4097, 40},   {3, 8200, 1},
                                {1, 128256, 1},  {1, 128256, 40}, {2, 41000, 1024}};
   for (const auto& [rows, columns, k] : kCases) {
     const DType dtype = AnyFloat();
     Check(Random(int64_t{rows} * columns, dtype), dtype, columns, k);
+  }
+}
+
+TEST_P(TopKTest, ItsSoftmaxMatchesFloat64) {
+  constexpr int kCases[][3] = {{0, 5, 2}, {1, 8, 2}, {9, 128, 8}, {6, 384, 32}, {3, 600, 4}};
+  for (const auto& [rows, columns, k] : kCases) {
+    const Doubles x = Random(int64_t{rows} * columns);
+    const float scale = OneOf({1.0F, -2.5F});
+    std::vector<int32_t> indices;
+    Doubles want;
+    for (int64_t start = 0; start < std::ssize(x); start += columns) {
+      std::vector<int32_t> order(columns);
+      std::iota(order.begin(), order.end(), 0);
+      std::ranges::sort(order, std::greater(), [&](int32_t i) { return x[start + i]; });
+      order.resize(k);
+      double sum = 0;
+      for (const int32_t i : order) sum += std::exp(scale * x[start + i]);
+      for (const int32_t i : order) want.push_back(std::exp(scale * x[start + i]) / sum);
+      indices.insert(indices.end(), order.begin(), order.end());
+    }
+    const int64_t count = std::ssize(want);
+    auto* chosen = static_cast<int32_t*>(Output(count, DType::kI32).data);
+    const Out values = Output(count);
+    const TopKAndSoftmax op = {{Input(x), rows, columns, k, values, chosen},
+                               {{values.data}, rows, k, scale, Output(count)}};
+    Execute(op);
+    EXPECT_EQ(Download(chosen, count), indices);
+    EXPECT_TRUE(WithinContract(Values(op.softmax.out, count), want, k, kBound));
   }
 }
 

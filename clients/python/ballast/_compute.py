@@ -18,7 +18,7 @@ from ballast._agreement import Agreement, Names
 from ballast._connection import Answer, Connection
 from ballast._errors import Error, invalid
 from ballast._framing import frame
-from ballast._ops import Kept, Op, Operand, Ops, Options
+from ballast._ops import LISTS, Kept, Op, Operand, Ops, Options
 from ballast._program import TOKENS, Program, Value
 from ballast._replicas import Replicas
 from ballast._tensors import Array
@@ -233,10 +233,15 @@ def _one_op_request(op: Op, options: Options) -> Request:
     def bind(name: str, operand: Operand) -> Operand:
         if operand is None or isinstance(operand, str):
             return operand
-        if name == "parts":
-            return [bind(f"parts.{i}", part) for i, part in enumerate(operand)]
+        if name in LISTS:
+            return [bind(f"{name}.{i}", part) for i, part in enumerate(operand)]
         inputs[name] = operand
-        packed = (sequenced or op.kind == "pool") and name in ("x", "positions", "indices")
+        packed = (sequenced or op.kind == "pool") and name in (
+            "x",
+            "positions",
+            "indices",
+            "scales",
+        )
         return declare(program, name, operand, packed)
 
     operands = {name: bind(name, operand) for name, operand in op.operands.items()}

@@ -27,6 +27,10 @@ Operand: TypeAlias = Any
 """A weight's name; an array or a `Kept` (in a program, a `Value`); for `elementwise`, a number."""
 
 
+LISTS = ("parts", "weights")
+"""The fields that hold several operands."""
+
+
 @dataclass(frozen=True)
 class Kept:
     """A tensor that stays in a workspace, whose calls take it in place of an array."""
@@ -80,7 +84,7 @@ class Op(NamedTuple):
             name: _shapes.on_wire(value) for name, value in self.attributes.items()
         }
         for name, operand in self.operands.items():
-            if name == "parts":
+            if name in LISTS:
                 fields[name] = [convert(part) for part in operand]
             elif operand is not None:
                 fields[name] = convert(operand)
@@ -142,6 +146,34 @@ class Ops(ABC, Generic[_T]):
 
         op = Op("linear", {"x": x, "bias": bias}, attributes, shape, dtype)
         return self._apply(op, options)[0]
+
+    def routed_linear(
+        self,
+        x: Operand,
+        weights: str | list[str] | tuple[str, ...],
+        indices: Operand,
+        bias: Operand = None,
+        *,
+        scales: Operand = None,
+        dtype: str | None = None,
+        **options: Unpack[Options],
+    ) -> _T:
+        """[..., c, n]: `linear` with each of the matrices that indices[..., c] choose for a token.
+
+        `weights` is one weight [matrices, n, k] or a list of [n, k], and `bias` is [matrices, n].
+        x is [..., k], or [..., c, k] with a row for each choice. With scales[..., c], the result
+        is the weighted sum over the choices, [..., n].
+        """
+        listed = weights if isinstance(weights, list | tuple) else [weights]
+        names = [weight_name(name) for name in listed]
+
+        def shape(of: ShapeOf) -> Shape:
+            rows: list[Any] = [_shapes.of_weight(of, name)[-2] for name in names]
+            n = None if None in rows else max(rows)
+            return (*of(indices), n) if scales is None else (*of(indices)[:-1], n)
+
+        operands = {"weights": names, "x": x, "indices": indices, "bias": bias, "scales": scales}
+        return self._apply(Op("routed_linear", operands, {}, shape, dtype), options)[0]
 
     def attention(
         self,

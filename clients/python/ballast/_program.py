@@ -10,7 +10,7 @@ import numpy as np
 
 from ballast import _tensors
 from ballast._errors import invalid
-from ballast._ops import Op, Operand, Ops, Options
+from ballast._ops import LISTS, Op, Operand, Ops, Options
 from ballast._records import TensorType
 from ballast._shapes import TOKENS, Extent, Shape, Size, SizeTable, UnknownWeightError, on_wire
 from ballast._tensors import dtype_number, wire_type
@@ -190,6 +190,6 @@ class Program(Ops[Value]):
 def _rename_operands(op: program_pb2.Op, renamed: Mapping[str, str]) -> None:
     for field, content in getattr(op, str(op.WhichOneof("kind"))).ListFields():
         if field.message_type is program_pb2.Operand.DESCRIPTOR:
-            for operand in content if field.name == "parts" else [content]:
+            for operand in content if field.name in LISTS else [content]:
                 if operand.value in renamed:
                     operand.value = renamed[operand.value]

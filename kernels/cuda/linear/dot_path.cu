@@ -6,21 +6,6 @@
 #include "kernels/cuda/linear/stored.h"
 
 namespace ballast::kernels::cuda {
-namespace {
-
-struct FloatRows {
-  static BALLAST_DEVICE void Decode(const Matrix& matrix, int64_t row, int64_t group, float* out) {
-#pragma unroll
-    for (int i = 0; i < kSlabColumns; ++i) {
-      const int64_t column = group * kSlabColumns + i;
-      if (column < matrix.columns) {
-        out[i] = LoadFloat(matrix.data, matrix.dtype, row * matrix.columns + column);
-      }
-    }
-  }
-};
-
-}  // namespace
 
 cudaError_t LaunchDot(const Linear& op, Context& context) {
   const auto kernel =

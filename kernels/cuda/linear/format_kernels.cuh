@@ -22,12 +22,14 @@ constexpr TileKernels MakeTileKernels(std::index_sequence<kSizes...> /*sizes*/) 
       DecodeTiles<F>,
       {MakeStreamKernel<F, ByteMultiplier<F, 1>>(), MakeStreamKernel<F, ByteMultiplier<F, 2>>()},
       MakeStreamKernel<F, HalfMultiplier<F>>(),
-      {WgmmaTiles<F, kWgmmaTokens[kSizes]>...}};
+      {WgmmaTiles<F, kWgmmaTokens[kSizes]>...},
+      DotSlots<TiledMatrixRows<F>>};
 }
 
 template <class F>
 constexpr FormatKernels MakeFormatKernels() {
-  FormatKernels kernels = {{GatherGroups<FileRows<F>>, DecodeFileRows<F>, DotRows<FileRows<F>>}};
+  FormatKernels kernels = {
+      {GatherGroups<FileRows<F>>, DecodeFileRows<F>, DotRows<FileRows<F>>, DotSlots<FileRows<F>>}};
   if constexpr (formats::Tiled<F>) {
     kernels.tiles = MakeTileKernels<F>(std::make_index_sequence<std::size(kWgmmaTokens)>());
   }

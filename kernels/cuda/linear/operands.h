@@ -227,12 +227,14 @@ struct TileKernels {
   StreamKernel stream_bytes[kByteTokens];  // For one token, and for two.
   StreamKernel stream_halves;
   void (*wgmma[std::size(kWgmmaTokens)])(WgmmaOperands);
+  void (*routed)(RoutedLinear, Out);
 };
 
 struct FileKernels {
   void (*gather)(Gather, Matrix);
   void (*decode)(Matrix, int64_t first_row, Panel);
   void (*dot)(DotOperands);
+  void (*routed)(RoutedLinear, Out);
 };
 
 struct FormatKernels {

@@ -42,6 +42,28 @@ struct TiledRows {
   }
 };
 
+struct FloatRows {
+  static BALLAST_DEVICE void Decode(const Matrix& matrix, int64_t row, int64_t group, float* out) {
+#pragma unroll
+    for (int i = 0; i < kSlabColumns; ++i) {
+      const int64_t column = group * kSlabColumns + i;
+      if (column < matrix.columns) {
+        out[i] = LoadFloat(matrix.data, matrix.dtype, row * matrix.columns + column);
+      }
+    }
+  }
+};
+
+// Reads tiles, given the whole matrix.
+template <class F>
+struct TiledMatrixRows {
+  static BALLAST_DEVICE void Decode(const Matrix& matrix, int64_t row, int64_t group, float* out) {
+    const TileRange range = {.tiles = static_cast<uint8_t*>(matrix.data),
+                             .row_slabs = static_cast<int>(matrix.columns / kSlabColumns)};
+    TiledRows<F>::Decode(range, row, group, out);
+  }
+};
+
 // The row that op.indices[i] names, or -1 after raising the fault.
 BALLAST_DEVICE int64_t GatheredRow(const Gather& op, int64_t i) {
   const int64_t index = op.indices.dtype == DType::kI32
@@ -208,6 +230,41 @@ __global__ void __launch_bounds__(kDotRows* kWarpSize) DotRows(const DotOperands
     }
   }
   if (row < op.epilogue.n && lane < tokens) op.epilogue.Store(first_token + lane, row, total);
+}
+
+// Likewise for a routed Linear, where blockIdx.y names one choice of one token: a row of `out`.
+template <class Rows>
+__global__ void __launch_bounds__(kDotRows* kWarpSize)
+    DotSlots(const RoutedLinear op, const Out out) {
+  AwaitPredecessor();
+  const int64_t slot = blockIdx.y;
+  const int64_t row = int64_t{blockIdx.x} * kDotRows + WarpIndex();
+  if (row >= op.n) return;
+  int64_t index = LoadInteger(op.indices, slot);
+  if (index < 0 || index >= op.matrices) {
+    *op.fault = {1, op.tag, index};
+    index = 0;
+  }
+  const bool separate = op.table != nullptr;
+  const Matrix matrix = {separate ? op.table[index].data : op.weight.data, op.weight.dtype,
+                         separate ? op.table[index].rows : op.weight.rows,
+                         separate ? op.table[index].columns : op.weight.columns};
+  const int64_t own_row = separate ? row : index * op.n + row;
+  const int64_t k = own_row < matrix.rows ? matrix.columns : 0;
+  const int64_t x_at = (op.x_by_choice ? slot : slot / op.choices) * op.weight.columns;
+  float sum = 0;
+  for (int64_t start = LaneIndex() * kSlabColumns; start < k; start += kDotColumns) {
+    float weights[kSlabColumns] = {};
+    Rows::Decode(matrix, own_row, start / kSlabColumns, weights);
+#pragma unroll
+    for (int i = 0; i < kSlabColumns; ++i) {
+      if (start + i < k) sum += weights[i] * LoadFloat(op.x.data, op.x.dtype, x_at + start + i);
+    }
+  }
+#pragma unroll
+  for (int other = 1; other < kWarpSize; other *= 2) sum += __shfl_xor_sync(kAllLanes, sum, other);
+  if (op.bias.data != nullptr) sum += LoadFloat(op.bias.data, op.bias.dtype, index * op.n + row);
+  if (LaneIndex() == 0) StoreFloat(out.data, out.dtype, slot * op.n + row, sum);
 }
 
 }  // namespace ballast::kernels::cuda
