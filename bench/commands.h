@@ -7,6 +7,7 @@
 namespace ballast::bench {
 
 void BenchLinear(Flags& flags);
+void BenchExperts(Flags& flags);
 void BenchAttention(Flags& flags);
 void BenchElementwise(Flags& flags);
 void BenchProduct(Flags& flags);

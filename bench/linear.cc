@@ -11,19 +11,15 @@
 #include "bench/comparison.h"
 #include "bench/inputs.h"
 #include "bench/peer.h"
+#include "bench/resident.h"
 #include "bench/timing.h"
 #include "kernels/float16.h"
 #include "kernels/formats/random_weights.h"
-
-#ifdef BALLAST_HAS_CUDA
-#include "kernels/cuda/packing.h"
-#endif
 
 namespace ballast::bench {
 namespace {
 
 using kernels::Linear;
-using kernels::Matrix;
 
 constexpr char kFormats[] =
     "q4_0,q4_1,q5_0,q5_1,q8_0,q8_1,q2_k,q3_k,q4_k,q5_k,q6_k,q8_k,iq4_nl,iq4_xs,mxfp4";
@@ -44,61 +40,6 @@ Shape ParseShape(const std::string& text) {
   const std::vector<int64_t> sides = ParseExtents(text, "4096x14336");
   return {sides[0], sides[1]};
 }
-
-// Copies of one matrix, stored as the weight cache stores it.
-class ResidentCopies {
- public:
-  ResidentCopies(const Device& device, DType dtype, Shape shape, const uint8_t* file)
-      : matrix_{nullptr, dtype, shape.n, shape.k} {
-    const int64_t file_bytes = ByteSize(dtype, shape.n * shape.k);
-    buffer_ = device.Allocate(file_bytes);
-    device.Copy(buffer_.get(), file, file_bytes);
-    const int64_t bytes = Repack(device, file_bytes);
-
-    pitch_ = RoundUp(bytes, kernels::kAlignment);
-    count_ = device.ColdCopies(bytes);
-    if (count_ == 1) return;
-    Buffer all = device.Allocate(count_ * pitch_);
-    device.Copy(all.get(), buffer_.get(), bytes);
-    for (int64_t done = 1; done < count_; done *= 2) {
-      device.Copy(all.get() + done * pitch_, all.get(), std::min(done, count_ - done) * pitch_);
-    }
-    buffer_ = std::move(all);
-  }
-
-  // `op` on each copy.
-  std::vector<Linear> Rotate(Linear op) const {
-    std::vector<Linear> ops;
-    op.weight = matrix_;
-    for (int64_t i = 0; i < count_; ++i) {
-      op.weight.data = buffer_.get() + i * pitch_;
-      ops.push_back(op);
-    }
-    return ops;
-  }
-
- private:
-  // Turns the file's bytes in `buffer_` into the device's layout, and returns its size.
-  int64_t Repack([[maybe_unused]] const Device& device, int64_t file_bytes) {
-#ifdef BALLAST_HAS_CUDA
-    const auto layout = kernels::cuda::LayoutOf(matrix_.dtype, matrix_.rows, matrix_.columns);
-    if (device.on_gpu() && layout.repacked) {
-      Buffer packed = device.Allocate(layout.bytes);
-      matrix_.data = packed.get();
-      Check(kernels::cuda::Pack(matrix_, 0, file_bytes, buffer_.get(), nullptr));
-      Check(cudaDeviceSynchronize());
-      buffer_ = std::move(packed);
-      return layout.bytes;
-    }
-#endif
-    return file_bytes;
-  }
-
-  Matrix matrix_;
-  Buffer buffer_{nullptr, nullptr};
-  int64_t pitch_ = 0;
-  int64_t count_ = 0;
-};
 
 // Compares a sample of op.y with float64, and returns the worst token's NMSE.
 double SampledError(const Device& device, const Linear& op, const uint8_t* file,
@@ -168,8 +109,11 @@ std::string SummaryGroup(DType format, int64_t m) {
 void CheckAndTime(Device& device, const ResidentCopies& copies, Shape shape, int64_t m,
                   const uint8_t* file, const Activations& x, Peer* peer, Comparison& comparison) {
   const Buffer y = device.Allocate(ByteSize(x.dtype, m * shape.n));
-  const std::vector<Linear> ops = copies.Rotate(
-      {.x = {x.buffer.get(), x.dtype}, .m = m, .n = shape.n, .y = {y.get(), x.dtype}});
+  std::vector<Linear> ops;
+  for (const kernels::Matrix& weight : copies.matrices()) {
+    ops.push_back(
+        {.x = x.operand(), .weight = weight, .m = m, .n = shape.n, .y = {y.get(), x.dtype}});
+  }
   const Linear& op = ops.back();
   const std::string name = std::string(Info(op.weight.dtype).name) + "\t" +
                            std::to_string(shape.n) + "\t" + std::to_string(shape.k) + "\t" +
@@ -255,7 +199,8 @@ void BenchLinear(Flags& flags) {
         return kernels::formats::RandomWeights(format, values, random, kWeightPeak);
       });
       for (const Shape& shape : shapes) {
-        const ResidentCopies copies(device, format, shape, file.data());
+        const ResidentCopies copies(device, {nullptr, format, shape.n, shape.k}, file.data(),
+                                    device.ColdCopies(ByteSize(format, shape.n * shape.k)));
         for (const int64_t m : pass) {
           CheckAndTime(device, copies, shape, m, file.data(), x, peer.get(), comparison);
         }

@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <variant>
 #include <vector>
 
 #include "kernels/cpu/cpu.h"
@@ -65,10 +66,10 @@ class Device {
     Finish();
   }
 
-  // Microseconds for one of `ops`.
+  // Microseconds for one of `ops`, on average.
   template <class Op>
   double Time(const std::vector<Op>& ops) {
-    ReserveScratch(ops.front());
+    for (const Op& op : ops) ReserveScratch(op);
     const auto enqueue = [&] {
       for (const Op& op : ops) Enqueue(op);
     };
@@ -83,12 +84,21 @@ class Device {
   void ReserveScratch([[maybe_unused]] const Op& op) {
 #ifdef BALLAST_HAS_CUDA
     if (!on_gpu_) return;
-    scratch_bytes_ = kernels::cuda::ScratchBytes(op, *context_);
-    if (scratch_bytes_ > scratch_capacity_) {
-      scratch_ = Allocate(scratch_bytes_);
-      scratch_capacity_ = scratch_bytes_;
+    if (const int64_t bytes = kernels::cuda::ScratchBytes(op, *context_); bytes > scratch_bytes_) {
+      scratch_ = Allocate(bytes);
+      scratch_bytes_ = bytes;
     }
 #endif
+  }
+
+  template <class... Ops>
+  void ReserveScratch(const std::variant<Ops...>& op) {
+    std::visit([this](const auto& kind) { this->ReserveScratch(kind); }, op);
+  }
+
+  template <class... Ops>
+  void Enqueue(const std::variant<Ops...>& op) {
+    std::visit([this](const auto& kind) { this->Enqueue(kind); }, op);
   }
 
   template <class Op>
@@ -111,7 +121,6 @@ class Device {
   std::unique_ptr<kernels::cuda::Context> context_;
   Buffer scratch_{nullptr, nullptr};
   int64_t scratch_bytes_ = 0;
-  int64_t scratch_capacity_ = 0;
 #endif
 };
 
