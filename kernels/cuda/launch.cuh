@@ -2,7 +2,8 @@
 //
 // From Hopper on, a kernel may start while its predecessor still runs (programmatic dependent
 // launch). So every kernel calls AwaitPredecessor() in every thread before it writes global memory,
-// reads anything but weights, or returns. The one exception is Products::overtakes.
+// reads anything but weights, or returns. The exceptions are Products::overtakes, and routed
+// products, which read their routes early if the kernel before has waited for those.
 #pragma once
 
 #include <cuda_runtime.h>

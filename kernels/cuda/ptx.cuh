@@ -84,6 +84,13 @@ BALLAST_DEVICE uint32_t RoundPair(float low, float high) {
   return result;
 }
 
+// To F16's 11 bits, with F32's range.
+BALLAST_DEVICE uint32_t RoundToTf32(float value) {
+  uint32_t result;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(result) : "f"(value));
+  return result;
+}
+
 // ---- Caches ----
 
 inline constexpr int kLineBytes = 128;
@@ -139,6 +146,15 @@ BALLAST_DEVICE void Mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint
     BALLAST_MMA("bf16");
   }
 #undef BALLAST_MMA
+}
+
+// d[16 x 8] += a[16 x 8] b[8 x 8], of floats that TF32 holds. The fragments are as above, with one
+// value a word.
+BALLAST_DEVICE void MmaTf32(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 // d[16 x 8] += a[16 x 32] b[32 x 8], for a of A = uint8_t or int8_t and b of int8_t. The fragments

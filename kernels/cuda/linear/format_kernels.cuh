@@ -8,11 +8,13 @@
 #include "kernels/cuda/linear/row_kernels.cuh"
 #include "kernels/cuda/linear/stream_kernel.cuh"
 #include "kernels/cuda/linear/wgmma_kernel.cuh"
+#include "kernels/cuda/routed/stream_kernel.cuh"
 
 namespace ballast::kernels::cuda {
 
-template <class F, size_t... kSizes>
-constexpr TileKernels MakeTileKernels(std::index_sequence<kSizes...> /*sizes*/) {
+template <class F, size_t... kSizes, size_t... kGroupSizes>
+constexpr TileKernels MakeTileKernels(std::index_sequence<kSizes...> /*sizes*/,
+                                      std::index_sequence<kGroupSizes...> /*group_sizes*/) {
   return {
       Tile<F>::kSlabBytes,
       Tile<F>::kLiveBytes,
@@ -22,16 +24,17 @@ constexpr TileKernels MakeTileKernels(std::index_sequence<kSizes...> /*sizes*/) 
       DecodeTiles<F>,
       {MakeStreamKernel<F, ByteMultiplier<F, 1>>(), MakeStreamKernel<F, ByteMultiplier<F, 2>>()},
       MakeStreamKernel<F, HalfMultiplier<F>>(),
-      {WgmmaTiles<F, kWgmmaTokens[kSizes]>...},
-      DotSlots<TiledMatrixRows<F>>};
+      StreamRoutedTiles<F>,
+      {WgmmaTiles<F, kWgmmaTokens[kSizes], false>...},
+      {WgmmaTiles<F, kWgmmaTokens[kGroupSizes], true>...}};
 }
 
 template <class F>
 constexpr FormatKernels MakeFormatKernels() {
-  FormatKernels kernels = {
-      {GatherGroups<FileRows<F>>, DecodeFileRows<F>, DotRows<FileRows<F>>, DotSlots<FileRows<F>>}};
+  FormatKernels kernels = {{GatherGroups<FileRows<F>>, DecodeFileRows<F>, DotRows<FileRows<F>>}};
   if constexpr (formats::Tiled<F>) {
-    kernels.tiles = MakeTileKernels<F>(std::make_index_sequence<std::size(kWgmmaTokens)>());
+    kernels.tiles = MakeTileKernels<F>(std::make_index_sequence<std::size(kWgmmaTokens)>(),
+                                       std::make_index_sequence<kRoutedSizes>());
   }
   return kernels;
 }

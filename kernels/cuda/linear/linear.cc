@@ -7,7 +7,7 @@
 namespace ballast::kernels::cuda {
 namespace {
 
-enum class Path { kNothing, kStream, kWgmma, kBlas, kDot };
+enum class Path { kNothing, kStream, kWgmma, kBlas, kDot, kFewRows };
 
 struct Choice {
   Path path;
@@ -37,6 +37,7 @@ int MostTokensWithoutBlas(const Matrix& weight) {
 Choice Choose(const Products& op, const Context& context) {
   const Linear& first = op.linears.front();
   if (first.m == 0 || first.n == 0) return {Path::kNothing};
+  if (HasFewRows(first)) return {Path::kFewRows};
   const bool tiled = IsTiled(first.weight);
   if (tiled && context.has_wgmma()) {
     const auto scratch = HasFewTokens(op) ? std::nullopt : WgmmaScratch(op, context);
@@ -76,6 +77,8 @@ cudaError_t Launch(const Products& op, Context& context, Scratch scratch) {
       return LaunchBlas(op.linears.front(), context, scratch);
     case Path::kDot:
       return LaunchDot(op.linears.front(), context);
+    case Path::kFewRows:
+      return LaunchFewRows(op.linears.front(), context);
     case Path::kNothing:
       break;
   }

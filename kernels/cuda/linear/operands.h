@@ -8,6 +8,7 @@
 
 #include "kernels/common.h"
 #include "kernels/cuda/context.h"
+#include "kernels/cuda/routed/routes.h"
 #include "kernels/float16.h"
 #include "kernels/functions.h"
 #include "kernels/ops.h"
@@ -31,6 +32,19 @@ struct TileRange {
   BALLAST_HOST_DEVICE int KTiles() const { return CeilDiv(row_slabs, kTileSlabs); }
 };
 
+// For rows [first_row, first_row + rows) of a matrix of `all_rows` that starts at `data`.
+BALLAST_HOST_DEVICE TileRange TilesAt(void* data, int64_t all_rows, int row_slabs, int slab_bytes,
+                                      int64_t first_row, int64_t rows) {
+  auto* tiles = static_cast<uint8_t*>(data);
+  const int64_t row_tile_bytes = int64_t{row_slabs} * slab_bytes;
+  const int64_t first = first_row / kTileRows;
+  return {.tiles = tiles + first * row_tile_bytes,
+          .exponents = tiles + CeilDiv(all_rows, kTileRows) * row_tile_bytes + first * kTileRows,
+          .row_tiles = static_cast<int>(CeilDiv(first_row + rows, kTileRows) - first),
+          .row_slabs = row_slabs,
+          .skipped = static_cast<int>(first_row % kTileRows)};
+}
+
 // Where sums go. Every path ends in Store(), or in its steps.
 struct Epilogue {
   In bias;
@@ -44,6 +58,15 @@ struct Epilogue {
 
   BALLAST_HOST_DEVICE float Bias(int64_t column) const {
     return bias.data != nullptr ? LoadFloat(bias.data, bias.dtype, column) : 0;
+  }
+
+  // Of a routed product, whose matrices have a row of the bias each.
+  BALLAST_HOST_DEVICE Epilogue OfMatrix(int matrix) const {
+    Epilogue own = *this;
+    if (bias.data == nullptr) return own;
+    const int value_bytes = bias.dtype == DType::kF32 ? 4 : 2;
+    own.bias.data = static_cast<const uint8_t*>(bias.data) + matrix * n * value_bytes;
+    return own;
   }
 
   // Makes each value join(other, value), if there is such an array.
@@ -83,6 +106,16 @@ struct TiledProducts {
     TileRange weight;
     Epilogue epilogue;
     int first_block = std::numeric_limits<int>::max();
+    // If routed: its matrices, unless they are all in `weight`, one after another.
+    const Matrix* table = nullptr;
+
+    BALLAST_HOST_DEVICE TileRange TilesOfMatrix(int matrix, int slab_bytes) const {
+      const int64_t n = epilogue.n;
+      if (table != nullptr)
+        return TilesAt(table[matrix].data, n, weight.row_slabs, slab_bytes, 0, n);
+      return TilesAt(weight.tiles, int64_t{weight.row_tiles} * kTileRows, weight.row_slabs,
+                     slab_bytes, matrix * n, n);
+    }
   };
   Product at[kMaxProducts];
   int paired;  // 0 or 1, so that it also serves as a shift and a mask.
@@ -132,6 +165,13 @@ struct StreamOperands {
   int normalized_at;
 };
 
+struct RoutedStreamOperands {
+  StreamOperands stream;  // One product or a pair, with a row of y for each slot.
+  Routes routes;
+  int sharing;   // How many slots have one row of x.
+  bool follows;  // The launch before has the same routes, and has checked them.
+};
+
 struct StreamKernel {
   void (*function)(StreamOperands);
   int (*staging_bytes)(int tokens);  // For each warp.
@@ -141,7 +181,8 @@ struct StreamKernel {
 // ---- wgmma_kernel.cuh ----
 
 inline constexpr int kWgmmaTokens[] = {16, 32, 64, 128, 256};  // The sizes of a token block.
-inline constexpr int kWgmmaRowTiles = 8;                       // One for each multiplying warp.
+inline constexpr int kRoutedSizes = 4;    // Of those, for groups. The largest would gain nothing.
+inline constexpr int kWgmmaRowTiles = 8;  // One for each multiplying warp.
 inline constexpr int kWgmmaStages = 4;
 // Two for each stage of activations, and the place of two for a block's shares of the splits.
 inline constexpr int kWgmmaBarriers = 2 * kWgmmaStages + 2;
@@ -179,6 +220,9 @@ struct WgmmaOperands {
   int weight_stages;
   MailSlot* mailbox;
   uint32_t* rolls;  // For ClaimShares(), one for the splits of each piece.
+  // If routed, each block of tokens is a group, and its factors and results are in sorted rows.
+  // There are no splits, and `m` and `token_blocks` are unused.
+  Groups routed;
 };
 
 // ---- row_kernels.cuh ----
@@ -195,6 +239,10 @@ struct DotOperands {
   In x;
   int m;
   Epilogue epilogue;
+  // If routed, the m tokens are slots, and a block takes a group of them.
+  Groups routed;
+  const Matrix* table;  // As in a RoutedLinear.
+  int sharing;          // How many slots have one row of x.
 };
 
 // Rows of F16 values, and the power of two that each row was divided by.
@@ -226,15 +274,15 @@ struct TileKernels {
   void (*decode)(TileRange, Panel);
   StreamKernel stream_bytes[kByteTokens];  // For one token, and for two.
   StreamKernel stream_halves;
+  void (*stream_routed)(RoutedStreamOperands);  // In the shared memory of two tokens.
   void (*wgmma[std::size(kWgmmaTokens)])(WgmmaOperands);
-  void (*routed)(RoutedLinear, Out);
+  void (*wgmma_routed[kRoutedSizes])(WgmmaOperands);
 };
 
 struct FileKernels {
   void (*gather)(Gather, Matrix);
   void (*decode)(Matrix, int64_t first_row, Panel);
   void (*dot)(DotOperands);
-  void (*routed)(RoutedLinear, Out);
 };
 
 struct FormatKernels {

@@ -17,6 +17,7 @@ constexpr int kPrepareThreads = 256;
 constexpr int kPrepareRegisters = 88;
 constexpr int kFewPieces = 2;
 constexpr int kManyPieces = 7;
+constexpr int kRoutedPieces = 4;
 constexpr int kNormPieces = kPrepareNormColumns / kPieceValues / kPrepareThreads;
 
 BALLAST_HOST_DEVICE int Pieces(const PrepareOperands& op) {
@@ -94,13 +95,21 @@ BALLAST_DEVICE void NormalizeHeld(const RmsNorm& norm, const float* row, int k,
 }
 
 // A block for each token.
-template <class X, bool kSwizzled, int kHeldPieces, bool kNormalizes = false>
+template <class X, bool kSwizzled, int kHeldPieces, bool kNormalizes = false, bool kRouted = false>
 __global__ void __maxnreg__(kPrepareRegisters) PrepareTokens(const PrepareOperands op) {
-  const int token = static_cast<int>(blockIdx.x);
+  const int threads = kRouted ? static_cast<int>(blockDim.x) : kPrepareThreads;
+  int source = static_cast<int>(blockIdx.x);
+  Place place = {source, source};
+  if (kRouted) {
+    AwaitPredecessor();  // The product starts by reading the groups.
+    place = op.places[source];
+    source = op.sharing > 0 ? source / op.sharing : place.row;
+  }
+  const int token = place.padded_row;
   const int k = static_cast<int>(op.k);
   const int pieces = Pieces(op);
   const int thread = static_cast<int>(threadIdx.x);
-  const X* row = static_cast<const X*>(op.x.data) + token * op.k;
+  const X* row = static_cast<const X*>(op.x.data) + source * op.k;
   uint4* swizzled = nullptr;
   if (kSwizzled) {
     const int in_block = token % op.block_tokens;
@@ -116,11 +125,10 @@ __global__ void __maxnreg__(kPrepareRegisters) PrepareTokens(const PrepareOperan
   uint32_t peak = 0;
 #pragma unroll
   for (int i = 0; i < kHeldPieces; ++i) {
-    LoadPiece<X, kSwizzled>(row, k, thread + i * kPrepareThreads, held[i]);
+    LoadPiece<X, kSwizzled>(row, k, thread + i * threads, held[i]);
   }
   if constexpr (kNormalizes) NormalizeHeld(op.norm, row, k, held);
-  for (int piece = thread + kHeldPieces * kPrepareThreads; piece < pieces;
-       piece += kPrepareThreads) {
+  for (int piece = thread + kHeldPieces * threads; piece < pieces; piece += threads) {
     float values[kPieceValues];
     LoadPiece<X, kSwizzled>(row, k, piece, values);
     peak = max(peak, PeakBits(values));
@@ -129,7 +137,7 @@ __global__ void __maxnreg__(kPrepareRegisters) PrepareTokens(const PrepareOperan
   for (int i = 0; i < kHeldPieces; ++i) peak = max(peak, PeakBits(held[i]));
   peak = BlockPeak(peak);
   const PowerOfTwo scale = kSwizzled ? PowerOfTwo::For(peak) : PowerOfTwo::IfNeeded(peak, 1);
-  if (thread == 0 && op.factors != nullptr) op.factors[token] = scale.out;
+  if (thread == 0 && op.factors != nullptr) op.factors[place.row] = scale.out;
 
   const auto store = [&](unsigned piece, const float (&values)[kPieceValues]) {
     if constexpr (kSwizzled) {
@@ -141,10 +149,9 @@ __global__ void __maxnreg__(kPrepareRegisters) PrepareTokens(const PrepareOperan
   };
 #pragma unroll
   for (int i = 0; i < kHeldPieces; ++i) {
-    if (thread + i * kPrepareThreads < pieces) store(thread + i * kPrepareThreads, held[i]);
+    if (thread + i * threads < pieces) store(thread + i * threads, held[i]);
   }
-  for (int piece = thread + kHeldPieces * kPrepareThreads; piece < pieces;
-       piece += kPrepareThreads) {
+  for (int piece = thread + kHeldPieces * threads; piece < pieces; piece += threads) {
     LoadPiece<X, kSwizzled>(row, k, piece, held[0]);
     store(piece, held[0]);
   }
@@ -189,13 +196,20 @@ __global__ void __launch_bounds__(kFinishThreads) FinishSums(const FinishOperand
 }  // namespace
 
 cudaError_t Prepare(const PrepareOperands& op, Context& context) {
+  const bool routed = op.places != nullptr;
   const auto kernel = WithFloatType(op.x.dtype, [&]<class X>(X) {
+    if (routed) return PrepareTokens<X, true, kRoutedPieces, false, true>;
     if (op.norm.weight != nullptr) return PrepareTokens<float, true, kNormPieces, true>;
     if (op.form != ActivationForm::kSwizzled) return PrepareTokens<X, false, kFewPieces>;
     return Pieces(op) <= kFewPieces * kPrepareThreads ? PrepareTokens<X, true, kFewPieces>
                                                       : PrepareTokens<X, true, kManyPieces>;
   });
-  const Grid grid = {.blocks = Blocks(op.m), .threads = kPrepareThreads, .most_shared = true};
+  // Slots are many and their rows often short, so a block has only the threads that it needs.
+  const int needed = RoundUp(CeilDiv(Pieces(op), kRoutedPieces), kWarpSize);
+  const Grid grid = {
+      .blocks = Blocks(op.m),
+      .threads = Blocks(routed ? std::min(needed, kPrepareThreads) : kPrepareThreads),
+      .most_shared = true};
   return LaunchKernel(kernel, grid, context, op);
 }
 

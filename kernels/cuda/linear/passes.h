@@ -31,6 +31,9 @@ struct PrepareOperands {
   void* out;
   float* factors;  // Optional. What each token was divided by.
   RmsNorm norm;    // Optional, if swizzled.
+  // Optional, if swizzled. The m tokens are then slots, and go to these places.
+  const Place* places;
+  int sharing;  // How many slots have one row of x, or 0 if x is in sorted rows.
 };
 
 cudaError_t Prepare(const PrepareOperands& op, Context& context);

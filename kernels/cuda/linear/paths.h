@@ -1,4 +1,4 @@
-// The four ways to compute a Linear; linear.cc chooses. Each takes an op with at least one output.
+// The five ways to compute a Linear; linear.cc chooses. Each takes an op with at least one output.
 //
 // A path that needs scratch says how much, or gives nothing if it cannot work within the context's
 // allowance. Every matrix has a path that needs none.
@@ -29,6 +29,10 @@ cudaError_t LaunchBlas(const Linear& op, Context& context, Scratch scratch);
 
 // The file's layout, read once for each 8 tokens.
 cudaError_t LaunchDot(const Linear& op, Context& context);
+
+// A few rows of floats, such as a router's, for a few tokens.
+bool HasFewRows(const Linear& op);
+cudaError_t LaunchFewRows(const Linear& op, Context& context);
 
 // ---- What the paths share ----
 

@@ -42,28 +42,6 @@ struct TiledRows {
   }
 };
 
-struct FloatRows {
-  static BALLAST_DEVICE void Decode(const Matrix& matrix, int64_t row, int64_t group, float* out) {
-#pragma unroll
-    for (int i = 0; i < kSlabColumns; ++i) {
-      const int64_t column = group * kSlabColumns + i;
-      if (column < matrix.columns) {
-        out[i] = LoadFloat(matrix.data, matrix.dtype, row * matrix.columns + column);
-      }
-    }
-  }
-};
-
-// Reads tiles, given the whole matrix.
-template <class F>
-struct TiledMatrixRows {
-  static BALLAST_DEVICE void Decode(const Matrix& matrix, int64_t row, int64_t group, float* out) {
-    const TileRange range = {.tiles = static_cast<uint8_t*>(matrix.data),
-                             .row_slabs = static_cast<int>(matrix.columns / kSlabColumns)};
-    TiledRows<F>::Decode(range, row, group, out);
-  }
-};
-
 // The row that op.indices[i] names, or -1 after raising the fault.
 BALLAST_DEVICE int64_t GatheredRow(const Gather& op, int64_t i) {
   const int64_t index = op.indices.dtype == DType::kI32
@@ -166,14 +144,62 @@ __global__ void __launch_bounds__(kDecodeThreads)
 inline constexpr int kDotColumns = kWarpSize * kSlabColumns;
 inline constexpr int kDotGroupPitch = kDotStagedFloats / kWarpSize;
 
-// Copies kDotColumns values of each token, zeros after the first `columns`, into groups of 32 that
-// are padded so that lanes read different banks.
+// The matrix and the tokens of the blocks that have one blockIdx.y, for a kernel that reads rows.
+class RowTask {
+ public:
+  static BALLAST_DEVICE bool Exists(const DotOperands& op) {
+    return !op.routed.present() || blockIdx.y < *op.routed.count;
+  }
+
+  // Field by field: if a Matrix is copied from `op` and then assigned, nvcc 13 keeps the copy.
+  BALLAST_DEVICE explicit RowTask(const DotOperands& op) : op_(op) {
+    const int first = static_cast<int>(blockIdx.y) * kDotTokens;
+    group_ = op.routed.present() ? op.routed.at[blockIdx.y]
+                                 : Group{0, first, min(first + kDotTokens, op.m)};
+    const bool separate = op.table != nullptr;
+    weight.dtype = op.weight.dtype;
+    weight.data = separate ? op.table[group_.matrix].data : op.weight.data;
+    weight.columns = separate ? op.table[group_.matrix].columns : op.weight.columns;
+    rows = separate ? op.table[group_.matrix].rows : op.epilogue.n;
+    first_row = separate ? 0 : op.first_row + group_.matrix * rows;
+  }
+
+  BALLAST_DEVICE int Tokens() const { return group_.end - group_.first; }
+
+  template <class X>
+  BALLAST_DEVICE const X* RowOfX(int token) const {
+    const int row = op_.routed.present() ? RowOfY(token) / op_.sharing : RowOfY(token);
+    return static_cast<const X*>(op_.x.data) + row * op_.weight.columns;
+  }
+
+  BALLAST_DEVICE void Store(int token, int64_t column, float sum) const {
+    const Epilogue epilogue = op_.epilogue.OfMatrix(group_.matrix);
+    const int row = RowOfY(token);
+    const bool joins = epilogue.other != nullptr;
+    epilogue.Store(row, column, sum, joins ? epilogue.other[row * epilogue.pitch + column] : 0);
+  }
+
+  Matrix weight;
+  int64_t first_row;
+  int64_t rows;  // Any further outputs have a sum of zero.
+
+ private:
+  BALLAST_DEVICE int RowOfY(int token) const {
+    return op_.routed.present() ? op_.routed.slots[group_.first + token] : group_.first + token;
+  }
+
+  const DotOperands& op_;
+  Group group_;
+};
+
+// Copies kDotColumns values of each token from `start` on, zeros after the first `columns`, into
+// groups of 32 that are padded so that lanes read different banks.
 template <class X>
-BALLAST_DEVICE void StageColumns(const X* x, int64_t pitch, int tokens, int columns,
-                                 float* staged) {
+BALLAST_DEVICE void StageColumns(const RowTask& task, int64_t start, int columns, float* staged) {
   constexpr int kThreads = kDotRows * kWarpSize;
 #pragma unroll 1
-  for (int token = 0; token < tokens; ++token, x += pitch, staged += kDotStagedFloats) {
+  for (int token = 0; token < task.Tokens(); ++token, staged += kDotStagedFloats) {
+    const X* x = task.RowOfX<X>(token) + start;
     X values[kDotColumns / kThreads] = {};
 #pragma unroll
     for (int i = 0; i < kDotColumns / kThreads; ++i) {
@@ -191,25 +217,27 @@ BALLAST_DEVICE void StageColumns(const X* x, int64_t pitch, int tokens, int colu
 
 // A warp for each row and a lane for each 32 columns, in F32 throughout.
 template <class Rows>
-__global__ void __launch_bounds__(kDotRows* kWarpSize) DotRows(const DotOperands op) {
+__global__ void __launch_bounds__(kDotRows* kWarpSize)
+    DotRows(const __grid_constant__ DotOperands op) {
   extern __shared__ __align__(16) float dot_shared[];
   AwaitPredecessor();
+  if (!RowTask::Exists(op)) return;
+  const RowTask task(op);
   const int lane = LaneIndex();
-  const int64_t k = op.weight.columns;
+  const int64_t k = task.weight.columns;
   const int64_t row = int64_t{blockIdx.x} * kDotRows + WarpIndex();
-  const int first_token = static_cast<int>(blockIdx.y) * kDotTokens;
-  const int tokens = min(op.m - first_token, kDotTokens);
+  const int tokens = task.Tokens();
 
   float total = 0;  // Lane i keeps token i's.
   for (int64_t start = 0; start < k; start += kDotColumns) {
     float weights[kSlabColumns] = {};
-    if (row < op.epilogue.n && start + lane * kSlabColumns < k) {
-      Rows::Decode(op.weight, op.first_row + row, start / kSlabColumns + lane, weights);
+    if (row < task.rows && start + lane * kSlabColumns < k) {
+      Rows::Decode(task.weight, task.first_row + row, start / kSlabColumns + lane, weights);
     }
     __syncthreads();
     WithFloatType(op.x.dtype, [&]<class X>(X) {
-      StageColumns(static_cast<const X*>(op.x.data) + first_token * k + start, k, tokens,
-                   static_cast<int>(min(k - start, int64_t{kDotColumns})), dot_shared);
+      StageColumns<X>(task, start, static_cast<int>(min(k - start, int64_t{kDotColumns})),
+                      dot_shared);
     });
     __syncthreads();
 #pragma unroll 1
@@ -229,42 +257,7 @@ __global__ void __launch_bounds__(kDotRows* kWarpSize) DotRows(const DotOperands
       if (lane == token) total += sum;
     }
   }
-  if (row < op.epilogue.n && lane < tokens) op.epilogue.Store(first_token + lane, row, total);
-}
-
-// Likewise for a routed Linear, where blockIdx.y names one choice of one token: a row of `out`.
-template <class Rows>
-__global__ void __launch_bounds__(kDotRows* kWarpSize)
-    DotSlots(const RoutedLinear op, const Out out) {
-  AwaitPredecessor();
-  const int64_t slot = blockIdx.y;
-  const int64_t row = int64_t{blockIdx.x} * kDotRows + WarpIndex();
-  if (row >= op.n) return;
-  int64_t index = LoadInteger(op.indices, slot);
-  if (index < 0 || index >= op.matrices) {
-    *op.fault = {1, op.tag, index};
-    index = 0;
-  }
-  const bool separate = op.table != nullptr;
-  const Matrix matrix = {separate ? op.table[index].data : op.weight.data, op.weight.dtype,
-                         separate ? op.table[index].rows : op.weight.rows,
-                         separate ? op.table[index].columns : op.weight.columns};
-  const int64_t own_row = separate ? row : index * op.n + row;
-  const int64_t k = own_row < matrix.rows ? matrix.columns : 0;
-  const int64_t x_at = (op.x_by_choice ? slot : slot / op.choices) * op.weight.columns;
-  float sum = 0;
-  for (int64_t start = LaneIndex() * kSlabColumns; start < k; start += kDotColumns) {
-    float weights[kSlabColumns] = {};
-    Rows::Decode(matrix, own_row, start / kSlabColumns, weights);
-#pragma unroll
-    for (int i = 0; i < kSlabColumns; ++i) {
-      if (start + i < k) sum += weights[i] * LoadFloat(op.x.data, op.x.dtype, x_at + start + i);
-    }
-  }
-#pragma unroll
-  for (int other = 1; other < kWarpSize; other *= 2) sum += __shfl_xor_sync(kAllLanes, sum, other);
-  if (op.bias.data != nullptr) sum += LoadFloat(op.bias.data, op.bias.dtype, index * op.n + row);
-  if (LaneIndex() == 0) StoreFloat(out.data, out.dtype, slot * op.n + row, sum);
+  if (row < op.epilogue.n && lane < tokens) task.Store(lane, row, total);
 }
 
 }  // namespace ballast::kernels::cuda

@@ -28,14 +28,8 @@ int64_t TiledBytes(const Matrix& matrix) {
 }
 
 TileRange TilesOf(const Matrix& matrix, int64_t first_row, int64_t rows) {
-  auto* tiles = static_cast<uint8_t*>(matrix.data);
-  uint8_t* exponents = tiles + CeilDiv(matrix.rows, kTileRows) * RowTileBytes(matrix);
-  const int64_t first = first_row / kTileRows;
-  return {.tiles = tiles + first * RowTileBytes(matrix),
-          .exponents = exponents + first * kTileRows,
-          .row_tiles = static_cast<int>(CeilDiv(first_row + rows, kTileRows) - first),
-          .row_slabs = static_cast<int>(matrix.columns / kSlabColumns),
-          .skipped = static_cast<int>(first_row % kTileRows)};
+  return TilesAt(matrix.data, matrix.rows, static_cast<int>(matrix.columns / kSlabColumns),
+                 KernelsOf(matrix.dtype).tiles.slab_bytes, first_row, rows);
 }
 
 }  // namespace ballast::kernels::cuda

@@ -91,9 +91,27 @@ BALLAST_DEVICE In NormalizeTokens(const StreamOperands& op, uint8_t* shared) {
   return {normalized, DType::kF32};
 }
 
-template <class F, class Multiplier>
-__global__ void __launch_bounds__(kStreamThreads, 2)
-    StreamTiles(const __grid_constant__ StreamOperands op) {
+// A task says which weights and tokens a block multiplies. In a plain Linear, that is all the
+// weights as they are, and the tokens that blockIdx.y names.
+class PlainTask {
+  using Product = TiledProducts::Product;
+
+ public:
+  static constexpr bool kRouted = false;
+
+  BALLAST_DEVICE const TileRange& Tiles(const Product& product) const { return product.weight; }
+  BALLAST_DEVICE const Epilogue& Output(const Product& product) const { return product.epilogue; }
+
+  BALLAST_DEVICE TokenRows Tokens(const StreamOperands& op, int columns) const {
+    return {op.x, RowOfY(0), min(op.m - RowOfY(0), kStreamTokens), columns};
+  }
+  BALLAST_DEVICE int RowOfY(int token) const {
+    return static_cast<int>(blockIdx.y) * kStreamTokens + token;
+  }
+};
+
+template <class F, class Multiplier, class Task>
+BALLAST_DEVICE void StreamBlock(const StreamOperands& op, const Task& task) {
   extern __shared__ __align__(128) uint8_t stream_shared[];
   const int warp = WarpIndex();
   const int thread = static_cast<int>(threadIdx.x);
@@ -104,7 +122,12 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
   const StreamOperands::Deal deal = op.deals[owner];
   const int block = static_cast<int>(blockIdx.x) - products->first_block;
   const int64_t first_row_tile = block * deal.fewest + min(block, deal.larger_blocks);
-  const int output_tiles = deal.fewest + (block < deal.larger_blocks ? 1 : 0);
+  int output_tiles = deal.fewest + (block < deal.larger_blocks ? 1 : 0);
+  if constexpr (Task::kRouted) {  // The deal is for the matrix that spans the most row tiles.
+    output_tiles =
+        min(output_tiles, task.Tiles(*products).row_tiles - static_cast<int>(first_row_tile));
+    if (output_tiles <= 0) return;
+  }
   const int row_tiles = output_tiles << paired;
   const int k_shift = __ffs(op.k_ways) - 1;
   const int row_shift = __ffs(op.row_ways) - 1;
@@ -119,19 +142,18 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
   uint4 held = {};
   if (holds_exponents) {
     held = reinterpret_cast<uint4*>(
-        products[thread & paired].weight.exponents)[first_row_tile + (thread >> paired)];
+        task.Tiles(products[thread & paired]).exponents)[first_row_tile + (thread >> paired)];
   }
   const int columns = op.products.RowSlabs() * kSlabColumns;
-  const bool normalizes = Multiplier::kCanNormalize && op.norm.weight != nullptr;
+  const bool normalizes = Multiplier::kCanNormalize && !Task::kRouted && op.norm.weight != nullptr;
   if (normalizes) Prefetch(op.norm, columns);
 
   TileRing<F> ring(stream_shared, stream_shared + op.barriers_at, warp, op.stages);
-  ShareWalk<F> walk(op, products[row_way & paired].weight.tiles,
+  ShareWalk<F> walk(op, task.Tiles(products[row_way & paired]).tiles,
                     first_row_tile + (row_way >> paired), share);
   ring.Fill(walk, tiles_left, op.in_flight);
 
-  const int first_token = static_cast<int>(blockIdx.y) * kStreamTokens;
-  TokenRows tokens(op.x, first_token, min(op.m - first_token, kStreamTokens), columns);
+  TokenRows tokens = task.Tokens(op, columns);
   uint8_t* staging = stream_shared + op.staging_at + warp * Multiplier::StagingBytes(tokens.count);
   uint8_t* exponents = stream_shared + op.exponents_at;
   // By way of k, and then by row tile.
@@ -174,7 +196,7 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
   }
 
   // Half a warp for each tile of outputs and token. What can be, is done before the warps meet.
-  const Epilogue& epilogue = products[paired].epilogue;
+  const Epilogue& epilogue = task.Output(products[paired]);
   const int row = thread % kTileRows;
   int token = 0;
   int tile = thread / kTileRows;
@@ -182,9 +204,9 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
   float other = 0;
   const auto locate = [&] {
     for (; tile >= output_tiles && token < tokens.count; ++token) tile -= output_tiles;
-    column = (first_row_tile + tile) * kTileRows + row - products->weight.skipped;
+    column = (first_row_tile + tile) * kTileRows + row - task.Tiles(*products).skipped;
     if (epilogue.other != nullptr && !paired && token < tokens.count && epilogue.Covers(column)) {
-      other = epilogue.other[(first_token + token) * epilogue.pitch + column];
+      other = epilogue.other[task.RowOfY(token) * epilogue.pitch + column];
     }
   };
   const auto total = [&](int row_tile) {
@@ -199,10 +221,16 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
 #pragma unroll 1
   for (; token < tokens.count; tile += kStreamThreads / kTileRows, locate()) {
     if (!epilogue.Covers(column)) continue;
-    if (paired) other = total(2 * tile) + products->epilogue.Bias(column);
-    epilogue.Store(first_token + token, column, total((tile << paired) + paired), other);
+    if (paired) other = total(2 * tile) + task.Output(*products).Bias(column);
+    epilogue.Store(task.RowOfY(token), column, total((tile << paired) + paired), other);
   }
   if (op.overtakes) AwaitEarlierWrites();  // The next kernel waits for this one alone.
+}
+
+template <class F, class Multiplier>
+__global__ void __launch_bounds__(kStreamThreads, 2)
+    StreamTiles(const __grid_constant__ StreamOperands op) {
+  StreamBlock<F, Multiplier>(op, PlainTask());
 }
 
 template <class F, class Multiplier>

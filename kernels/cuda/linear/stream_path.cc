@@ -1,5 +1,6 @@
 // Plans a launch of stream_kernel.cuh: the grid, the warps' shares, and shared memory.
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <span>
 #include <utility>
@@ -7,6 +8,7 @@
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/linear/paths.h"
 #include "kernels/cuda/linear/stored.h"
+#include "kernels/cuda/routed/paths.h"
 
 namespace ballast::kernels::cuda {
 namespace {
@@ -101,6 +103,48 @@ void PlanRings(int row_tiles, int most_stages, int stage_bytes, StreamOperands& 
   if (op.m > 1) op.lead = std::min(op.lead, tiles - 1);  // Not while the tokens are on their way.
 }
 
+int TileSumBytes(const StreamKernel& kernel, int m) {
+  return kernel.sum_floats(std::min(m, kStreamTokens)) * static_cast<int>(sizeof(float));
+}
+
+// Of each product, for one block.
+int MostRowTiles(const StreamKernel& kernel, int m) {
+  return kMaxSumBytes / (kStreamWarps * TileSumBytes(kernel, m));
+}
+
+// Once the rows are dealt, divides a block's work among its warps, and lays out its shared memory.
+Grid PlanBlocks(const TileKernels& kernels, const StreamKernel& kernel, dim3 blocks,
+                const Context& context, StreamOperands& operands) {
+  const int fewest = std::ranges::max(operands.deals, {}, &StreamOperands::Deal::fewest).fewest;
+  const int row_tiles = (fewest + 1) << operands.products.paired;  // No block has more.
+  operands.k_ways = KWays(operands.products, row_tiles);
+  operands.row_ways = kStreamWarps / operands.k_ways;
+
+  const int staging_bytes =
+      kStreamWarps * kernel.staging_bytes(std::min(operands.m, kStreamTokens));
+  const int sum_bytes = row_tiles * operands.k_ways * TileSumBytes(kernel, operands.m);
+  const int exponent_bytes = row_tiles * kTileRows;
+  const int64_t values = int64_t{operands.m} * operands.products.RowSlabs() * kSlabColumns;
+  const auto normalized_bytes =
+      static_cast<int>(operands.norm.weight != nullptr ? ByteSize(DType::kF32, values) : 0);
+  const int other_bytes = staging_bytes + sum_bytes + exponent_bytes + normalized_bytes;
+  const int stage_bytes = kStreamWarps * (kernels.live_bytes + kBarrierBytes);
+  const SharedHalves halves(context);
+  const int stages = (halves.lesser - other_bytes) / stage_bytes;
+  PlanRings(row_tiles, std::clamp(stages, 1, kMaxRingStages), stage_bytes, operands);
+  operands.barriers_at = operands.stages * kStreamWarps * kernels.live_bytes;
+  operands.staging_at = operands.stages * stage_bytes;
+  operands.sums_at = operands.staging_at + staging_bytes;
+  operands.exponents_at = operands.sums_at + sum_bytes;
+  operands.normalized_at = operands.exponents_at + exponent_bytes;
+
+  const int half = halves.Next(int64_t{blocks.x} * blocks.y, context);
+  return {.blocks = blocks,
+          .threads = kStreamThreads,
+          .shared_bytes = std::max(operands.staging_at + other_bytes, half),
+          .most_shared = true};
+}
+
 cudaError_t LaunchPanel(const Products& op, Context& context) {
   const TileKernels& kernels = KernelsOf(op.linears.front().weight.dtype).tiles;
   const int m = static_cast<int>(op.m());
@@ -108,43 +152,53 @@ cudaError_t LaunchPanel(const Products& op, Context& context) {
       m <= kByteTokens ? kernels.stream_bytes[m - 1] : kernels.stream_halves;
   StreamOperands operands = {
       .products = op.Tiled(), .x = op.x(), .m = m, .norm = op.norm, .overtakes = op.overtakes};
-  const int tokens = std::min(m, kStreamTokens);
-
-  const int tile_sum_bytes = kernel.sum_floats(tokens) * static_cast<int>(sizeof(float));
-  const int blocks =
-      DealRows(op.shares(), kMaxSumBytes / (kStreamWarps * tile_sum_bytes), context, operands);
-  const int fewest = std::ranges::max(operands.deals, {}, &StreamOperands::Deal::fewest).fewest;
-  const int row_tiles = (fewest + 1) << operands.products.paired;  // No block has more.
-  operands.k_ways = KWays(operands.products, row_tiles);
-  operands.row_ways = kStreamWarps / operands.k_ways;
-
-  const int staging_bytes = kStreamWarps * kernel.staging_bytes(tokens);
-  const int sum_bytes = row_tiles * operands.k_ways * tile_sum_bytes;
-  const int exponent_bytes = row_tiles * kTileRows;
-  const auto normalized_bytes =
-      static_cast<int>(op.norm.weight != nullptr ? ByteSize(DType::kF32, m * op.k()) : 0);
-  const int other_bytes = staging_bytes + sum_bytes + exponent_bytes + normalized_bytes;
-  const int stage_bytes = kStreamWarps * (kernels.live_bytes + kBarrierBytes);
-  const SharedHalves halves(context);
-  const int stages = (halves.lesser - other_bytes) / stage_bytes;
-  PlanRings(row_tiles, std::clamp(stages, 1, kMaxRingStages), stage_bytes, operands);
+  const int blocks = DealRows(op.shares(), MostRowTiles(kernel, m), context, operands);
+  const Grid grid =
+      PlanBlocks(kernels, kernel, Blocks(blocks, CeilDiv(m, kStreamTokens)), context, operands);
   if (op.is_overtaken) operands.lead = std::numeric_limits<int>::max();
-  operands.barriers_at = operands.stages * kStreamWarps * kernels.live_bytes;
-  operands.staging_at = operands.stages * stage_bytes;
-  operands.sums_at = operands.staging_at + staging_bytes;
-  operands.exponents_at = operands.sums_at + sum_bytes;
-  operands.normalized_at = operands.exponents_at + exponent_bytes;
-
-  const int token_blocks = CeilDiv(m, kStreamTokens);
-  const int half = halves.Next(int64_t{blocks} * token_blocks, context);
-  const Grid grid = {.blocks = Blocks(blocks, token_blocks),
-                     .threads = kStreamThreads,
-                     .shared_bytes = std::max(operands.staging_at + other_bytes, half),
-                     .most_shared = true};
   return LaunchKernel(kernel.function, grid, context, operands);
 }
 
+// How many slots will have work, if the matrices are evenly used: half of them all, and another
+// half for each matrix that gets an odd number.
+double LikelyGroups(const RoutedProducts& op) {
+  const double matrices = op.first().matrices;
+  return op.Slots() / 2.0 + matrices * (1 - std::exp(-2 * op.Slots() / matrices)) / 4;
+}
+
+// One token's slots all have work, and together get a block for each multiprocessor. More tokens'
+// get at least the two that fit there, and blocks that are small enough for the hardware to even
+// out.
+int BlocksOfSlot(const RoutedProducts& op, int most_row_tiles, const Context& context) {
+  constexpr int kMostTiles = 512;
+  int spread = context.multiprocessors() / op.Slots();
+  if (op.m() > 1) {
+    const auto tiles = static_cast<int>(CeilDiv(op.k(), kTileColumns) * std::ssize(op.linears));
+    most_row_tiles = std::clamp(kMostTiles / tiles, 1, most_row_tiles);
+    spread = static_cast<int>(2 * context.multiprocessors() / LikelyGroups(op));
+  }
+  return std::min(std::max(CeilDiv(op.RowTiles(), most_row_tiles), spread), op.RowTiles());
+}
+
 }  // namespace
+
+cudaError_t StreamRouted(const RoutedProducts& op, bool follows, Context& context) {
+  const TileKernels& kernels = KernelsOf(op.first().weight.dtype).tiles;
+  const StreamKernel& kernel = kernels.stream_bytes[kByteTokens - 1];
+  RoutedStreamOperands operands = {
+      .stream = {.products = op.Tiled(), .x = op.first().x, .m = std::min(op.m(), kByteTokens)},
+      .routes = op.Routed(),
+      .sharing = op.Sharing(),
+      .follows = follows};
+  const int blocks = BlocksOfSlot(op, MostRowTiles(kernel, kByteTokens), context);
+  const int fewest = CeilDiv(op.RowTiles(), blocks) - 1;
+  operands.stream.deals[0] = {fewest, op.RowTiles() - fewest * blocks};
+  const Grid grid =
+      PlanBlocks(kernels, kernel, Blocks(blocks, op.Slots()), context, operands.stream);
+  // One token's product starts with no weights on their way, and latency is all.
+  if (op.m() == 1) operands.stream.in_flight = operands.stream.stages;
+  return LaunchKernel(kernels.stream_routed, grid, context, operands);
+}
 
 cudaError_t LaunchStream(const Products& op, Context& context) {
   return ForEachTokenPanel(op.m(), kMaxGridRows * kStreamTokens, [&](int64_t first, int64_t count) {

@@ -6,6 +6,9 @@
 // columns (a chunk) while the tensor cores work on the 64 before. A ninth warp brings activations.
 // For a pair of weights, a block takes each piece twice, and a thread reads its own first results
 // back when it stores the second. Where k is split, the blocks of a piece meet in the mailbox.
+//
+// In a routed product a block of tokens is a group, which has a matrix of its own. How many there
+// are is known only on the device.
 #pragma once
 
 #include <cstdint>
@@ -35,24 +38,48 @@ struct WgmmaWork {
     return blockIdx.x + (turn >> op.products.paired) * gridDim.x;
   }
 
+  template <bool kRouted>
   static BALLAST_DEVICE bool Exists(const WgmmaOperands& op, int turn) {
-    return Piece(op, turn) < op.token_blocks * op.row_blocks * op.splits;
+    const int token_blocks = kRouted ? *op.routed.count : op.token_blocks;
+    return Piece(op, turn) < token_blocks * op.row_blocks * op.splits;
   }
 
-  // Blocks that run together take the same weights, so that L2 serves all but one.
+  // Blocks that run together take the same weights, so that L2 serves all but one. If routed, they
+  // take the same activations instead, since all the groups' are too many for L2.
+  template <bool kRouted>
   static BALLAST_DEVICE WgmmaWork At(const WgmmaOperands& op, int turn) {
-    const unsigned split = Piece(op, turn) % op.splits;
-    const unsigned whole = Piece(op, turn) / op.splits;
+    const unsigned splits = kRouted ? 1 : op.splits;
+    const unsigned split = Piece(op, turn) % splits;
+    const unsigned whole = Piece(op, turn) / splits;
     const unsigned k_tiles = op.products.KTiles();
-    const int row_block = static_cast<int>(whole / op.token_blocks);
+    const unsigned together = kRouted ? op.row_blocks : op.token_blocks;
+    const auto fast = static_cast<int>(whole % together);
+    const auto slow = static_cast<int>(whole / together);
+    const int row_block = kRouted ? fast : slow;
     const int owner = op.products.Owner(row_block);
-    return {static_cast<int>(whole % op.token_blocks),
+    return {kRouted ? slow : fast,
             row_block,
             owner + (turn & op.products.paired),
             (row_block - op.products.at[owner].first_block) * kWgmmaRowTiles,
             static_cast<int>(split),
-            static_cast<int>(split * k_tiles / op.splits),
-            static_cast<int>((split + 1) * k_tiles / op.splits)};
+            static_cast<int>(split * k_tiles / splits),
+            static_cast<int>((split + 1) * k_tiles / splits)};
+  }
+
+  // These look the group up at each use, since there are no registers to keep it in.
+  template <int kTokens, bool kRouted>
+  BALLAST_DEVICE Group Tokens(const WgmmaOperands& op) const {
+    return kRouted ? op.routed.at[token_block] : Group{0, token_block * kTokens, op.m};
+  }
+
+  template <class F, bool kRouted>
+  BALLAST_DEVICE TileRange Tiles(const WgmmaOperands& op) const {
+    const TiledProducts::Product& own = op.products.at[product];
+    if constexpr (kRouted) {
+      return own.TilesOfMatrix(op.routed.at[token_block].matrix, Tile<F>::kSlabBytes);
+    } else {
+      return own.weight;
+    }
   }
 };
 
@@ -107,12 +134,28 @@ class ActivationRing {
   RingCursor cursor_;
 };
 
-template <int kTokens>
+// The warps ask for a piece's weights only when they have finished the last piece, and an expert's
+// rows are too short to make up for that wait. The activations are brought some stages ahead.
+template <class F>
+BALLAST_DEVICE void PrefetchWeights(const WgmmaOperands& op, const WgmmaWork& work) {
+  const TileRange weight = work.Tiles<F, true>(op);
+  const int bytes = min(weight.row_slabs, op.weight_stages * kTileSlabs) * Tile<F>::kSlabBytes;
+  const int end = min(work.first_row_tile + kWgmmaRowTiles, weight.row_tiles);
+#pragma unroll 1
+  for (int row_tile = work.first_row_tile; row_tile < end; ++row_tile) {
+    ptx::PrefetchBulk(weight.tiles + Tile<F>::Offset(weight.row_slabs, row_tile, 0),
+                      bytes / 16 * 16);
+    ptx::PrefetchLine(weight.exponents + row_tile * kTileRows);
+  }
+}
+
+template <class F, int kTokens, bool kRouted>
 BALLAST_DEVICE void BringActivations(const WgmmaOperands& op, ActivationRing<kTokens>& ring) {
   using Ring = ActivationRing<kTokens>;
   constexpr int kTileBytes = kTileChunks * Ring::kChunkBytes;
-  for (int turn = 0; WgmmaWork::Exists(op, turn); ++turn) {
-    const WgmmaWork work = WgmmaWork::At(op, turn);
+  for (int turn = 0; WgmmaWork::Exists<kRouted>(op, turn); ++turn) {
+    const WgmmaWork work = WgmmaWork::At<kRouted>(op, turn);
+    if (kRouted && turn > 0) PrefetchWeights<F>(op, work);
     const uint8_t* block = op.x + int64_t{work.token_block} * op.products.KTiles() * kTileBytes;
     const uint8_t* end = block + int64_t{work.end_k} * kTileBytes;
 #pragma unroll 1
@@ -163,7 +206,7 @@ struct RowWalk {
 };
 
 // One multiplying warp.
-template <class F, int kTokens>
+template <class F, int kTokens, bool kRouted>
 class WgmmaWarp {
   using Activations = ActivationRing<kTokens>;
   static constexpr int kSums = kTokens / 2;
@@ -178,29 +221,30 @@ class WgmmaWarp {
       : op_(op), warp_(warp), weights_(weights), activations_(activations) {}
 
   BALLAST_DEVICE void Run(const SplitShares& shares) {
-    WgmmaWork work = WgmmaWork::At(op_, 0);
+    WgmmaWork work = WgmmaWork::At<kRouted>(op_, 0);
     // The kernel before is short, and its loads would queue behind a whole ring's.
     RowExponents exponents = Begin(work, /*in_flight=*/1);
     AwaitPredecessor();
     for (int turn = 1;; ++turn) {
       // Lane l keeps the factors of tokens l, l + 32, and so on.
       float token_factors[kBatches];
+      const Group tokens = TokensOf(work);
 #pragma unroll
       for (int i = 0; i < kBatches; ++i) {
-        const int token = work.token_block * kTokens + i * kBatchTokens + LaneIndex();
-        token_factors[i] = op_.token_factors[min(token, op_.m - 1)];
+        const int token = tokens.first + i * kBatchTokens + LaneIndex();
+        token_factors[i] = op_.token_factors[min(token, tokens.end - 1)];
       }
       float sums[kSums] = {};
       Multiply(work, exponents, sums);
 
-      if (kTokens <= kMostSplitTokens && op_.splits > 1) {
-        return AddSplits(work, exponents, sums, shares);
+      if constexpr (!kRouted && kTokens <= kMostSplitTokens) {
+        if (op_.splits > 1) return AddSplits(work, exponents, sums, shares);
       }
-      const bool more = WgmmaWork::Exists(op_, turn);
+      const bool more = WgmmaWork::Exists<kRouted>(op_, turn);
       const WgmmaWork done = work;
       const RowExponents done_exponents = exponents;
       if (more) {
-        work = WgmmaWork::At(op_, turn);
+        work = WgmmaWork::At<kRouted>(op_, turn);
         exponents = Begin(work, op_.weight_stages);
       }
       Store(done, done_exponents, token_factors, sums);
@@ -211,7 +255,7 @@ class WgmmaWarp {
  private:
   // Starts to load a piece's weights.
   BALLAST_DEVICE RowExponents Begin(const WgmmaWork& work, int in_flight) {
-    const TileRange& weight = op_.products.at[work.product].weight;
+    const TileRange weight = work.Tiles<F, kRouted>(op_);
     // A warp past the last row tile repeats it, and stores nothing.
     const int64_t row_tile = min(work.first_row_tile + warp_, weight.row_tiles - 1);
     const RowExponents exponents(weight.exponents + row_tile * kTileRows, LaneIndex() / 4);
@@ -319,10 +363,13 @@ class WgmmaWarp {
   BALLAST_DEVICE void Store(const WgmmaWork& work, RowExponents exponents,
                             const float (&token_factors)[kBatches],
                             const float (&sums)[kSums]) const {
+    const Group tokens = TokensOf(work);
+    const int first_token = FirstToken(work);
     const FragmentOutput output = OutputOf(work);
 #pragma unroll 1
     for (int batch = 0; batch < kBatches; ++batch) {
-      const int first = FirstToken(work) + batch * kBatchTokens;
+      if (kRouted && tokens.first + batch * kBatchTokens >= tokens.end) break;
+      const int first = first_token + batch * kBatchTokens;
       float others[kBatchSums] = {};
       output.LoadOthers(first, others);
       float values[kBatchSums] = {};
@@ -342,14 +389,24 @@ class WgmmaWarp {
     }
   }
 
-  static BALLAST_DEVICE int FirstToken(const WgmmaWork& work) {
-    return work.token_block * kTokens + LaneIndex() % 4 * 2;
+  BALLAST_DEVICE Group TokensOf(const WgmmaWork& work) const {
+    return work.Tokens<kTokens, kRouted>(op_);
+  }
+
+  BALLAST_DEVICE int FirstToken(const WgmmaWork& work) const {
+    return TokensOf(work).first + LaneIndex() % 4 * 2;
   }
 
   BALLAST_DEVICE FragmentOutput OutputOf(const WgmmaWork& work) const {
-    const TiledProducts::Product& product = op_.products.at[work.product];
+    const Group tokens = TokensOf(work);
+    const Epilogue& epilogue = op_.products.at[work.product].epilogue;
     const int64_t row = int64_t{work.first_row_tile + warp_} * kTileRows + LaneIndex() / 4;
-    return {product.epilogue, row - product.weight.skipped, op_.m};
+    const int64_t column = row - work.Tiles<F, kRouted>(op_).skipped;
+    if constexpr (kRouted) {
+      return {epilogue.OfMatrix(tokens.matrix), column, tokens.end};
+    } else {
+      return {epilogue, column, tokens.end};
+    }
   }
 
   const WgmmaOperands& op_;
@@ -365,7 +422,7 @@ class WgmmaWarp {
 constexpr int WgmmaRegisters(int tokens) { return IsWide(tokens) ? 168 : 112; }
 
 // Shared memory holds the activations' stages, the weights' stages, and then their barriers.
-template <class F, int kTokens>
+template <class F, int kTokens, bool kRouted>
 __global__ void __maxnreg__(WgmmaRegisters(kTokens))
     WgmmaTiles(const __grid_constant__ WgmmaOperands op) {
 #ifdef BALLAST_HAS_WGMMA
@@ -375,6 +432,11 @@ __global__ void __maxnreg__(WgmmaRegisters(kTokens))
   uint8_t* barriers = tiles + kWgmmaRowTiles * op.weight_stages * Tile<F>::kLiveBytes;
   Activations activations(wgmma_shared, barriers);
   const SplitShares shares(barriers + Activations::kBarriers * kBarrierBytes);
+  if constexpr (kRouted) {
+    // The kernel before had the groups when it started this one. This drops stale lines of L1.
+    __threadfence();
+    if (!WgmmaWork::Exists<true>(op, 0)) return AwaitPredecessor();
+  }
   if (threadIdx.x == 0) {
     shares.InitBarrier();
     activations.InitBarriers();
@@ -386,13 +448,13 @@ __global__ void __maxnreg__(WgmmaRegisters(kTokens))
     if constexpr (IsWide(kTokens)) ptx::ShrinkRegisters<40>();
     AwaitPredecessor();
     if (warp == kWgmmaRowTiles && ptx::ElectOne()) {
-      BringActivations(op, activations);
-      if (op.splits > 1) shares.Claim(op);
+      BringActivations<F, kTokens, kRouted>(op, activations);
+      if (!kRouted && op.splits > 1) shares.Claim(op);
     }
   } else {
     if constexpr (IsWide(kTokens)) ptx::GrowRegisters<232>();
     TileRing<F> weights(tiles, barriers + kWgmmaBarriers * kBarrierBytes, warp, op.weight_stages);
-    WgmmaWarp<F, kTokens>(op, warp, weights, activations).Run(shares);
+    WgmmaWarp<F, kTokens, kRouted>(op, warp, weights, activations).Run(shares);
   }
 #else
   __trap();  // Never chosen for other architectures.

@@ -1,10 +1,12 @@
 // Plans launches of wgmma_kernel.cuh, each after one that prepares its activations.
 #include <algorithm>
+#include <span>
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/linear/passes.h"
 #include "kernels/cuda/linear/paths.h"
 #include "kernels/cuda/linear/stored.h"
+#include "kernels/cuda/routed/paths.h"
 
 namespace ballast::kernels::cuda {
 namespace {
@@ -44,16 +46,19 @@ WgmmaPlan MakePlan(const Products& op, int size, int splits) {
 }
 
 // In clock cycles, fitted to an H200. It only has to rank plans.
-int64_t Cost(const Products& op, const WgmmaPlan& plan, const Context& context) {
-  const int64_t tokens = plan.Tokens();
+int64_t PieceCost(int64_t tokens, int64_t k, int splits) {
   // A narrow block is bound by decoding, and a wide one by the tensor cores.
   const int64_t tile = std::max(1200 + 10 * tokens, 19 * tokens);
-  const int64_t k_tiles = CeilDiv(CeilDiv(op.k(), kTileColumns), plan.splits);
+  const int64_t k_tiles = CeilDiv(CeilDiv(k, kTileColumns), splits);
   const int64_t adding =
-      plan.splits > 1 ? 1100 + 1300 * CeilDiv(plan.splits, kSplitsTogether) + 20 * tokens : 0;
+      splits > 1 ? 1100 + 1300 * CeilDiv(splits, kSplitsTogether) + 20 * tokens : 0;
   const int64_t starting_and_storing = 1500 + 16 * tokens;
-  const int64_t piece = k_tiles * tile + adding + starting_and_storing;
-  return CeilDiv(plan.Pieces(), context.multiprocessors()) * piece;
+  return k_tiles * tile + adding + starting_and_storing;
+}
+
+int64_t Cost(const Products& op, const WgmmaPlan& plan, const Context& context) {
+  return CeilDiv(plan.Pieces(), context.multiprocessors()) *
+         PieceCost(plan.Tokens(), op.k(), plan.splits);
 }
 
 // Each split takes a block of its own, and they are quick only if they all run at once.
@@ -93,6 +98,27 @@ int64_t PanelTokens(const Products& op, const Context& context) {
   return std::min(tokens, kMaxPanelTokens);
 }
 
+// `size` is an index into kWgmmaTokens.
+cudaError_t LaunchPieces(DType format, int size, int64_t pieces, WgmmaOperands operands,
+                         Context& context) {
+  const TileKernels& kernels = KernelsOf(format).tiles;
+  const int tokens = kWgmmaTokens[size];
+  const int activation_bytes =
+      kWgmmaStages * StageChunks(tokens) * tokens * kChunkRowBytes + kWgmmaBarriers * kBarrierBytes;
+  const int stage_bytes = kWgmmaRowTiles * (kernels.live_bytes + kBarrierBytes);
+  operands.weight_stages =
+      std::min((context.max_shared_bytes() - activation_bytes) / stage_bytes, kMaxWeightStages);
+  // Never two blocks on one multiprocessor, while another has none.
+  const int over_half = context.max_shared_bytes() / 2 + kAlignment;
+  const Grid grid = {
+      .blocks = Blocks(std::min<int64_t>(pieces, context.multiprocessors())),
+      .threads = Blocks(WgmmaThreads(tokens)),
+      .shared_bytes = std::max(activation_bytes + operands.weight_stages * stage_bytes, over_half),
+      .most_shared = true};
+  const auto kernel = operands.routed.present() ? kernels.wgmma_routed[size] : kernels.wgmma[size];
+  return LaunchKernel(kernel, grid, context, operands);
+}
+
 cudaError_t LaunchPanel(const Products& op, Context& context, Scratch scratch) {
   const WgmmaPlan plan = BestPlan(op, context);
   const int m = static_cast<int>(op.m());
@@ -107,13 +133,6 @@ cudaError_t LaunchPanel(const Products& op, Context& context, Scratch scratch) {
                             .norm = op.norm},
                            context));
 
-  const TileKernels& kernels = KernelsOf(op.linears.front().weight.dtype).tiles;
-  const int activation_bytes =
-      kWgmmaStages * StageChunks(plan.Tokens()) * plan.Tokens() * kChunkRowBytes +
-      kWgmmaBarriers * kBarrierBytes;
-  const int stage_bytes = kWgmmaRowTiles * (kernels.live_bytes + kBarrierBytes);
-  const int stages =
-      std::min((context.max_shared_bytes() - activation_bytes) / stage_bytes, kMaxWeightStages);
   TiledProducts products = op.Tiled();
   for (int i = 0, block = 0; i < op.shares(); block += RowBlocks(op.linears[i++])) {
     products.at[i].first_block = block;
@@ -125,19 +144,44 @@ cudaError_t LaunchPanel(const Products& op, Context& context, Scratch scratch) {
                                   .row_blocks = plan.row_blocks,
                                   .token_blocks = plan.token_blocks,
                                   .splits = plan.splits,
-                                  .weight_stages = stages,
                                   .mailbox = context.mailbox(),
                                   .rolls = context.counters()};
-  // Never two blocks on one multiprocessor, while another has none.
-  const int over_half = context.max_shared_bytes() / 2 + kAlignment;
-  const Grid grid = {.blocks = Blocks(std::min<int64_t>(plan.Pieces(), context.multiprocessors())),
-                     .threads = Blocks(WgmmaThreads(plan.Tokens())),
-                     .shared_bytes = std::max(activation_bytes + stages * stage_bytes, over_half),
-                     .most_shared = true};
-  return LaunchKernel(kernels.wgmma[plan.size], grid, context, operands);
+  return LaunchPieces(op.linears.front().weight.dtype, plan.size, plan.Pieces(), operands, context);
 }
 
 }  // namespace
+
+// The matrices are taken to be evenly used. Each leaves its last group half empty, on average.
+int WgmmaGroupSize(const RoutedProducts& op) {
+  const double slots = static_cast<double>(op.Slots()) / op.first().matrices;
+  return std::ranges::min(std::span(kWgmmaTokens).first(kRoutedSizes), {}, [&](int tokens) {
+    const double groups = std::max(slots / tokens + 0.5, 1.0);
+    return groups * static_cast<double>(PieceCost(tokens, op.k(), 1));
+  });
+}
+
+cudaError_t WgmmaRouted(const RoutedProducts& op, const SortedSlots& sorted, bool x_is_sorted,
+                        void* activations, float* factors, Context& context) {
+  BALLAST_CUDA_TRY(Prepare({.x = op.first().x,
+                            .m = op.Slots(),
+                            .k = op.k(),
+                            .form = ActivationForm::kSwizzled,
+                            .block_tokens = sorted.group_size,
+                            .out = activations,
+                            .factors = factors,
+                            .places = sorted.places,
+                            .sharing = x_is_sorted ? 0 : op.Sharing()},
+                           context));
+  const WgmmaOperands operands = {.products = op.Tiled(),
+                                  .x = static_cast<const uint8_t*>(activations),
+                                  .token_factors = factors,
+                                  .row_blocks = CeilDiv(op.RowTiles(), kWgmmaRowTiles),
+                                  .splits = 1,
+                                  .routed = sorted.groups};
+  const auto size = std::ranges::find(kWgmmaTokens, sorted.group_size) - kWgmmaTokens;
+  return LaunchPieces(op.first().weight.dtype, static_cast<int>(size),
+                      int64_t{sorted.most_groups} * operands.row_blocks, operands, context);
+}
 
 std::optional<int64_t> WgmmaScratch(const Products& op, const Context& context) {
   const int64_t tokens = PanelTokens(op, context);

@@ -69,6 +69,12 @@ __device__ __forceinline__ float WarpSum(float value) {
   return internal::ReduceLanes(value, kAllLanes, kWarpSize, [](float a, float b) { return a + b; });
 }
 
+// It ignores NaN.
+__device__ __forceinline__ float WarpMax(float value) {
+  return internal::ReduceLanes(value, kAllLanes, kWarpSize,
+                               [](float a, float b) { return fmaxf(a, b); });
+}
+
 template <class T>
 __device__ __forceinline__ T TeamSum(T value) {
   return TeamReduce(value, T{}, [](const T& a, const T& b) { return a + b; });
