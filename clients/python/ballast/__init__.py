@@ -4,7 +4,7 @@ from ballast import models
 from ballast._client import Client
 from ballast._connection import Tls
 from ballast._errors import Error, WorkspaceLostError
-from ballast._ops import Kept
+from ballast._op import Kept
 from ballast._program import Program
 from ballast._records import (
     DeviceInfo,

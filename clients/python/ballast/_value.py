@@ -8,7 +8,7 @@ from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from ballast._errors import Error, invalid
-from ballast._ops import Operand
+from ballast._op import Operand
 from ballast._shapes import Extent, Shape, Size
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from ballast._agreement import Names
 from ballast._compute import Compute, Request, declare, inline_request, run_request
 from ballast._connection import Answer, Connection
 from ballast._errors import Error, UnansweredError, WorkspaceLostError, is_transient
-from ballast._ops import Kept, Operand, Options
+from ballast._op import Kept, Operand, Options
 from ballast._program import Program
 from ballast._tensors import Array
 from ballast.v1 import compute_pb2

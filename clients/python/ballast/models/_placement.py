@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from ballast._client import Client
 from ballast._errors import invalid
-from ballast._ops import Kept, Operand, Options
+from ballast._op import Kept, Operand, Options
 from ballast._program import Program
 from ballast._records import TensorType, WorkspaceInfo
 from ballast._tensors import Array

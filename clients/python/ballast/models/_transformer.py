@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ballast._errors import invalid
-from ballast._ops import Operand
+from ballast._op import Operand
 from ballast._program import TOKENS, Program, Value
 from ballast.models._architecture import Architecture, Layer
 from ballast.models._file import ModelFile
