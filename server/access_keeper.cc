@@ -23,7 +23,7 @@ void AccessKeeper::Maintain() {
   if (!fault.ok() && fault != fault_) {
     Log(Level::kError, "refusing every client: ", std::string(fault.message()));
   }
-  fault_ = fault;
+  fault_ = std::move(fault);
 }
 
 absl::Status AccessKeeper::ReloadTokens() {

@@ -15,7 +15,9 @@ class Tally {
 
   // Taking away what was added never allocates.
   void Add(uint64_t holder, int64_t amount) {
-    if (amount != 0 && (amounts_[holder] += amount) == 0) amounts_.erase(holder);
+    if (amount == 0) return;
+    const int64_t held = amounts_[holder] += amount;
+    if (held == 0) amounts_.erase(holder);
   }
 
  private:

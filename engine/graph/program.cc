@@ -8,7 +8,10 @@
 namespace ballast {
 namespace {
 
-int64_t BytesOf(const std::string& name) { return int64_t{sizeof(name)} + std::ssize(name); }
+int64_t BytesOf(const std::string& name) {
+  constexpr int64_t kOverhead = 32;
+  return kOverhead + std::ssize(name);
+}
 
 int64_t BytesOf(const Statement& statement) {
   int64_t bytes = int64_t{sizeof(statement)} + statement.attributes.heap_bytes();

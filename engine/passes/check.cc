@@ -28,7 +28,7 @@ absl::Status Build(const Program& program, Builder& builder) {
 
 absl::StatusOr<Graph> Check(const Program& program, const Signature& signature) {
   Builder open(program, signature.weights, signature.sizes, std::nullopt);
-  const absl::Status status = Build(program, open);
+  absl::Status status = Build(program, open);
   if (status.ok()) return std::move(open).Finish();
   if (!open.needs_fixed_axes()) return status;
   // Such a program's result would depend on how its text was divided into steps.

@@ -131,7 +131,7 @@ List ForCli11(std::span<const std::string> arguments) {
 // A flag file's `--name=value`, `--name value` or `name = value`.
 std::string ToArgument(std::string_view line) {
   const size_t end = std::min(line.find_first_of("= "), line.size());
-  const std::string argument = Cat(line.starts_with('-') ? "" : "--", line.substr(0, end));
+  std::string argument = Cat(line.starts_with('-') ? "" : "--", line.substr(0, end));
   std::string_view value = Trim(line.substr(end));
   if (value.empty()) return argument;
   if (value.starts_with('=')) value = Trim(value.substr(1));
