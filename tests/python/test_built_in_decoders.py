@@ -31,14 +31,38 @@ def test_logits_are_those_of_transformers_step_by_step(client, tmp_path, name):
                 assert_within(logits_by_steps(remote, tokens[0], steps=12), want, bound)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "phi3"])
+@pytest.mark.parametrize("name", models.MIXTURES | models.MORE_MIXTURES)
+def test_mixture_has_the_logits_of_transformers_step_by_step(client, tmp_path, name):
+    local = models.random_decoder(name)
+    paths = [tmp_path / "apart", tmp_path / "stacked"]
+    local.save_pretrained(paths[0])
+    local.save_pretrained(paths[1], save_original_format=False)
+    if name in models.MIXTURES:
+        paths.append(models.write_gguf(local, tmp_path / "m.gguf"))
+    tokens = torch.randint(models.VOCABULARY, (1, 24))
+    want = local(tokens).logits[0]
+    for path in paths:
+        remote = CausalLM(client, path, cache_dtype="f32", traced=False)
+        assert_within(logits_by_steps(remote, tokens[0]), want, BOUNDS["f32"])
+
+
+def test_gpt_oss_file_has_the_yarn_that_it_was_trained_with(client, tmp_path):
+    local = models.random_decoder("gpt-oss", rope_parameters=None)
+    path = models.write_gguf(local, tmp_path / "m.gguf")
+    tokens = torch.randint(models.VOCABULARY, (1, 40))
+    got = CausalLM(client, path, cache_dtype="f32").logits(tokens[0])
+    assert_within(got, local(tokens).logits[0], BOUNDS["f32"])
+
+
+@pytest.mark.parametrize("name", ["gemma3", "phi3", "gpt-oss", "glm4-moe"])
 def test_bf16_folder_in_shards_has_the_logits_of_its_values(client, tmp_path, name):
     local = models.random_decoder(name)
-    for parameter in local.parameters():
+    for parameter in local.state_dict().values():
         parameter.copy_(parameter.bfloat16())
     copy.deepcopy(local).bfloat16().save_pretrained(tmp_path, max_shard_size="300KB")
     tokens = torch.randint(models.VOCABULARY, (1, 30))
-    for dtype, bound in ((None, BOUNDS["f16"]), ("f32", BOUNDS["f32"])):
+    bounds = {"f32": BOUNDS["f32"]} | ({} if name in models.MIXTURES else {None: BOUNDS["f16"]})
+    for dtype, bound in bounds.items():
         remote = CausalLM(client, tmp_path, dtype=dtype, traced=False)
         assert_within(logits_by_steps(remote, tokens[0]), local(tokens).logits[0], bound)
 

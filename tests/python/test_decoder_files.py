@@ -109,7 +109,7 @@ def test_long_rope_reads_a_text_again_when_it_grows_long(client, tmp_path, form)
     ("key", "value"),
     [
         ("general.architecture", "mamba"),
-        ("llama.expert_count", 8),
+        ("llama.expert_weights_scale", 2.0),
         ("llama.attention.causal", False),
         ("llama.attention.sliding_window", 4),
         ("llama.attention.clamp_kqv", 8.0),

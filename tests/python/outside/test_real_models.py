@@ -21,7 +21,7 @@ import ballast
 from ballast.models import CausalLM
 from checks import assert_within
 from reference import softmax
-from transformers_models import DECODERS, VOCABULARY, random_decoder, write_gguf
+from transformers_models import DECODERS, MIXTURES, VOCABULARY, random_decoder, write_gguf
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE = topics["objects"] + topics["execmodel"]  # From Python's manual.
@@ -136,7 +136,7 @@ def test_smollm2_has_llama_cpps_perplexity(client, smol_file, tmp_path):
     assert ours == pytest.approx(theirs, rel=0.01)
 
 
-@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("name", DECODERS | MIXTURES)
 def test_random_decoder_has_llama_cpps_logits(client, tmp_path, name):
     characters = ["▁", "<0x0A>", *map(chr, range(33, 28 + VOCABULARY))]
     vocabulary = in_gguf(model="llama", tokens=["<unk>", "<s>", "</s>", *characters])

@@ -106,11 +106,13 @@ class ModelFile:
         return document
 
     def keep(self, *tensors: str) -> None:
-        """Exempts tensors from `quantize`. Call it before asking for any weight's name."""
+        """Exempts tensors from `quantize`. Weights' names from before it may no longer hold."""
         if self._quantize and not self._kept.issuperset(tensors):
-            if "_planned" in vars(self):
-                raise RuntimeError("keep() must come before the first use of a weight's name")
+            if self.versions:
+                raise RuntimeError("keep() must come before load()")
             self._kept.update(tensors)
+            for cached in ("_planned", "_loaded_dtypes", "prefix"):
+                vars(self).pop(cached, None)
 
     @cached_property
     def prefix(self) -> str:
@@ -133,9 +135,11 @@ class ModelFile:
             raise invalid(f"the model needs {tensor!r} from {self.path}, but {why}")
         return self.prefix + tensor
 
+    def has(self, tensor: str) -> bool:
+        return tensor in self.shapes or tensor in self.skipped
+
     def optional_weight(self, tensor: str) -> str | None:
-        present = tensor in self.shapes or tensor in self.skipped
-        return self.weight(tensor) if present else None
+        return self.weight(tensor) if self.has(tensor) else None
 
     def sizes(self) -> dict[str, int]:
         """The bytes of each weight, by its name on the server."""

@@ -6,84 +6,22 @@ Each of its keys is applied, has no effect, or is refused.
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from ballast.models import _decoding
 from ballast.models._architecture import (
     FAMILIES,
     Architecture,
     Layer,
+    draft_layers,
     layer_count,
     windowed_by_period,
 )
 from ballast.models._file import ModelFile
+from ballast.models._folder_mixture import mixture_names, read_mixture
 from ballast.models._folder_rope import read_rope
+from ballast.models._model_types import COMMON, MODEL_TYPES, ModelType
 from ballast.models._settings import Settings
-
-
-class _ModelType(NamedTuple):
-    family: str
-    defaults: dict[str, Any]
-    """The keys that it has beyond the common ones, and what transformers takes for absent keys."""
-
-
-_COMMON = {
-    "hidden_size": 4096,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 10000.0,
-}
-_LLAMA = {"intermediate_size": 11008, "max_position_embeddings": 2048}
-_MISTRAL = {
-    "intermediate_size": 14336,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "sliding_window": 4096,
-}
-_QWEN = {
-    "intermediate_size": 22016,
-    "num_key_value_heads": 32,
-    "max_position_embeddings": 32768,
-    "sliding_window": 4096,
-    "use_sliding_window": False,
-    "max_window_layers": 28,
-}
-_GEMMA = {
-    "hidden_size": 2304,
-    "intermediate_size": 9216,
-    "num_hidden_layers": 26,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "query_pre_attn_scalar": 256,
-    "sliding_window": 4096,
-    "tie_word_embeddings": True,
-    "attention_bias": False,
-}
-_GEMMA_2 = {
-    "max_position_embeddings": 8192,
-    "attn_logit_softcapping": 50.0,
-    "final_logit_softcapping": 30.0,
-}
-_GEMMA_3 = {"max_position_embeddings": 131072, "rope_theta": 1e6, "final_logit_softcapping": None}
-_PHI_3 = {
-    "hidden_size": 3072,
-    "intermediate_size": 8192,
-    "rms_norm_eps": 1e-5,
-    "max_position_embeddings": 4096,
-    "original_max_position_embeddings": 4096,
-    "sliding_window": None,
-}
-_MODEL_TYPES = {
-    "llama": _ModelType("llama", _LLAMA | {"attention_bias": False, "mlp_bias": False}),
-    "mistral": _ModelType("llama", _MISTRAL),
-    "qwen2": _ModelType("qwen2", _QWEN),
-    "qwen3": _ModelType("qwen3", _QWEN | {"head_dim": 128, "attention_bias": False}),
-    "gemma2": _ModelType("gemma2", _GEMMA | _GEMMA_2),
-    "gemma3_text": _ModelType("gemma3", _GEMMA | _GEMMA_3),
-    "phi3": _ModelType("phi3", _PHI_3),
-}
 
 _NAMES = {
     "embeddings": "embed_tokens",
@@ -94,6 +32,7 @@ _NAMES = {
     "qkv": "layers.{}.self_attn.qkv_proj",
     "q_norm": "layers.{}.self_attn.q_norm",
     "k_norm": "layers.{}.self_attn.k_norm",
+    "sinks": "layers.{}.self_attn.sinks",
     "attention_output": "layers.{}.self_attn.o_proj",
     "feed_forward_norm": "layers.{}.post_attention_layernorm",
     "gate": "layers.{}.mlp.gate_proj",
@@ -155,11 +94,12 @@ _SWITCHED_OFF = {
 def read_folder(file: ModelFile) -> Architecture:
     source = f"config.json of {file.path}"
     config = _text_config(Settings(file.document("config.json"), source))
-    found = Settings(config, source).choice("model_type", *_MODEL_TYPES)
-    kind = _MODEL_TYPES[found]
-    settings = Settings(_COMMON | kind.defaults | config, source)
+    found = Settings(config, source).choice("model_type", *MODEL_TYPES)
+    kind = MODEL_TYPES[found]
+    config = {kind.aliases.get(key, key): value for key, value in config.items()}
+    settings = Settings(COMMON | kind.defaults | config, source)
     settings.ignore("model_type", *_IDLE_KEYS)
-    for key, value in _SWITCHED_OFF.items():
+    for key, value in {**_SWITCHED_OFF, **kind.fixed}.items():
         if key not in kind.defaults:
             settings.choice(key, value)
     architecture = _read(file, settings, kind)
@@ -178,7 +118,7 @@ def _text_config(settings: Settings) -> dict[str, Any]:
     return config
 
 
-def _read(file: ModelFile, settings: Settings, kind: _ModelType) -> Architecture:
+def _read(file: ModelFile, settings: Settings, kind: ModelType) -> Architecture:
     def own(key: str) -> float | None:
         return settings.get(key, float) if key in kind.defaults else None
 
@@ -187,12 +127,22 @@ def _read(file: ModelFile, settings: Settings, kind: _ModelType) -> Architecture
     heads = settings.positive("num_attention_heads", int)
     head_size = settings.positive("head_dim", int, width // heads)
     rope, local_rope, length = read_rope(settings, kind.family, head_size)
-    windows = _windows(settings, kind, layer_count(settings, "num_hidden_layers", file))
+    count = layer_count(settings, "num_hidden_layers", file)
+    windows = _windows(settings, kind, count)
+    mixture, routed, drafts = None, [False] * count, 0
+    if "num_experts_per_tok" in kind.defaults:
+        mixture, routed = read_mixture(settings, kind.family, count)
+    if kind.family == "glm4moe":
+        family = replace(family, head_norms=settings.get("use_qk_norm", bool, False))
+        drafts = settings.get("num_nextn_predict_layers", int, 0)
     is_gemma = "query_pre_attn_scalar" in kind.defaults
     return Architecture(
         family=family,
-        names=_names(file, settings, family.post_norms),
-        layers=tuple(Layer(local_rope if window else rope, window) for window in windows),
+        names=_names(file, settings, kind.family),
+        layers=tuple(
+            Layer(local_rope if window else rope, window, is_routed)
+            for window, is_routed in zip(windows, routed, strict=True)
+        ),
         width=width,
         heads=heads,
         kv_heads=settings.positive("num_key_value_heads", int, heads),
@@ -207,11 +157,13 @@ def _read(file: ModelFile, settings: Settings, kind: _ModelType) -> Architecture
         logit_cap=own("final_logit_softcapping"),
         norms_add_one=is_gemma,
         biased=_biased(settings, kind),
-        idle_tensors=_IDLE_TENSORS,
+        idle_tensors=[*_IDLE_TENSORS, *draft_layers(count, drafts, "*layers.{}.*")],
+        mixture=mixture,
+        stack_suffixes=("", "_bias"),
     )
 
 
-def _activation(settings: Settings, kind: _ModelType) -> str:
+def _activation(settings: Settings, kind: ModelType) -> str:
     if FAMILIES[kind.family].activation == "swiglu":
         return _ACTIVATIONS[settings.choice("hidden_act", *_ACTIVATIONS)]
     settings.ignore("hidden_act")  # Gemma's files have both, and this one is not read.
@@ -219,19 +171,23 @@ def _activation(settings: Settings, kind: _ModelType) -> str:
     return _ACTIVATIONS[settings.choice("hidden_activation", *names)]
 
 
-def _biased(settings: Settings, kind: _ModelType) -> set[str]:
+def _biased(settings: Settings, kind: ModelType) -> set[str]:
     parts = {"q", "k", "v"} if kind.family == "qwen2" else set()
+    if kind.family == "qwen2moe" and settings.get("qkv_bias", bool):
+        parts |= {"q", "k", "v"}
     if settings.get("attention_bias", bool):
-        parts |= {"q", "k", "v", "attention_output"}
+        parts |= {"q", "k", "v"} | (set() if kind.family == "glm4moe" else {"attention_output"})
+    if kind.family == "gpt-oss":
+        parts |= {"router", "stacked_gate_up", "stacked_down"}
     if settings.get("mlp_bias", bool):
         parts |= {"gate", "up", "down"}
     return parts
 
 
-def _names(file: ModelFile, settings: Settings, post_norms: bool) -> dict[str, str]:
+def _names(file: ModelFile, settings: Settings, family: str) -> dict[str, str]:
     root = next((r for r in _ROOTS if file.optional_weight(f"{r}norm.weight")), _ROOTS[0])
-    parts = _NAMES | (_POST_NORM_NAMES if post_norms else {})
-    names = {part: root + name for part, name in parts.items()}
+    parts = _NAMES | (_POST_NORM_NAMES if FAMILIES[family].post_norms else {})
+    names = {part: root + name for part, name in parts.items()} | mixture_names(file, root, family)
     names["output"] = next((h for h in _HEADS if file.optional_weight(f"{h}.weight")), _HEADS[0])
     if settings.get("tie_word_embeddings", bool):
         # Either of the two may be the one that was saved.
@@ -241,21 +197,28 @@ def _names(file: ModelFile, settings: Settings, post_norms: bool) -> dict[str, s
     return names
 
 
-def _windows(settings: Settings, kind: _ModelType, count: int) -> list[int | None]:
+def _windows(settings: Settings, kind: ModelType, count: int) -> list[int | None]:
     if "sliding_window" not in kind.defaults:
         return [None] * count
-    window = settings.positive("sliding_window", int) if "sliding_window" in settings else None
+    window = None
+    if "use_sliding_window" in kind.defaults and not settings.get("use_sliding_window", bool):
+        settings.get("sliding_window", int)
+    elif "sliding_window" in settings:
+        window = settings.positive("sliding_window", int)
     period = FAMILIES[kind.family].window_period
     windowed = [True] * count
     if "use_sliding_window" in kind.defaults:
-        window = window if settings.get("use_sliding_window", bool) else None
-        first = settings.get("max_window_layers", int, count)
-        windowed = [index >= first for index in range(count)]
+        border = settings.get("max_window_layers", int, count)
+        if kind.family == "qwen2moe":
+            windowed = [index < border and index % 2 == 0 for index in range(count)]
+        elif kind.family != "qwen3moe":
+            windowed = [index >= border for index in range(count)]
     elif period:
         if kind.family == "gemma3":
             period = settings.positive("sliding_window_pattern", int, period)
         windowed = windowed_by_period(count, period)
-    if kind.family != "phi3" and "layer_types" in settings:
+    windows_all = kind.family in ("phi3", "qwen3moe") or kind is MODEL_TYPES["mixtral"]
+    if not windows_all and "layer_types" in settings:
         windowed = _listed_windows(settings, count, window)
     return [window if each else None for each in windowed]
 

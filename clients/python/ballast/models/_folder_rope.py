@@ -14,6 +14,7 @@ from ballast.models._settings import Settings
 
 _KINDS = ("default", "linear", "llama3", "yarn", "longrope", "su", "dynamic")
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
+_GPT_OSS = {"rope_type": "yarn", "factor": 32.0, "truncate": False, _ORIGINAL_LENGTH: 4096}
 
 
 def read_rope(config: Settings, family: str, head_size: int) -> tuple[Rope, Rope, int]:
@@ -24,6 +25,8 @@ def read_rope(config: Settings, family: str, head_size: int) -> tuple[Rope, Rope
         raise config.refusal("rope_scaling", "it has rope_parameters too")
     key = "rope_scaling" if older else "rope_parameters"
     parameters = config.section(key)
+    if family == "gpt-oss" and key not in config:
+        parameters = Settings(_GPT_OSS, config.source)
     if family != "gemma3":
         rope, length = _read(config, parameters, family, head_size, base)
         return rope, rope, length
@@ -63,7 +66,7 @@ def _read(
 
 def _size(config: Settings, own: Settings, family: str, head_size: int) -> int:
     key = "partial_rotary_factor"
-    if family != "phi3":
+    if family not in ("phi3", "glm4moe"):
         config.choice(key, 1.0)
         own.choice(key, 1.0)
         return head_size

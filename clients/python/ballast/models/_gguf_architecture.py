@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from ballast.models import _rope
+from ballast.models import _gguf_mixture, _rope
 from ballast.models._architecture import (
     FAMILIES,
     Architecture,
     Family,
     Layer,
+    draft_layers,
     layer_count,
     windowed_by_period,
 )
@@ -27,6 +28,7 @@ _NAMES = {
     "qkv": "blk.{}.attn_qkv",
     "q_norm": "blk.{}.attn_q_norm",
     "k_norm": "blk.{}.attn_k_norm",
+    "sinks": "blk.{}.attn_sinks.weight",
     "attention_output": "blk.{}.attn_output",
     "attention_post_norm": "blk.{}.post_attention_norm",
     "feed_forward_norm": "blk.{}.ffn_norm",
@@ -37,14 +39,16 @@ _NAMES = {
     "feed_forward_post_norm": "blk.{}.post_ffw_norm",
     "output_norm": "output_norm",
     "output": "output",
+    **_gguf_mixture.NAMES,
 }
+# In these, the norm that is named for coming after attention is that of the feed-forward network.
+_OTHER_NORM_NAME = ("gpt-oss", "glm4moe")
 
 _IDLE_KEYS = (
     "vocab_size",  # The embeddings tell.
     "pooling_type",  # For embeddings, not logits.
     "attention.layer_norm_epsilon",  # There are only RMS norms.
     "rope.scaling.finetuned",
-    "expert_used_count",
 )
 # Outside the architecture's and the tokenizer's own, only these keys change what the tensors mean.
 _FOREIGN_PREFIXES = ("adapter.", "prism.")
@@ -61,8 +65,6 @@ def read_gguf(file: ModelFile) -> Architecture:
     for prefix in _FOREIGN_PREFIXES:
         Settings(file.metadata, file.path, prefix).finish()
     settings = Settings(file.metadata, file.path, f"{name}.")
-    if settings.get("expert_count", int, 0) > 1:
-        raise settings.refusal("expert_count", "a mixture of experts is not supported")
     settings.choice("attention.causal", True)
     settings.choice("tensor_data_layout", "Meta AI original pth", "reference")
     settings.ignore(*_IDLE_KEYS)
@@ -78,6 +80,15 @@ def _read(file: ModelFile, settings: Settings, name: str) -> Architecture:
 
     family = FAMILIES[name]
     count = layer_count(settings, "block_count", file)
+    mixture = _gguf_mixture.read_mixture(settings, name, file.shapes)
+    dense, drafts = 0 if mixture else count, 0
+    if name == "glm4moe":
+        family = replace(family, head_norms=file.has("blk.0.attn_q_norm.weight"))
+        dense = settings.get("leading_dense_block_count", int, 0)
+        drafts = settings.get("nextn_predict_layers", int, 0)
+        if not 0 <= drafts < count:
+            raise settings.malformed("nextn_predict_layers", f"some of {count} layers")
+        count -= drafts
     heads = settings.positive("attention.head_count", int)
     width = settings.positive("embedding_length", int, columns("token_embd.weight"))
     head_size = columns("blk.0.attn_output.weight") // heads
@@ -90,15 +101,22 @@ def _read(file: ModelFile, settings: Settings, name: str) -> Architecture:
     )
     if not 0 < rope.size <= head_size or rope.size % 2:
         raise settings.malformed("rope.dimension_count", f"an even part of a head of {head_size}")
-    stretched, length = _stretch(file, settings, rope)
+    stretched, length = _stretch(file, settings, name, rope)
     windows = _windows(settings, name, family, count, length)
     local = _local_rope(settings, name, rope, stretched)
-    hidden = settings.positive("feed_forward_length", int, columns("blk.0.ffn_down.weight"))
-    tied = file.optional_weight("output.weight") is None
+    hidden = settings.get("feed_forward_length", int, 0)
+    if dense:
+        hidden = settings.positive("feed_forward_length", int, columns("blk.0.ffn_down.weight"))
+    names = _NAMES | ({} if file.has("output.weight") else {"output": _NAMES["embeddings"]})
+    if name in _OTHER_NORM_NAME:
+        names["feed_forward_norm"] = names["attention_post_norm"]
     return Architecture(
         family=family,
-        names=_NAMES | ({"output": _NAMES["embeddings"]} if tied else {}),
-        layers=tuple(Layer(local if window else stretched, window) for window in windows),
+        names=names,
+        layers=tuple(
+            Layer(local if window else stretched, window, routed=index >= dense)
+            for index, window in enumerate(windows)
+        ),
         width=width,
         heads=heads,
         kv_heads=settings.positive("attention.head_count_kv", int, heads),
@@ -109,7 +127,9 @@ def _read(file: ModelFile, settings: Settings, name: str) -> Architecture:
         attention_scale=(width // heads) ** -0.5 if (name, count) in _GEMMA_27B else None,
         attention_cap=_cap(settings, "attn_logit_softcapping", {"gemma2": 50.0}.get(name)),
         logit_cap=_cap(settings, "final_logit_softcapping", {"gemma2": 30, "gemma3": 0}.get(name)),
-        idle_tensors=["*.input_scale"],  # For rounding activations to 4 bits, which is not done.
+        # An input's scale is for rounding it to 4 bits, which is not done.
+        idle_tensors=["*.input_scale", *draft_layers(count, drafts, "blk.{}.*")],
+        mixture=mixture,
     )
 
 
@@ -118,7 +138,7 @@ def _cap(settings: Settings, key: str, default: float | None) -> float | None:
     return None if default is None else settings.get(key, float, default) or None
 
 
-def _stretch(file: ModelFile, settings: Settings, rope: Rope) -> tuple[Rope, int | None]:
+def _stretch(file: ModelFile, settings: Settings, name: str, rope: Rope) -> tuple[Rope, int | None]:
     """`rope` with the file's scaling, and the length of text that it is good for."""
     length = settings.get("context_length", int) or None
     original = settings.get("rope.scaling.original_context_length", int) or length
@@ -130,7 +150,9 @@ def _stretch(file: ModelFile, settings: Settings, rope: Rope) -> tuple[Rope, int
     rope = replace(rope, amplitude=settings.positive("rope.scaling.attn_factor", float, 1.0))
     if kind == "yarn":
         original = original or settings.need("rope.scaling.original_context_length", int)
-        return _yarn(settings, rope, factor, original), max(length or 0, int(factor * original))
+        return _yarn(settings, name, rope, factor, original), max(
+            length or 0, int(factor * original)
+        )
     rope = replace(rope, stretch=1.0 if kind == "none" else factor)
     if kind == "longrope" or file.optional_weight("rope_factors_long.weight"):
         short, long = "rope_factors_short.weight", "rope_factors_long.weight"
@@ -141,7 +163,7 @@ def _stretch(file: ModelFile, settings: Settings, rope: Rope) -> tuple[Rope, int
     return rope, length
 
 
-def _yarn(settings: Settings, rope: Rope, factor: float, original: int) -> Rope:
+def _yarn(settings: Settings, name: str, rope: Rope, factor: float, original: int) -> Rope:
     amplitude = _rope.yarn_amplitude(factor)
     key = "rope.scaling.yarn_attn_factor"
     if not math.isclose(settings.get(key, float, amplitude), amplitude, rel_tol=1e-6):
@@ -153,7 +175,8 @@ def _yarn(settings: Settings, rope: Rope, factor: float, original: int) -> Rope:
         original,
         few_turns=settings.positive("rope.scaling.yarn_beta_slow", float, 1.0),
         many_turns=settings.positive("rope.scaling.yarn_beta_fast", float, 32.0),
-        whole_pairs=settings.get("rope.scaling.yarn_truncate", bool, True),
+        # gpt-oss was trained without, though its files do not say so.
+        whole_pairs=settings.get("rope.scaling.yarn_truncate", bool, name != "gpt-oss"),
     )
 
 
@@ -169,7 +192,7 @@ def _windows(
     settings: Settings, name: str, family: Family, count: int, length: int | None
 ) -> list[int | None]:
     key = "attention.sliding_window"
-    window = settings.get(key, int, 4096 if name == "gemma2" else 0)
+    window = settings.get(key, int, {"gemma2": 4096, "gpt-oss": 128}.get(name, 0))
     if family.window_period is None:
         if not window or (length and window >= length):
             return [None] * count
