@@ -70,9 +70,9 @@ class Decoder {
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;
 
-  void Prefill(int count) {
+  void Prefill(int count, int first = 0) {
     std::vector<int32_t> tokens(count);
-    for (int i = 0; i < count; ++i) tokens[i] = i % 256;
+    for (int i = 0; i < count; ++i) tokens[i] = (first + i) % 256;
     Feed(tokens);
   }
 
@@ -122,9 +122,9 @@ Samples Decode(const std::string& address, const std::string& program, int clien
   std::vector<std::future<Samples>> runs;
   runs.reserve(clients);
   for (int i = 0; i < clients; ++i) {
-    runs.push_back(std::async(std::launch::async, [&] {
+    runs.push_back(std::async(std::launch::async, [&, i] {
       Decoder decoder(address, program);
-      decoder.Prefill(keys);
+      decoder.Prefill(keys, i);  // Clients with one text would all choose the same experts.
       prefilled.arrive_and_wait();
       Repeat(kWarmUps * 8, [&] { decoder.Step(); });  // Batches of each size must recur.
       decoder.Truncate(keys);

@@ -1,4 +1,4 @@
-"""A GGUF file in the shape of a Llama or a Qwen3, with random weights in the Q4_K_M mix of formats."""
+"""A GGUF file in the shape of a Llama or a Qwen3, with random weights in the Q4_K_M mix."""
 
 from __future__ import annotations
 
@@ -40,10 +40,12 @@ def _halves(*values: float) -> NDArray[np.uint8]:
     return np.array(values, "<f2").view(np.uint8)
 
 
-def _matrix(random: np.random.Generator, dtype: str, rows: int, columns: int) -> _gguf.Blocks:
-    """Random bytes, with scales that give the values a variance of about 1 / columns."""
+def matrix(
+    random: np.random.Generator, dtype: str, rows: int, columns: int, spread: float | None = None
+) -> _gguf.Blocks:
+    """Random bytes, scaled to a deviation of `spread`, or a variance of 1 / columns."""
     blocks = random.integers(0, 256, (_FRESH_BLOCKS, _BLOCK_BYTES[dtype]), np.uint8)
-    spread = 1 / math.sqrt(columns)
+    spread = spread or 1 / math.sqrt(columns)
     if dtype == "q4_k":
         blocks[:, :4] = _halves(spread / 260, 7.5 * spread / 260)
     else:
@@ -57,9 +59,9 @@ def write(path: Path, shape: Shape) -> None:
     width, hidden, kv_heads = shape.width, shape.hidden, shape.kv_heads
     ones = np.ones(width, np.float32)
     tensors: dict[str, _gguf.Blocks | NDArray[np.float32]] = {
-        "token_embd": _matrix(random, "q4_k", shape.vocabulary, width),
+        "token_embd": matrix(random, "q4_k", shape.vocabulary, width),
         "output_norm": ones,
-        "output": _matrix(random, "q6_k", shape.vocabulary, width),
+        "output": matrix(random, "q6_k", shape.vocabulary, width),
     }
     for layer in range(shape.layers):
         finer = "q6_k" if layer % 2 == 0 else "q4_k"
@@ -72,7 +74,7 @@ def write(path: Path, shape: Shape) -> None:
             "ffn_up": ("q4_k", hidden, width),
             "ffn_down": (finer, width, hidden),
         }
-        tensors |= {f"blk.{layer}.{name}": _matrix(random, *of) for name, of in matrices.items()}
+        tensors |= {f"blk.{layer}.{name}": matrix(random, *of) for name, of in matrices.items()}
         tensors |= {f"blk.{layer}.{name}": ones for name in ("attn_norm", "ffn_norm")}
         if shape.architecture == "qwen3":
             tensors |= {f"blk.{layer}.attn_{part}_norm": ones[:HEAD_SIZE] for part in "qk"}

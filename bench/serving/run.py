@@ -10,6 +10,7 @@ import functools
 import tempfile
 from pathlib import Path
 
+import experts
 import families
 import peer
 import random_llama
@@ -19,7 +20,7 @@ import speed
 from figures import Figures
 from sizes import FULL, SMALL
 
-PARTS = ("model", "transport", "qwen3", "traced", "scaling")
+PARTS = ("model", "transport", "qwen3", "experts", "traced", "scaling")
 
 
 def parse_flags() -> argparse.Namespace:
@@ -61,6 +62,8 @@ def main() -> None:
                 speed.model(ballast, sizes, figures)
             if "qwen3" in flags.parts:
                 families.qwen3(ballast, sizes, figures)
+            if "experts" in flags.parts:
+                experts.measure(ballast, sizes, figures)
             if "traced" in flags.parts:
                 families.traced(ballast, sizes, figures)
             logits = {} if flags.peer is None else peer.reference_logits(ballast, sizes)

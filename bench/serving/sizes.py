@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from random_llama import Shape
+from random_mixture import MixtureShape
 
 
 @dataclass(frozen=True)
 class Sizes:
     shape: Shape
     qwen3: Shape
+    mixture: MixtureShape
     keys: int
     steps: int
     prefill: int
@@ -24,6 +26,7 @@ class Sizes:
 FULL = Sizes(
     Shape(),
     Shape(layers=36, hidden=12288, vocabulary=151936, architecture="qwen3"),
+    MixtureShape(),
     keys=1024,
     steps=256,
     prefill=512,
@@ -38,6 +41,7 @@ FULL = Sizes(
 SMALL = Sizes(
     Shape(layers=2, width=1024, hidden=256, vocabulary=512),
     Shape(layers=2, width=1024, hidden=256, vocabulary=512, architecture="qwen3"),
+    MixtureShape(layers=2, width=256, heads=4, kv_heads=2, experts=32, hidden=256, vocabulary=4096),
     keys=64,
     steps=8,
     prefill=32,

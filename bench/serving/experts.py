@@ -1,0 +1,43 @@
+"""The rates of a mixture of experts."""
+
+from __future__ import annotations
+
+import numpy as np
+import random_mixture
+from figures import Figures
+from served import Served
+from sizes import Sizes, tokens
+
+import ballast
+from ballast.models import CausalLM
+from ballast.v1 import program_pb2
+
+_CLIENTS = 64
+
+
+def measure(served: Served, sizes: Sizes, figures: Figures) -> None:
+    file, program = served.program.with_name("mixture.gguf"), served.program.with_name("mixture")
+    random_mixture.write(file, sizes.mixture)
+    model = CausalLM(served.client, file.name, prefix="mixture/")
+    program.write_bytes(model.program.serialize())
+    for name, clients, steps in (("", 1, sizes.steps), ("_64", _CLIENTS, sizes.steps // 2)):
+        *times, total = served.times("decode", program, clients, sizes.keys, steps)
+        figures.add(f"moe_decode{name}_tok_s", len(times) / total, times)
+    prefills = served.times("prefill", program, sizes.prefill, sizes.repeats)
+    figures.add("moe_prefill_tok_s", sizes.prefill / float(np.median(prefills)), prefills)
+    figures.add("moe_experts_used_percent", 100 * _experts_used(model, sizes))
+    served.client.delete(prefix="mixture/")
+    file.unlink()
+
+
+def _experts_used(model: CausalLM, sizes: Sizes) -> float:
+    """The share of a layer's experts that 64 generated tokens choose. An even 8 of 128 is 98%."""
+    message = program_pb2.Program.FromString(model.program.serialize())
+    message.outputs[:] = [op.outputs[1] for op in message.ops if op.HasField("top_k")]
+    with model.workspace() as context:
+        text = list(model.generate(tokens(sizes.keys), _CLIENTS, workspace=context, stop=()))
+        context.truncate(sizes.keys)
+        chosen = context.run(ballast.Program.parse(message.SerializeToString()), {"tokens": text})
+    return (
+        float(np.mean([len(np.unique(each)) for each in chosen.values()])) / sizes.mixture.experts
+    )
