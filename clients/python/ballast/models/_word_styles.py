@@ -49,6 +49,7 @@ _NAMED = {
     "llama-bpe llama3 llama-v3 falcon3 midm-2.0": Style(
         (_by_letters(_THREE_DIGITS),), whole_words=True, adds_start=True
     ),
+    "glm4": Style((_by_letters(_THREE_DIGITS),), whole_words=True),
     "dbrx smaug-bpe": Style((_by_letters(_THREE_DIGITS),)),
     "qwen2 deepseek-r1-qwen": Style((_by_letters(_DIGIT),), composes=True),
     "megrez kormo": Style((_by_letters(_DIGIT),)),
