@@ -18,8 +18,8 @@ from ballast._agreement import Agreement, Names
 from ballast._connection import Answer, Connection
 from ballast._errors import Error, invalid
 from ballast._framing import frame
-from ballast._op import Kept, Op, Operand, Options
-from ballast._ops import LISTS, Ops
+from ballast._op import LISTS, Kept, Op, Operand, Options
+from ballast._ops import Ops
 from ballast._program import TOKENS, Program, Value
 from ballast._replicas import Replicas
 from ballast._tensors import Array

@@ -10,8 +10,8 @@ import numpy as np
 
 from ballast import _tensors
 from ballast._errors import invalid
-from ballast._op import Op, Operand, Options
-from ballast._ops import LISTS, Ops
+from ballast._op import LISTS, Op, Operand, Options
+from ballast._ops import Ops
 from ballast._records import TensorType
 from ballast._shapes import TOKENS, Extent, Shape, Size, SizeTable, UnknownWeightError, on_wire
 from ballast._tensors import dtype_number, wire_type
