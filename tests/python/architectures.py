@@ -112,7 +112,8 @@ def attempt(
         model.save_pretrained(folder)
     except Exception as error:
         fields = dir(transformers.CONFIG_MAPPING[model_type])
-        return "unbuilt", any(re.search("expert|mamba", name) for name in fields), repr(error)
+        is_exempt = any(re.match(r"n(um)?_\w*experts$|mamba_", name) for name in fields)
+        return "unbuilt", is_exempt, repr(error)
     is_exempt = any(EXPERTS_OR_RECURRENCE.search(type(x).__name__) for x in model.modules())
     try:
         with torch.no_grad():
