@@ -149,6 +149,9 @@ class _Tracer:
             )
             if condition is None and n >= least:
                 continue
+            if self._layout == "cached" and n in self._limits:  # A slice takes all of a table.
+                self._limits.append(n - 1)
+                return
             if not is_padded or n >= _EXAMPLE_LENGTH:
                 why = f"{length} >= {least}" if condition is None else condition
                 raise unsupported(f"{self._name} traces only for lengths where {why}")
