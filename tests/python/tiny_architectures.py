@@ -48,7 +48,7 @@ _SETTINGS = {
     "nemotron": {"num_key_value_heads": 2},
     "reformer": {"axial_pos_embds_dim": [32, 32], "axial_pos_shape": [8, 12]},
     "xmod": {"default_language": "en_XX"},
-    "youtu": {"num_key_value_heads": 4},
+    "youtu": {"num_key_value_heads": 4, "head_dim": 8},
 }
 
 
