@@ -3,7 +3,7 @@
 python tests/python/architectures.py KIND [MODEL_TYPE...]
 
 It prints a line for each, and the counts. It fails if any gives a wrong result or crashes, or if
-too few run of those without experts or recurrent layers. BALLASTD names the server's binary.
+too few run of those without recurrent layers. BALLASTD names the server's binary.
 """
 
 import argparse
@@ -28,11 +28,13 @@ from ballast._launch import Server
 from ballast.models import CausalLM, Encoder
 from tiny_architectures import VOCABULARY, tiny_model
 
-LEAST_SHARE = 0.7
 STEPS = [1, 12, 13, 14, 27, 28]  # Where a causal model's text is cut.
-EXPERTS_OR_RECURRENCE = re.compile(
-    r"Expert|Mo[eE]|Mamba|Rwkv|LSTM|Recurrent|DeltaNet|Lightning|LinearAttention"
-)
+# What marks a group among the names of a model's classes or of its config's fields.
+GROUPS = {
+    "recurrent": "[Mm]amba|Rwkv|LSTM|Recurrent|DeltaNet|DeltaAtt|Lightning|LinearAtt",
+    "mixture": "[Ee]xpert|Mo[eE]",
+    "dense": "",
+}
 
 
 class Kind(NamedTuple):
@@ -40,6 +42,7 @@ class Kind(NamedTuple):
     build: Callable  # From a model's type to the model.
     check: Callable  # From a client, the saved folder and the model to the NMSE.
     bound: float
+    least_shares: dict[str, float]  # That must run, by group.
 
 
 def nmse(got, want) -> float:
@@ -97,34 +100,39 @@ ENCODERS = {
 }
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 KINDS = {
-    "encoders": Kind(sorted(ENCODERS), build_encoder, check_encoder, 1e-6),
-    "causal": Kind(sorted(CAUSAL), build_causal, check_causal, 1e-6),
+    "encoders": Kind(sorted(ENCODERS), build_encoder, check_encoder, 1e-6, {"dense": 0.7}),
+    "causal": Kind(
+        sorted(CAUSAL), build_causal, check_causal, 1e-6, {"dense": 0.7, "mixture": 0.5}
+    ),
 }
 
 
-def attempt(
-    client: ballast.Client, kind: Kind, model_type: str, root: str
-) -> tuple[str, bool, str]:
-    """The verdict, whether it has experts or recurrent layers, and what there is to say."""
+def group_of(names) -> str:
+    joined = " ".join(names)
+    return next(group for group, marks in GROUPS.items() if re.search(marks, joined))
+
+
+def attempt(client: ballast.Client, kind: Kind, model_type: str, root: str) -> tuple[str, str, str]:
+    """The verdict, the model's group, and what there is to say."""
     folder = Path(root, model_type)
     try:
         model = kind.build(model_type)
         model.save_pretrained(folder)
     except Exception as error:
         fields = dir(transformers.CONFIG_MAPPING[model_type])
-        is_exempt = any(re.match(r"n(um)?_\w*experts$|mamba_", name) for name in fields)
-        return "unbuilt", is_exempt, repr(error)
-    is_exempt = any(EXPERTS_OR_RECURRENCE.search(type(x).__name__) for x in model.modules())
+        telling = [name for name in fields if re.match(r"n(um)?_\w*experts$|mamba_", name)]
+        return "unbuilt", group_of(telling), repr(error)
+    group = group_of(type(x).__name__ for x in model.modules())
     try:
         with torch.no_grad():
             error = kind.check(client, folder, model)
     except ballast.Error as error:
-        return "refused", is_exempt, error.message.replace(str(folder), "FOLDER")
+        return "refused", group, error.message.replace(str(folder), "FOLDER")
     except Exception as error:
-        return "CRASHED", is_exempt, repr(error)
+        return "CRASHED", group, repr(error)
     finally:
         client.delete(prefix="")
-    return "runs" if error <= kind.bound else "WRONG", is_exempt, f"NMSE {error:.1e}"
+    return "runs" if error <= kind.bound else "WRONG", group, f"NMSE {error:.1e}"
 
 
 def main() -> int:
@@ -139,7 +147,7 @@ def main() -> int:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
-    counts = {False: collections.Counter(), True: collections.Counter()}
+    counts = {group: collections.Counter() for group in GROUPS}
     binary = os.environ.get("BALLASTD", Path(__file__).parents[2] / "build/bin/ballastd")
     with (
         tempfile.TemporaryDirectory() as root,
@@ -148,16 +156,18 @@ def main() -> int:
     ):
         os.environ["BALLAST_CACHE_DIR"] = root
         for model_type in arguments.model_types or kind.model_types:
-            verdict, is_exempt, said = attempt(client, kind, model_type, root)
-            counts[is_exempt][verdict] += 1
-            line = f"{model_type + '*' * is_exempt:28} {verdict:8} {' '.join(said.split())}"
+            verdict, group, said = attempt(client, kind, model_type, root)
+            counts[group][verdict] += 1
+            line = f"{model_type:28} {group:9} {verdict:8} {' '.join(said.split())}"
             print(line[: arguments.width], flush=True)
 
-    share = counts[False]["runs"] / max(counts[False].total(), 1)
-    print(f"* With experts or recurrent layers: {dict(counts[True])}")
-    print(f"The others: {dict(counts[False])}, so {share:.0%} run")
-    has_failed = any(verdict.isupper() for verdict in counts[False] + counts[True])
-    return int(has_failed or (share < LEAST_SHARE and not arguments.model_types))
+    has_failed = False
+    for group, count in counts.items():
+        share = count["runs"] / max(count.total(), 1)
+        print(f"{group}: {dict(count)}, so {share:.0%} run")
+        has_failed |= any(verdict.isupper() for verdict in count)
+        has_failed |= share < kind.least_shares.get(group, 0) and not arguments.model_types
+    return int(has_failed)
 
 
 if __name__ == "__main__":

@@ -154,12 +154,27 @@ def test_a_config_that_does_not_fit_the_weights_is_refused(client, folder, setti
     assert not client.weights()
 
 
+@pytest.mark.parametrize("model_type", ["olmoe", "granitemoe", "deepseek_v3"])
+def test_mixture_reaches_the_routed_linear(client, folder, model_type):
+    assert check_causal(client, folder, saved(folder, model_type)) <= F32_MODEL
+    program = CausalLM(client, folder, cache_dtype="f32").program
+    kinds = {op.WhichOneof("kind") for op in program._to_proto().ops}
+    assert "routed_linear" in kinds
+    assert "matmul" not in kinds
+
+
+def test_experts_are_quantized_when_asked(client, folder):
+    model = saved(folder, "olmoe", num_experts_per_tok=8)  # All of them, so that no choice flips.
+    assert nmse(CausalLM(client, folder, quantize="q8_0").logits(TEXT), logits_of(model)) < 1e-3
+    assert {w.dtype for w in client.weights() if ".experts." in w.name} == {"q8_0"}
+
+
 @pytest.mark.parametrize(
     ("model_type", "quoted"),
-    [("mixtral", "experts"), ("lfm2", "across tokens"), ("bert", "not causal")],
+    [("gpt_oss", "transposed"), ("lfm2", "across tokens"), ("bert", "not causal")],
 )
 def test_what_a_kv_cache_cannot_hold_is_refused(client, folder, model_type, quoted):
     saved(folder, model_type, **{"full_attn_idxs": [1]} if model_type == "lfm2" else {})
     with fails("UNIMPLEMENTED", quoted):
-        CausalLM(client, folder)
+        CausalLM(client, folder, traced=True)
     assert not client.weights()

@@ -20,8 +20,10 @@ _SIZES = [
     (4, "num_attention_heads num_heads n_head n_heads attention_heads"),
     (4, "encoder_attention_heads decoder_attention_heads"),
     (4, "num_encoder_attention_heads num_decoder_attention_heads"),
-    (4, "num_experts num_local_experts n_routed_experts"),
-    (2, "num_key_value_heads num_experts_per_tok"),
+    (32, "shared_experts_intermediate_size expert_ffn_hidden_size dense_intermediate_size"),
+    (8, "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num"),
+    (2, "num_key_value_heads num_experts_per_tok moe_k moe_topk n_group"),
+    (1, "topk_group first_k_dense_replace"),
     (16, "head_dim d_kv d_head attention_head_size v_head_dim"),
     (8, "rotary_dim qk_rope_head_dim qk_nope_head_dim"),
     (POSITIONS, "max_position_embeddings n_positions max_seq_len"),
@@ -31,6 +33,8 @@ _SIZE_OF = {name: size for size, names in _SIZES for name in names.split()}
 
 # What the sizes alone do not settle.
 _SETTINGS = {
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_shared_experts": 1},
     "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1, "position_embedding_type": "rotary"},
     "esmc": {"num_key_value_heads": 4},
     "funnel": {"block_sizes": [1, 1], "architectures": ["FunnelModel"]},
@@ -43,12 +47,11 @@ _SETTINGS = {
     },
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "hunyuan_v1_dense": {"head_dim": 16},
-    "minicpm3": {"num_key_value_heads": 4},
+    "hunyuan_v1_moe": {"head_dim": 16},
     "ministral": {"head_dim": 16},
     "nemotron": {"num_key_value_heads": 2},
     "reformer": {"axial_pos_embds_dim": [32, 32], "axial_pos_shape": [8, 12]},
     "xmod": {"default_language": "en_XX"},
-    "youtu": {"num_key_value_heads": 4, "head_dim": 8},
 }
 
 
@@ -62,6 +65,10 @@ def _shrunk(config) -> dict:
             settings[name] = _SIZE_OF[name]
         elif type(value) is int and name.endswith(("_token_id", "_token_index")):
             settings[name] = value if value < 8 else VOCABULARY - 1 - value % 8
+    if {"kv_lora_rank", "num_key_value_heads"} <= settings.keys():  # Each head has its own keys.
+        settings["num_key_value_heads"] = settings["num_attention_heads"]
+    if "qk_rope_head_dim" in settings and vars(config).get("head_dim") == config.qk_rope_head_dim:
+        settings["head_dim"] = settings["qk_rope_head_dim"]
     return settings
 
 

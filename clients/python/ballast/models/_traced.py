@@ -61,8 +61,9 @@ class TracedModel:
         self.positions: int | None = traced["positions"]
         self.has_long_rope: bool = traced["has_long_rope"]
         self.output_shape: tuple[int, ...] = tuple(traced["output_shape"])
-        steps = (step for trace in (self._body, *self._head) for step in trace.steps)
-        operands = (x for step in steps if step.method in _MATRIX_METHODS for x in step.args)
+        steps = [step for trace in (self._body, *self._head) for step in trace.steps]
+        operands = [x for step in steps if step.method in _MATRIX_METHODS for x in step.args]
+        operands += [x for step in steps if step.method == "routed_linear" for x in step.args[1]]
         file.keep(*file.shapes.keys() - {x.get("weight") for x in operands if x})
 
     def declare(self, p: Program) -> dict[str, Value]:

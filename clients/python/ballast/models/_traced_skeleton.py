@@ -16,6 +16,7 @@ import transformers
 from transformers import conversion_mapping, core_model_loading
 
 from ballast._errors import invalid
+from ballast.models import _traced_experts
 from ballast.models._file import ModelFile, unsupported
 from ballast.models._settings import Settings
 from ballast.torch import _build as b
@@ -25,7 +26,6 @@ from ballast.torch._graph import Node
 _CHOICE_OF_CODE = re.compile(r"auto_map|_?(attn|experts)_implementation(_internal)?")
 # Earlier releases of transformers saved these buffers, or a pooler that a head does not use.
 _LEFTOVERS = r"(rotary_emb\.inv_freq|position_ids|\.masked_bias|(^|\.)pooler\.dense\.\w+)$"
-_EXPERTS = re.compile(r".*(Experts|MoE|Moe|Mo[eE]Block|SparseMLP)")
 _NOT_COMPUTED = -(2**15) + 1
 
 
@@ -46,9 +46,7 @@ def build(file: ModelFile, document: Mapping[str, Any], auto_class: str) -> Any:
     except Exception as error:
         said = f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error) else ''}"
         raise unsupported(f"{auto_class} cannot build {kind} from {file.path}: {said}") from error
-    for path, module in model.named_modules():
-        if _EXPERTS.fullmatch(type(module).__name__) or path.endswith(".experts"):
-            raise unsupported(f"{file.path} is a mixture of experts, in {path}")
+    _traced_experts.install(model, file.path)
     return model.float().eval()
 
 
@@ -149,6 +147,8 @@ def _by_model_name(model: Any, file: ModelFile, allows_head: bool) -> dict[str, 
 
     ledger = Settings({**file.shapes, **file.skipped}, file.path)
     found: dict[str, Node] = {}
+    listed: defaultdict[tuple[str, Any], defaultdict[str, list[Node]]]
+    listed = defaultdict(lambda: defaultdict(list))
     for tensor in sorted({*file.shapes, *file.skipped}, key=core_model_loading.dot_natural_key):
         name, pattern = core_model_loading.rename_source_key(
             tensor, renamings, converters, prefix, known
@@ -162,7 +162,13 @@ def _by_model_name(model: Any, file: ModelFile, allows_head: bool) -> dict[str, 
         if name in state:
             weight = _weight(file, tensor, known[name])
             converter = next((c for c in converters if pattern in c.source_patterns), None)
-            found |= _converted(weight, name, converter, known) if converter else {name: weight}
+            if converter and "*" in pattern:
+                listed[name, converter][pattern].append(weight)
+            else:
+                found |= _converted(weight, name, converter, known) if converter else {name: weight}
+    for (name, converter), lists in listed.items():
+        stack = _traced_experts.stacked([lists[p] for p in converter.source_patterns], converter)
+        found |= {name: stack} if stack else {}
     ledger.finish("tensor")
     return found
 

@@ -29,7 +29,7 @@ _ARITHMETIC = {
 }
 # These cannot leave the range of 16 bits where the model's own arithmetic would not.
 _MAY_BE_NARROW = ("add", "swiglu", "geglu", "geglu_tanh", "gelu", "gelu_tanh", "silu", "relu")
-_TUNED = ("linear", "matmul", "convolution", "normalize", "packed_rope")
+_TUNED = ("linear", "routed_linear", "matmul", "convolution", "normalize", "packed_rope")
 _STORED = "stored"  # As a dtype: whichever the weight has.
 
 
@@ -200,6 +200,9 @@ class Emitter:
             )
         elif node.op == "packed_rope":
             step = self._step("rope", x, rest[0], frequencies=rest[1], **options)
+        elif node.op == "routed_linear":
+            chosen, bias, scales, *weights = rest
+            step = self._step(node.op, x, weights, chosen, bias, scales=scales, **options)
         elif node.op == "linear" and node.args[1].op != "weight":
             step = self._step("matmul", x, self._step("transpose", rest[0]), dtype=dtype)
             if rest[1] is not None:

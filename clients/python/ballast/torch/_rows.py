@@ -12,7 +12,15 @@ from typing import Any
 from ballast.torch import _build as b
 from ballast.torch._graph import Dim, Node, ordered, rewrite, same
 
-_ALONG_THE_LAST = ("linear", "normalize", "softmax", "argmax", "top_k", "packed_rope")
+_ALONG_THE_LAST = (
+    "linear",
+    "routed_linear",
+    "normalize",
+    "softmax",
+    "argmax",
+    "top_k",
+    "packed_rope",
+)
 _SMALLEST_HEAD = 8
 
 
