@@ -238,3 +238,17 @@ def test_the_backend_refuses_a_module_that_would_partly_run_locally(client, func
     module = Function(function, layer=Cosine())
     with fails("UNIMPLEMENTED", "would run locally"):
         torch.compile(module, backend="ballast", options={"client": client})(torch.randn(2, 4))
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_backend_lowers_the_fast_paths_of_attention(client, norm_first):
+    def function(x, padding, layer):
+        attended, _ = layer.self_attn(x, x, x, need_weights=False, key_padding_mask=padding)
+        return attended, layer(x), layer(x, padding[1, None].expand(5, 5), padding)
+
+    layer = nn.TransformerEncoderLayer(16, 2, 24, 0, "gelu", 0.1, True, norm_first)
+    module = stirred(Function(function, layer=layer))
+    arguments = torch.randn(2, 5, 16), torch.arange(5) > torch.tensor([[4], [2]])
+    remote = torch.compile(module, backend="ballast", options={"client": client})
+    with torch.no_grad():
+        assert_same(remote(*arguments), module(*arguments))

@@ -240,3 +240,42 @@ def _spelled_out_attention(
     if mask is not None:
         scores = where(mask, scores, -math.inf) if mask.dtype == "bool" else add(scores, mask)
     return b.matmul(_softmax(scores, -1), v)
+
+
+@lowers("_native_multi_head_attention")
+def _multi_head_attention(
+    q: Node, k: Node, v: Node, width: int, heads: int, *rest: Any, **_: Any
+) -> list[Node]:
+    """The fast path of `nn.MultiheadAttention`, which Dynamo takes. Its mask marks the hidden."""
+    weight, bias, out_weight, out_bias, mask, _weights, _mean, mask_type = (*rest, *[None] * 4)[:8]
+    parts = (
+        b.narrow(linear(x, weight, bias), -1, i * width, width) for i, x in enumerate((q, k, v))
+    )
+    split = [b.move(b.reshape(x, (*x.shape[:2], heads, width // heads)), 2, 1) for x in parts]
+    if mask is not None:
+        by_key = (mask.shape[0], 1, 1, mask.shape[-1])
+        mask = apply("not", b.reshape(mask, by_key) if mask_type == 1 else mask)
+    mixed = attention(split[0], split[1], split[2], mask, causal=False, scale=None)
+    return [linear(b.reshape(b.move(mixed, 1, 2), q.shape), out_weight, out_bias)]
+
+
+@lowers("_transformer_encoder_layer_fwd")
+def _encoder_layer(x: Node, *settings: Any) -> Node:
+    """The fast path of `nn.TransformerEncoderLayer`."""
+    uses_gelu, norm_first, eps, *weights = settings[6:17]
+    mask, mask_type = (*settings[17:], None, None)[:2]
+
+    def attend(y: Node) -> Node:
+        return _multi_head_attention(y, y, y, *settings[:6], mask, False, False, mask_type)[0]
+
+    def feed_forward(y: Node) -> Node:
+        return linear(
+            apply("gelu" if uses_gelu else "relu", linear(y, *weights[4:6])), *weights[6:]
+        )
+
+    for block, affine in ((attend, weights[:2]), (feed_forward, weights[2:4])):
+        if norm_first:
+            x = add(x, block(b.normalize("layer", x, eps, *affine)))
+        else:
+            x = b.normalize("layer", add(x, block(x)), eps, *affine)
+    return x
