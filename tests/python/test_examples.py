@@ -43,6 +43,8 @@ def models(tmp_path) -> dict[str, str]:
         "Qwen/Qwen3-0.6B": folder,
         "HuggingFaceTB/SmolLM2-135M-Instruct": folder,
         "model.gguf": str(Decoder(metadata=vocabulary).write(tmp_path / "model.gguf")),
+        "base.gguf": str(Decoder().write(tmp_path / "base.gguf")),
+        "tuned.gguf": str(Decoder(metadata=vocabulary).write(tmp_path / "tuned.gguf")),
         "all-MiniLM-L6-v2": str(Bert().write(tmp_path / "encoder", documents=documents)),
     }
 
