@@ -19,7 +19,7 @@ class Function(torch.nn.Module):
         self.parts = torch.nn.ModuleDict(parts)
 
     def forward(self, *arguments):
-        return self.function(*arguments, **self.parts)
+        return self.function(*arguments, **dict(self.parts.items()))
 
 
 def stirred(module):

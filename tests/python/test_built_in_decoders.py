@@ -73,6 +73,8 @@ def test_greedy_text_is_that_of_transformers(client, tmp_path, name):
     local.generation_config.repetition_penalty = 1.5
     local.save_pretrained(tmp_path)
     prompt = torch.randint(models.VOCABULARY, (1, 25))
-    want = local.generate(prompt, max_new_tokens=16, do_sample=False)[0, 25:].tolist()
+    # With a cache, some releases forget the text where LongRoPE switches its frequencies.
+    text = local.generate(prompt, max_new_tokens=16, do_sample=False, use_cache=False)
+    want = text[0, 25:].tolist()
     remote = CausalLM(client, tmp_path, cache_dtype="f32", traced=False)
     assert list(remote.generate(prompt[0].tolist(), 16)) == want

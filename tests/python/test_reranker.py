@@ -9,6 +9,7 @@ from tiny_encoders import (
     PROSE,
     TEXTS,
     edit,
+    save_as_cross_encoder,
     save_sentence_transformer,
     save_transformer,
     sentence_transformers,
@@ -41,8 +42,9 @@ def test_score_is_the_logit_of_the_pair_cut_longest_first(client, tmp_path, mode
 
 def test_saved_length_and_prompt_apply(client, tmp_path):
     prompts = {"prompts": {"ask": "query: "}, "default_prompt_name": "ask"}
-    plain = str(save_cross_encoder(tmp_path / "plain"))
-    sentence_transformers.CrossEncoder(plain, max_length=20, **prompts).save(str(tmp_path))
+    save_as_cross_encoder(
+        save_cross_encoder(tmp_path / "plain"), tmp_path, max_length=20, **prompts
+    )
     reranker = Reranker(client, tmp_path)
     assert reranker.max_tokens == 20
     assert_as_theirs(reranker, tmp_path, "ship")

@@ -13,6 +13,7 @@ from tiny_encoders import (
     WIDTH,
     edit,
     encode,
+    save_as_cross_encoder,
     save_sentence_transformer,
     save_transformer,
     sentence_transformers,
@@ -190,7 +191,7 @@ def test_files_as_windows_saves_them(client, tmp_path, encoding):
 def test_cross_encoder_is_told_apart(client, tmp_path, model_type):
     auto = "AutoModelForSequenceClassification"
     plain = save_transformer(tmp_path / "plain", model_type, auto, num_labels=1)
-    sentence_transformers.CrossEncoder(str(plain)).save(str(tmp_path / "saved"))
+    save_as_cross_encoder(plain, tmp_path / "saved")
     labels = save_transformer(tmp_path / "labels", model_type, auto, num_labels=3)
     for folder in (
         plain,

@@ -70,6 +70,12 @@ def save_sentence_transformer(folder: Path, *after, model_type="bert", **setting
     return folder / "saved"
 
 
+def save_as_cross_encoder(source: Path, folder: Path, **settings) -> None:
+    """Without a model card, whose examples are run and are longer than these models' positions."""
+    model = sentence_transformers.CrossEncoder(str(source), device="cpu", **settings)
+    model.save(str(folder), create_model_card=False)
+
+
 def encode(folder: Path, texts=TEXTS, **options):
     model = sentence_transformers.SentenceTransformer(str(folder), device="cpu")
     return model.encode(texts, **options)
