@@ -244,7 +244,8 @@ def test_the_backend_refuses_a_module_that_would_partly_run_locally(client, func
 def test_the_backend_lowers_the_fast_paths_of_attention(client, norm_first):
     def function(x, padding, layer):
         attended, _ = layer.self_attn(x, x, x, need_weights=False, key_padding_mask=padding)
-        return attended, layer(x), layer(x, padding[1, None].expand(5, 5), padding)
+        with_shares = layer.self_attn(x, x, x, key_padding_mask=padding)
+        return attended, with_shares, layer(x), layer(x, padding[1, None].expand(5, 5), padding)
 
     layer = nn.TransformerEncoderLayer(16, 2, 24, 0, "gelu", 0.1, True, norm_first)
     module = stirred(Function(function, layer=layer))
@@ -252,3 +253,15 @@ def test_the_backend_lowers_the_fast_paths_of_attention(client, norm_first):
     remote = torch.compile(module, backend="ballast", options={"client": client})
     with torch.no_grad():
         assert_same(remote(*arguments), module(*arguments))
+
+
+def test_the_backend_tells_a_whole_module_from_the_same_one_as_a_part(client):
+    layer, x = Cosine(), torch.randn(2, 4)
+    whole, broken = (
+        torch.compile(module, backend="ballast", options={"client": client})
+        for module in (layer, Function(_breaks_in_a_loop, layer=layer))
+    )
+    for _ in range(2):
+        assert_same(whole(x), layer(x))
+        with fails("UNIMPLEMENTED", "would run locally"):
+            broken(x)

@@ -247,7 +247,9 @@ def _multi_head_attention(
     q: Node, k: Node, v: Node, width: int, heads: int, *rest: Any, **_: Any
 ) -> list[Node]:
     """The fast path of `nn.MultiheadAttention`, which Dynamo takes. Its mask marks the hidden."""
-    weight, bias, out_weight, out_bias, mask, _weights, _mean, mask_type = (*rest, *[None] * 4)[:8]
+    weight, bias, out_weight, out_bias, mask, has_shares, is_mean, mask_type = (*rest, *[None] * 4)[
+        :8
+    ]
     parts = (
         b.narrow(linear(x, weight, bias), -1, i * width, width) for i, x in enumerate((q, k, v))
     )
@@ -256,7 +258,12 @@ def _multi_head_attention(
         by_key = (mask.shape[0], 1, 1, mask.shape[-1])
         mask = apply("not", b.reshape(mask, by_key) if mask_type == 1 else mask)
     mixed = attention(split[0], split[1], split[2], mask, causal=False, scale=None)
-    return [linear(b.reshape(b.move(mixed, 1, 2), q.shape), out_weight, out_bias)]
+    y = linear(b.reshape(b.move(mixed, 1, 2), q.shape), out_weight, out_bias)
+    if has_shares is False:
+        return [y]
+    scores = mul(b.matmul(split[0], transpose(split[1])), (width // heads) ** -0.5)
+    shares = _softmax(scores if mask is None else where(mask, scores, -math.inf), -1)
+    return [y, shares if is_mean is False else b.reduce("mean", shares, [1])]
 
 
 @lowers("_transformer_encoder_layer_fwd")

@@ -6,6 +6,7 @@ of the same class. So programs are made at call time, each for the weights that 
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 import threading
@@ -13,6 +14,7 @@ import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -47,20 +49,27 @@ def register() -> None:
         torch._dynamo.register_backend(backend, "ballast")
 
 
-def _why_partial(graph: Any) -> str | None:
+def _why_partial(graph: Any, code: CodeType) -> str | None:
     """Dynamo runs what it cannot trace in Python, and hands over the pieces around that."""
     ending = graph.compile_subgraph_reason
     if ending.graph_break:
         places = [f"{frame.filename}:{frame.lineno}" for frame in ending.user_stack[-1:]]
         return " at ".join([ending.reason.strip().partition("\n")[0], *places])
-    code = InstructionTranslator.current_tx().f_code
     if code.co_name.startswith("torch_dynamo_resume_in"):
         return f"the graph breaks at {code.co_filename}:{code.co_firstlineno}"
-    for frame, line in traceback.walk_stack(None):
-        if frame.f_code.co_name == "compile_wrapper":
+    return None
+
+
+def _untraced_caller(code: CodeType) -> str | None:
+    """Dynamo keeps one graph for `code`, whether that is all of a module or is called by one."""
+    is_outside = False
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        name, file = frame.f_code.co_name, frame.f_code.co_filename
+        if name == "compile_wrapper":
             break
-        if frame.f_code.co_name == "forward":
-            return f"it is not traced at {frame.f_code.co_filename}:{line}"
+        if is_outside and name == "forward":
+            return f"it is not traced at {file}:{line}"
+        is_outside |= (name, file) == (code.co_name, code.co_filename)
     return None
 
 
@@ -118,7 +127,8 @@ class _Graph:
     def __init__(self, module: Any, options: Mapping[str, Any]) -> None:
         self.module = module
         self._options = options
-        self._why_partial = _why_partial(module)
+        self._code = InstructionTranslator.current_tx().f_code
+        self._why_partial = _why_partial(module, self._code)
         self._programs: deque[_Compiled] = deque(maxlen=_MOST_PROGRAMS)
         self._lock = threading.Lock()
 
@@ -154,8 +164,8 @@ class _Graph:
 
     def run(self, *args: Any) -> Any:
         """Errors arise here, where Dynamo neither wraps them nor falls back to running locally."""
-        if self._why_partial:
-            raise unsupported(f"part of the module would run locally: {self._why_partial}")
+        if why := self._why_partial or _untraced_caller(self._code):
+            raise unsupported(f"part of the module would run locally: {why}")
         tensors = [args[place] for place in self.inputs]
         with self._lock:
             remote = self._program_for(args, tensors)
