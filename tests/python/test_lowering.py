@@ -16,6 +16,7 @@ WIDTH = 12
 def functions(x, i):
     names = "neg abs sign exp expm1 sin cos tan sinh cosh tanh erf erfc sigmoid relu floor ceil"
     names += " round trunc frac square reciprocal exp2 log log2 log10 log1p sqrt rsqrt"
+    names += " atan asin acos asinh acosh"
     layers = "silu gelu mish elu selu celu leaky_relu relu6 hardtanh hardsigmoid hardswish glu"
     layers += " softplus logsigmoid softsign tanhshrink softshrink hardshrink"
     return {
@@ -25,6 +26,13 @@ def functions(x, i):
         "softplus": F.softplus(x, beta=3, threshold=2),
         "threshold": F.threshold(x, 0.3, -2),
         "atanh": (x / 8).atanh(),
+        "atan2": [
+            x.atan2(x.flip(-1)),
+            (x * 0).atan2(x.flip(-1) * 0),
+            (x / 0).atan2(x.flip(-1) / 0),
+        ],
+        "signs": [x.copysign(x.flip(-1) * 0), x.signbit(), x.log().fmax(-x), x.fmin((-x).log())],
+        "far": [(x * 1e30).asinh(), (x * 1e-9).asinh(), (x * 1e30).acosh(), (x * 1e-9).atan()],
         "nan": [x.log().nan_to_num(1.0), x.log().isnan(), (x / 0).isinf(), x.sqrt().isfinite()],
     }
 
@@ -67,6 +75,13 @@ def reductions(x, i):
         "logic": [(x > 1).any(-1), (x > -1).all(1), (i > 0).all(), i.count_nonzero(1)],
         "others": [x.logsumexp(1), x.prod(-1), F.cosine_similarity(x, x.flip(-1), -1)],
         "running": [x.cumsum(1), i.cumsum(0), (i > 3).cumsum(1), torch.ones_like(i).cumsum(1)],
+        "products": [x.cumprod(-1), (x * 3).int().cumprod(-1)],
+        "ranks": [*x.median(-1), (x + 1.5).log().median(-1).values, *x.kthvalue(3, keepdim=True)],
+        "buckets": [
+            torch.bucketize(i, torch.tensor([2, 5, 9]), right=True),
+            torch.bucketize((x + 1).log(), torch.tensor([-1.0, 0.0])),
+            torch.searchsorted(x.sort().values, x[..., :3].contiguous()),
+        ],
         "softmax": [x.softmax(-1), x.softmax(1), x.log_softmax(0)],
         "sorted": [*x.topk(3), *x.topk(2, largest=False), *x.sort(), x.argsort(descending=True)],
     }
@@ -117,11 +132,18 @@ def made(x, i):
 def indexing(x, i):
     batch, length, _ = x.shape
     rows, places = torch.arange(batch), i[..., None]
+    table = x[0, :2].T
     return {
         "rows": [x[rows, i[:, 0] % length], x[rows, -1], x[:, [0, -1]], x[..., i[0] - 6]],
         "apart": x[rows[:, None], :, i[:, :2]],
         "taken": [x.gather(2, places), x.index_select(2, i[0])],
         "tables": [F.embedding(i % length, x[0]), F.one_hot(i, WIDTH)],
+        "masked": x.masked_scatter(x > 0, x.flip(0)),
+        "bags": [
+            F.embedding_bag(i, table, padding_idx=3),
+            F.embedding_bag(i, table, mode="sum", per_sample_weights=x[..., 0]),
+            F.embedding_bag(i[0], table, torch.tensor([0, 0, 3])),
+        ],
         "scattered": [x.scatter(2, places, 5.0), x.scatter_add(2, places, x)],
     }
 

@@ -17,6 +17,35 @@ def _embedding(table: Node, indices: Node, *_: Any) -> Node:
     return b.index_select(table, 0, indices)
 
 
+@lowers("embedding_bag")
+def _embedding_bag(
+    table: Node,
+    indices: Node,
+    offsets: Node,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Node | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+    *,
+    shape: Sequence[Shape],
+) -> list[Node]:
+    """A product with each bag's share of each row. Modes 0 and 1 are the sum and the mean."""
+    if mode > 1:
+        raise CannotLowerError("only the modes sum and mean are lowered")
+    (count,), bags = indices.shape, shape[0][0]
+    places = b.arange(count)
+    edges = b.concat([offsets, b.full((1,), count, "i64")], 0)
+    starts, ends = (b.unsqueeze(b.narrow(edges, 0, first, bags), 1) for first in (0, 1))
+    is_in = apply("and", apply("ge", places, starts), apply("lt", places, ends))
+    if padding_idx is not None:
+        is_in = apply("and", is_in, apply("ne", indices, padding_idx % table.shape[0]))
+    shares = where(is_in, per_sample_weights or 1.0, 0.0)
+    sums = b.matmul(shares, b.index_select(table, 0, indices))
+    return [b.div(sums, apply("max", b.reduce("sum", is_in, [1]), 1)) if mode else sums]
+
+
 @lowers("index_select")
 def _index_select(x: Node, dim: int, indices: Node, *, shape: Shape) -> Node:
     return b.reshape(b.index_select(x, dim, indices), shape)
@@ -139,6 +168,14 @@ def _scatter(x: Node, dim: int, indices: Node, source: Any, *, adds: bool) -> No
 
 lowers("scatter.src", "scatter.value")(functools.partial(_scatter, adds=False))
 lowers("scatter_add")(functools.partial(_scatter, adds=True))
+
+
+@lowers("masked_scatter")
+def _masked_scatter(x: Node, mask: Node, source: Node, *, shape: Shape) -> Node:
+    flat = b.reshape(b.expand(mask, shape), (b.count(shape),))
+    places = apply("max", b.sub(b.cumsum(flat, 0), 1), 0)
+    values = b.index_select(b.reshape(source, (b.count(source.shape),)), 0, places)
+    return where(mask, b.reshape(values, shape), x)
 
 
 @lowers("index_put", "_unsafe_index_put")

@@ -76,6 +76,8 @@ _COMPOSED: dict[str, Callable[..., Node]] = {
     "__lshift__": lambda x, count: mul(x, _two_to(count)),
     "__rshift__": lambda x, count: apply("floor_div", x, _two_to(count)),
     "masked_fill": lambda x, mask, value: where(mask, value, x),
+    "fmax": lambda x, y: where(apply("or", apply("gt", x, y), apply("ne", y, y)), x, y),
+    "fmin": lambda x, y: where(apply("or", apply("lt", x, y), apply("ne", y, y)), x, y),
     "fmod": lambda x, y: mul(apply("sign", x), apply("mod", apply("abs", x), apply("abs", y))),
 }
 for _name, _function in _DIRECT.items():
@@ -279,6 +281,17 @@ def _cumsum(x: Node, dim: int, dtype: Any = None) -> Node:
     return b.cumsum(x, dim) if x.rank else x
 
 
+@lowers("cumprod")
+def _cumprod(x: Node, dim: int, dtype: Any = None) -> Node:
+    """Each round doubles the run of values that a place has multiplied."""
+    x = x if dtype is None else b.cast(x, b.dtype_of(dtype))
+    x = x if x.dtype == "f32" else b.cast(x, "i64")
+    size = fixed(x.shape[dim], "the axis of a product") if x.rank else 1
+    for reach in (2**n for n in range(max(size - 1, 0).bit_length())):
+        x = mul(x, b.pad(b.narrow(x, dim, 0, size - reach), dim, reach, 0, 1))
+    return x
+
+
 def _place_of(kind: str, x: Node, dim: int | None) -> Node:
     """The index of the first largest or smallest."""
     x = b.move(x, dim, -1) if dim is not None and x.rank else b.reshape(x, (b.count(x.shape),))
@@ -321,3 +334,31 @@ def _topk(x: Node, k: Any, dim: int = -1, largest: bool = True, sorted: bool = T
 @lowers("sort")
 def _sort(x: Node, dim: int = -1, descending: bool = False, stable: Any = None) -> list[Node]:
     return _topk(x, x.shape[dim], dim, descending)
+
+
+@lowers("kthvalue")
+def _kth_smallest(
+    x: Node, k: int, dim: int = -1, keepdim: bool = False, *, shape: Sequence[Shape]
+) -> list[Node]:
+    return [b.reshape(b.select(y, dim, k - 1), shape[0]) for y in _topk(x, k, dim, largest=False)]
+
+
+@lowers("median.dim")
+def _median(x: Node, dim: int, keepdim: bool = False, *, shape: Sequence[Shape]) -> list[Node]:
+    """The lower of two in the middle, or else the first NaN."""
+    middle = _kth_smallest(x, (x.shape[dim] + 1) // 2, dim, shape=shape)
+    has_nan, place = _extreme("max", b.cast(apply("ne", x, x), "f32"), dim, shape=shape)
+    return [where(has_nan, *pair) for pair in zip((math.nan, place), middle, strict=True)]
+
+
+@lowers("searchsorted.Tensor")
+def _searchsorted(
+    bounds: Node, x: Node, *, right: bool = False, side: Any = None, sorter: Any = None, **_: Any
+) -> Node:
+    """It counts the bounds that come first, in whatever order they are."""
+    bounds = bounds if bounds.rank == 1 else b.unsqueeze(bounds, -2)
+    is_later = apply("gt" if right or side == "right" else "ge", bounds, b.unsqueeze(x, -1))
+    return b.select(b.reduce("sum", apply("not", is_later), [-1]), -1, 0)
+
+
+lowers("bucketize.Tensor")(lambda x, bounds, **options: _searchsorted(bounds, x, **options))

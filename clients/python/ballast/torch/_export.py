@@ -17,10 +17,12 @@ from ballast.torch import (  # noqa: F401
     _aten_complex,
     _aten_images,
     _aten_index,
+    _aten_inverses,
     _aten_layers,
     _aten_math,
     _aten_views,
 )
+from ballast.torch._older_torch import mended_shapes
 from ballast.torch._table import rule_for
 
 # PyTorch can spell these out in ops of the table, but by default does not.
@@ -51,7 +53,7 @@ def export(
     obliviousness = shape_settings.patch(backed_size_oblivious=guards_ones)
     dims = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in open_axes)
     try:
-        with TRACING, obliviousness, torch.no_grad(), warnings.catch_warnings():
+        with TRACING, obliviousness, mended_shapes(), torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # Both are about PyTorch's internals.
             warnings.filterwarnings("ignore", "The tensor attributes .*_flat_weights")
             exported = torch.export.export(
