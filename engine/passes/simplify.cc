@@ -1,7 +1,6 @@
 // The passes that take work away.
 #include <algorithm>
 #include <numeric>
-#include <ranges>
 #include <unordered_map>
 
 #include "engine/ops/map.h"
@@ -75,7 +74,8 @@ Graph MergeRepeats(Graph graph) {
 Graph DropDead(Graph graph) {
   std::vector<bool> needed(graph.buffers.size());
   for (const View& output : graph.outputs) needed[output.buffer] = true;
-  for (Node& node : std::views::reverse(graph.nodes)) {
+  for (size_t i = graph.nodes.size(); i-- > 0;) {
+    Node& node = graph.nodes[i];
     const auto is_needed = [&](const View& view) -> bool { return needed[view.buffer]; };
     if (!node.Is("append") && std::ranges::none_of(node.outputs, is_needed)) node = {};
     for (const View& input : node.inputs) {
@@ -101,11 +101,12 @@ Graph FoldConstants(Graph graph, int64_t most_bytes) {
     for (const View& output : node.outputs) varies[output.buffer] = varies[output.buffer] || !folds;
   }
 
-  const auto rest = std::ranges::stable_partition(graph.nodes, [&](const Node& node) {
+  const auto is_folded = [&](const Node& node) {
     return !node.outputs.empty() && std::ranges::none_of(node.outputs, is_varying);
-  });
-  graph.folded = static_cast<int>(rest.begin() - graph.nodes.begin());
-  for (const Node& node : rest) {
+  };
+  const auto rest = std::stable_partition(graph.nodes.begin(), graph.nodes.end(), is_folded);
+  graph.folded = static_cast<int>(rest - graph.nodes.begin());
+  for (const Node& node : std::span(rest, graph.nodes.end())) {
     for (const View& input : node.inputs) {
       if (!input.present() || is_varying(input)) continue;
       Buffer::Kind& kind = graph.buffers[input.buffer].kind;

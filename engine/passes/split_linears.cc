@@ -29,7 +29,7 @@ std::optional<Band> BandOf(const View& view, int64_t width) {
 // The inputs, of any node, that read `y`.
 std::vector<View*> ReadsOf(Graph& graph, const Flow& flow, const View& y) {
   std::vector<int> readers = flow.Readers(y);
-  readers.erase(std::ranges::unique(readers).begin(), readers.end());
+  readers.erase(std::unique(readers.begin(), readers.end()), readers.end());
   std::vector<View*> reads;
   for (const int reader : readers) {
     for (View& input : graph.nodes[reader].inputs) {

@@ -17,18 +17,23 @@ void WorkingSets::Note(const Caller& caller, const Program& program) {
   if (!caller.presence) return;
   const Clock::time_point now = Clock::now();
   std::unique_lock lock(mutex_);
-  if (const auto known = clients_.find(caller.client); known == clients_.end()) {
+  const auto is_stale = [&](const auto& item) {
+    return now - item.second.measured >= kMeasureInterval;
+  };
+  auto known = programs_.find(program.id());
+  if (known == programs_.end() || is_stale(*known)) {
+    // The program's other clients go on with the old figure meanwhile.
+    if (known != programs_.end()) known->second.measured = now;
+    lock.unlock();
+    Use measured = Measure(program);
+    lock.lock();
+    std::erase_if(programs_, is_stale);
     std::erase_if(clients_, [&](const auto& item) { return !item.second.IsActive(now); });
-  } else if (known->second.last_program == program.id() &&
-             now - known->second.last.measured < kMeasureInterval) {
-    return;
+    known = programs_.insert_or_assign(program.id(), std::move(measured)).first;
   }
-  lock.unlock();
-  const Use use = Measure(program);
-  lock.lock();
+  const Use& use = known->second;
   Client& client = clients_[caller.client];
   client.presence = caller.presence;
-  client.last_program = program.id();
   client.last = use;
   if (use.bytes >= client.largest.bytes || now - client.largest.measured > kLately) {
     client.largest = use;

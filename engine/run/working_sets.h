@@ -33,7 +33,6 @@ class WorkingSets {
   };
   struct Client {
     std::shared_ptr<const Presence> presence;
-    std::string last_program;
     Use last;
     Use largest;
 
@@ -45,6 +44,7 @@ class WorkingSets {
   const WeightCache& cache_;
   mutable std::mutex mutex_;
   std::map<uint64_t, Client> clients_;
+  std::map<std::string, Use> programs_;  // Those measured lately, for all their clients.
 };
 
 }  // namespace ballast

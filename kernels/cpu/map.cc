@@ -144,7 +144,8 @@ class Piece {
       std::transform(values, values + count_, out, cast);
     };
     if (dtype == DType::kBool) return convert(target.wholes, [](T value) { return value != 0; });
-    if (dtype == DType::kI32) return convert(target.wholes, Saturate<int32_t, T>);
+    if (dtype == DType::kI32)
+      return convert(target.wholes, [](T x) { return Saturate<int32_t>(x); });
     if (dtype == DType::kI64) return convert(target.wholes, CastTo<int64_t, T>);
     if (!std::is_same_v<T, float>) convert(target.reals, CastTo<float, T>);
     if (dtype == DType::kF32) return;

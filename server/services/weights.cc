@@ -1,6 +1,6 @@
 #include "engine/weights/weights.h"
 
-#include <ranges>
+#include <span>
 
 #include "ballast/v1/weights.pb.h"
 #include "server/services/services.h"
@@ -96,7 +96,8 @@ absl::Status SendLoadResult(const LoadResult& result, const v1::LoadWeightsRespo
   }
   // A client needs few, and this many fit one message.
   constexpr size_t kMaxPrefixes = 1000;
-  for (const std::string& prefix : result.prefixes | std::views::take(kMaxPrefixes)) {
+  const size_t shown = std::min<size_t>(result.prefixes.size(), kMaxPrefixes);
+  for (const std::string& prefix : std::span(result.prefixes).first(shown)) {
     part.add_prefixes(prefix);
   }
   part.set_settings_version(result.settings_version);

@@ -170,7 +170,7 @@ def test_products_of_two_values(client, batches, sizes, dtype, transposed):
     ("a", "b", "code"),
     [
         ((1, 2**31), (2**31, 1), "INVALID_ARGUMENT"),
-        ((2**22, 1, 2**24), (2**22, 2**24, 1), "RESOURCE_EXHAUSTED"),
+        ((2**20, 1, 2**24), (2**20, 2**24, 1), "RESOURCE_EXHAUSTED"),
     ],
 )
 def test_an_endless_product_of_a_few_bytes_is_refused(client, a, b, code):

@@ -143,6 +143,10 @@ def random_decoder(name: str, **changes):
     for key, buffer in model.named_buffers():
         if key.endswith("correction_bias"):
             buffer += torch.randn_like(buffer) * 0.2
+    if "swiglu_alpha" in own:  # Some releases of transformers ignore these two settings.
+        for layer in model.model.layers:
+            layer.mlp.experts.alpha = own["swiglu_alpha"]
+            layer.mlp.experts.limit = own["swiglu_limit"]
     return model.eval()
 
 

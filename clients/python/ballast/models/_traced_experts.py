@@ -63,7 +63,7 @@ def _mix(experts: Any, x: Any, chosen: Any, scales: Any) -> Any:
     else:
         both = product("gate_up_proj", x)
         hidden = experts._apply_gate(both.flatten(0, 1)).unflatten(0, chosen.shape)
-    if not experts.has_post_expert_norm:
+    if not getattr(experts, "has_post_expert_norm", False):  # Not every release has it.
         return product("down_proj", hidden, scales=scales.to(x.dtype))
     y = experts._apply_post_expert_norm(
         product("down_proj", hidden).flatten(0, 1), chosen.flatten()
