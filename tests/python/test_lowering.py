@@ -277,3 +277,14 @@ def test_a_recurrent_layer_of_a_fixed_length_is_unrolled(client, kind):
     torch.manual_seed(0)
     module, x = stirred(kind(WIDTH, 8, bidirectional=True)), torch.randn(4, 3, WIDTH)
     assert_same(compile(module, client, (x,))(x * 2), module(x * 2), F32_OP)
+
+
+def test_a_transformer_takes_a_mask_that_is_not_said_to_be_causal(client):
+    def function(x, model):
+        return model(x, x, tgt_mask=model.generate_square_subsequent_mask(x.shape[1]))
+
+    torch.manual_seed(0)
+    module = stirred(Function(function, model=nn.Transformer(8, 2, 1, 1, 16, batch_first=True)))
+    remote = compile(module, client, (torch.randn(2, 5, 8),), [({1: Dim("length")},)])
+    x = torch.randn(2, 9, 8)
+    assert_same(remote(x), module(x), F32_OP)

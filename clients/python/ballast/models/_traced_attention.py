@@ -29,7 +29,7 @@ _IGNORED = {
         "deterministic",
         "token_type_ids",
     ),
-    *("logits_to_keep", "is_packed_sequence"),
+    *("logits_to_keep", "output_router_logits", "is_packed_sequence"),
 }
 
 _LIBRARY = torch.library.Library("ballast", "DEF")

@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._decomp import get_decompositions
@@ -51,9 +52,18 @@ def export(
     An open size is taken not to be 1. With `guards_ones`, where that matters it is a condition.
     """
     obliviousness = shape_settings.patch(backed_size_oblivious=guards_ones)
+    # PyTorch's transformers look at a mask's values, but only to choose a kernel.
+    trust = mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", _is_said_causal)
     dims = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in open_axes)
     try:
-        with TRACING, obliviousness, mended_shapes(), torch.no_grad(), warnings.catch_warnings():
+        with (
+            TRACING,
+            obliviousness,
+            trust,
+            mended_shapes(),
+            torch.no_grad(),
+            warnings.catch_warnings(),
+        ):
             warnings.simplefilter("ignore", FutureWarning)  # Both are about PyTorch's internals.
             warnings.filterwarnings("ignore", "The tensor attributes .*_flat_weights")
             exported = torch.export.export(
@@ -70,6 +80,10 @@ def export(
         ) from error
     _refuse_side_effects(exported, name, input_names)
     return exported
+
+
+def _is_said_causal(_: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    return is_causal is True
 
 
 def _ops(graph_module: Any) -> Iterator[Any]:
