@@ -247,9 +247,8 @@ def _multi_head_attention(
     q: Node, k: Node, v: Node, width: int, heads: int, *rest: Any, **_: Any
 ) -> list[Node]:
     """The fast path of `nn.MultiheadAttention`, which Dynamo takes. Its mask marks the hidden."""
-    weight, bias, out_weight, out_bias, mask, has_shares, is_mean, mask_type = (*rest, *[None] * 4)[
-        :8
-    ]
+    weight, bias, out_weight, out_bias, *optional = rest
+    mask, has_shares, is_mean, mask_type = (*optional, *[None] * 4)[:4]
     parts = (
         b.narrow(linear(x, weight, bias), -1, i * width, width) for i, x in enumerate((q, k, v))
     )
