@@ -236,8 +236,15 @@ def _breaks_in_a_loop(x, layer):
 @pytest.mark.parametrize("function", [_breaks_after, _breaks_before, _breaks_in_a_loop])
 def test_the_backend_refuses_a_module_that_would_partly_run_locally(client, function):
     module = Function(function, layer=Cosine())
-    with fails("UNIMPLEMENTED", "would run locally"):
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="print"):
         torch.compile(module, backend="ballast", options={"client": client})(torch.randn(2, 4))
+    assert torch.compile(module, backend="eager")(torch.randn(2, 4)).shape == (2, 4)
+
+
+def test_the_backend_refuses_a_module_that_pytorch_would_skip_whole(client):
+    remote = torch.compile(nn.LSTM(4, 4).eval(), backend="ballast", options={"client": client})
+    with pytest.raises(RuntimeError, match=r"fullgraph|RNN|LSTM"):
+        remote(torch.randn(2, 3, 4))
 
 
 @pytest.mark.parametrize("norm_first", [False, True])
@@ -263,5 +270,5 @@ def test_the_backend_tells_a_whole_module_from_the_same_one_as_a_part(client):
     )
     for _ in range(2):
         assert_same(whole(x), layer(x))
-        with fails("UNIMPLEMENTED", "would run locally"):
+        with pytest.raises(torch._dynamo.exc.Unsupported, match="print"):
             broken(x)

@@ -6,24 +6,20 @@ of the same class. So programs are made at call time, each for the weights that 
 
 from __future__ import annotations
 
-import inspect
+import functools
 import os
 import re
 import threading
-import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
-from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from ballast._client import DEFAULT_TARGET, Client
 from ballast._connection import Tls
 from ballast._errors import Error, invalid
-from ballast.models._file import unsupported
 from ballast.torch._compile import RemoteModule, compile
 from ballast.torch._lower import MODULE_PATH
 
@@ -44,33 +40,22 @@ def backend(
 
 
 def register() -> None:
-    """An installed package's entry point does this too."""
+    """Names the backend, unless an installed package's entry point has, and gives it whole graphs.
+
+    Without `fullgraph`, Dynamo runs what it cannot trace in Python, and may never tell a backend.
+    It has no way for a backend to ask for that setting, so its entry is wrapped, for ours alone.
+    """
     if "ballast" not in torch.compiler.list_backends():
         torch._dynamo.register_backend(backend, "ballast")
+    optimize = torch._dynamo.optimize
 
+    @functools.wraps(optimize)
+    def optimize_whole(*args: Any, **settings: Any) -> Any:
+        if getattr(settings.get("backend"), "compiler_fn", None) is backend:
+            settings["nopython"] = True
+        return optimize(*args, **settings)
 
-def _why_partial(graph: Any, code: CodeType) -> str | None:
-    """Dynamo runs what it cannot trace in Python, and hands over the pieces around that."""
-    ending = graph.compile_subgraph_reason
-    if ending.graph_break:
-        places = [f"{frame.filename}:{frame.lineno}" for frame in ending.user_stack[-1:]]
-        return " at ".join([ending.reason.strip().partition("\n")[0], *places])
-    if code.co_name.startswith("torch_dynamo_resume_in"):
-        return f"the graph breaks at {code.co_filename}:{code.co_firstlineno}"
-    return None
-
-
-def _untraced_caller(code: CodeType) -> str | None:
-    """Dynamo keeps one graph for `code`, whether that is all of a module or is called by one."""
-    is_outside = False
-    for frame, line in traceback.walk_stack(inspect.currentframe()):
-        name, file = frame.f_code.co_name, frame.f_code.co_filename
-        if name == "compile_wrapper":
-            break
-        if is_outside and name == "forward":
-            return f"it is not traced at {file}:{line}"
-        is_outside |= (name, file) == (code.co_name, code.co_filename)
-    return None
+    torch._dynamo.optimize = optimize_whole
 
 
 def _client_from_environment() -> Client:
@@ -127,8 +112,6 @@ class _Graph:
     def __init__(self, module: Any, options: Mapping[str, Any]) -> None:
         self.module = module
         self._options = options
-        self._code = InstructionTranslator.current_tx().f_code
-        self._why_partial = _why_partial(module, self._code)
         self._programs: deque[_Compiled] = deque(maxlen=_MOST_PROGRAMS)
         self._lock = threading.Lock()
 
@@ -164,8 +147,6 @@ class _Graph:
 
     def run(self, *args: Any) -> Any:
         """Errors arise here, where Dynamo neither wraps them nor falls back to running locally."""
-        if why := self._why_partial or _untraced_caller(self._code):
-            raise unsupported(f"part of the module would run locally: {why}")
         tensors = [args[place] for place in self.inputs]
         with self._lock:
             remote = self._program_for(args, tensors)
