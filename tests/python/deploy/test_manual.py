@@ -23,7 +23,7 @@ def flags_of(command):
 def test_grpcurl_needs_no_files(tools, example, start_server):
     tools.find("grpcurl")
     server = start_server()
-    script = example("api.md", "sh", "grpcurl").replace("127.0.0.1:50051", server.address)
+    script = example("api.md", "sh", "describe").replace("127.0.0.1:50051", server.address)
     described, info, reply = (
         tools.run("grpcurl", *shlex.split(command)) for command in script.split("grpcurl")[1:]
     )
