@@ -34,6 +34,7 @@ std::string Unmarked(std::string_view bytes) {
   const auto size = static_cast<int32_t>(bytes.size());
   int32_t mark = 0;
   UErrorCode error = U_ZERO_ERROR;
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): it is given the size.
   const char* encoding = ucnv_detectUnicodeSignature(bytes.data(), size, &mark, &error);
   if (encoding == nullptr) return std::string(bytes);
   std::string text;

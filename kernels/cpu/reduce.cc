@@ -45,8 +45,7 @@ void ReduceStrip(const Reduce& op, int64_t outer, int64_t column, int64_t column
     LoadTerms(op.x, (outer * op.length + i) * op.inner + column, count, terms);
     if (op.inner == 1) {
       totals[0] = reducer(
-          totals[0], Fold(
-                         count, reducer.Identity(), [&](int64_t j) { return terms[j]; }, reducer));
+          totals[0], Fold(count, reducer.Identity(), [&](int64_t j) { return terms[j]; }, reducer));
     } else {
       std::transform(totals, totals + columns, terms, totals, reducer);
     }

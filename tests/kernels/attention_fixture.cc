@@ -17,7 +17,7 @@ using Sequence = AttentionProblem::Sequence;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
-std::vector<int32_t> RunningTotals(const std::vector<Sequence>& sequences, int Sequence::*count) {
+std::vector<int32_t> RunningTotals(const std::vector<Sequence>& sequences, int Sequence::* count) {
   std::vector<int32_t> totals = {0};
   for (const Sequence& sequence : sequences) totals.push_back(totals.back() + sequence.*count);
   return totals;

@@ -146,7 +146,7 @@ BALLAST_DEVICE uint32_t AtStep(uint32_t address, int step) {
 
 template <int kCount>
 BALLAST_DEVICE auto& Fragment(float (&values)[kCount], int index) {
-  return reinterpret_cast<float(&)[4]>(values[4 * index]);
+  return reinterpret_cast<float (&)[4]>(values[4 * index]);
 }
 
 // scores = 16 queries times kKeys keys. Tiles start on 1 KiB boundaries.

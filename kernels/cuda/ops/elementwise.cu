@@ -186,9 +186,8 @@ __global__ void __launch_bounds__(kThreads, 8)
     return min(first + p * kThreads * kWidth, static_cast<int32_t>(sweep.end) - kWidth);
   };
   const auto fetch = [&](const In& array, Packet<kWidth>(&packets)[kPackets]) {
-    Unrolled<kPackets>([&](int p) {
-      packets[p].Fetch({array.data, TypeIn<kDType>(array.dtype)}, index(p));
-    });
+    Unrolled<kPackets>(
+        [&](int p) { packets[p].Fetch({array.data, TypeIn<kDType>(array.dtype)}, index(p)); });
   };
   const auto read = [&](const Elementwise::Operand& operand, bool flat,
                         const Packet<kWidth>(&packets)[kPackets],
