@@ -171,7 +171,12 @@ def test_experts_are_quantized_when_asked(client, folder):
 
 @pytest.mark.parametrize(
     ("model_type", "quoted"),
-    [("gpt_oss", "transposed"), ("lfm2", "across tokens"), ("bert", "not causal")],
+    [
+        ("gpt_oss", "transposed"),
+        ("lfm2", "across tokens"),
+        ("bert", "not causal"),
+        ("qwen3_next", "linear_attention in layer_types"),
+    ],
 )
 def test_what_a_kv_cache_cannot_hold_is_refused(client, folder, model_type, quoted):
     saved(folder, model_type, **{"full_attn_idxs": [1]} if model_type == "lfm2" else {})

@@ -77,6 +77,16 @@ def trace_folder(file: ModelFile, config: Mapping[str, Any], recipe: Recipe) -> 
         return _Tracer(file, config, recipe, recipe.layouts[-1]).trace()
 
 
+def _refuse_recurrence(config: Any, name: str) -> None:
+    """The trace would be refused too, but only after minutes of unrolling such a layer."""
+    kinds = getattr(config, "layer_types", None) or ()
+    if recurrent := sorted({"linear_attention", "mamba", "hybrid", "hybrid_sliding"} & {*kinds}):
+        raise unsupported(
+            f"{name} has recurrent layers ({', '.join(recurrent)} in layer_types),"
+            " and a workspace keeps only keys and values"
+        )
+
+
 class _Tracer:
     def __init__(
         self, file: ModelFile, config: Mapping[str, Any], recipe: Recipe, layout: str
@@ -87,6 +97,8 @@ class _Tracer:
             config = {**config, "is_encoder_decoder": True}
         self._model = model = _traced_skeleton.build(file, config, recipe.auto_class)
         self._name = f"{type(model).__name__} of {file.path}"
+        if layout == "cached":
+            _refuse_recurrence(model.config.get_text_config(), self._name)
         is_base = recipe.output == "last_hidden_state"
         weights = _traced_skeleton.find_weights(model, file, allows_head=is_base)
         self._weights = {f"module.{path}": node for path, node in weights.items()}
