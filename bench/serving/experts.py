@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import random_mixture
+import speed
 from figures import Figures
 from served import Served
 from sizes import Sizes, tokens
@@ -21,10 +22,9 @@ def measure(served: Served, sizes: Sizes, figures: Figures) -> None:
     model = CausalLM(served.client, file.name, prefix="mixture/")
     program.write_bytes(model.program.serialize())
     for name, clients, steps in (("", 1, sizes.steps), ("_64", _CLIENTS, sizes.steps // 2)):
-        *times, total = served.times("decode", program, clients, sizes.keys, steps)
-        figures.add(f"moe_decode{name}_tok_s", len(times) / total, times)
-    prefills = served.times("prefill", program, sizes.prefill, sizes.repeats)
-    figures.add("moe_prefill_tok_s", sizes.prefill / float(np.median(prefills)), prefills)
+        rate, times = speed.decode(served, program, clients, sizes.keys, steps)
+        figures.add(f"moe_decode{name}_tok_s", rate, times)
+    figures.add("moe_prefill_tok_s", *speed.prefill(served, program, sizes))
     figures.add("moe_experts_used_percent", 100 * _experts_used(model, sizes))
     served.client.delete(prefix="mixture/")
     file.unlink()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from pathlib import Path
 
 import numpy as np
 from figures import Figures
@@ -13,20 +14,30 @@ _PYTHON_WARM_UPS = 32
 _RELOADS = 4
 
 
-def model(served: Served, sizes: Sizes, figures: Figures) -> None:
-    def decode(name: str, clients: int, steps: int) -> None:
-        *times, total = served.times("decode", served.program, clients, sizes.keys, steps)
-        figures.add(name, len(times) / total, times)
+def decode(
+    served: Served, program: Path, clients: int, keys: int, steps: int
+) -> tuple[float, list[float]]:
+    """Tokens a second, and the seconds of each step."""
+    *times, total = served.times("decode", program, clients, keys, steps)
+    return len(times) / total, times
 
-    decode("decode_tok_s", 1, sizes.steps)
+
+def prefill(served: Served, program: Path, sizes: Sizes) -> tuple[float, list[float]]:
+    """Tokens a second, and the seconds of each prefill."""
+    times = served.times("prefill", program, sizes.prefill, sizes.repeats)
+    return sizes.prefill / float(np.median(times)), list(times)
+
+
+def model(served: Served, sizes: Sizes, figures: Figures) -> None:
+    program = served.program
+    figures.add("decode_tok_s", *decode(served, program, 1, sizes.keys, sizes.steps))
     text = served.model.generate(tokens(sizes.keys), _PYTHON_WARM_UPS + sizes.steps, stop=())
     times = np.diff([time.perf_counter() for _ in text])[_PYTHON_WARM_UPS:]
     figures.add("decode_python_tok_s", len(times) / times.sum(), times)
-    decode("decode_64_tok_s", 64, sizes.steps // 2)
+    figures.add("decode_64_tok_s", *decode(served, program, 64, sizes.keys, sizes.steps // 2))
 
-    times = served.times("prefill", served.program, sizes.prefill, sizes.repeats)
-    figures.add("prefill_tok_s", sizes.prefill / float(np.median(times)), times)
-    gaps = served.times("gap", served.program, sizes.keys, sizes.long_prefill)
+    figures.add("prefill_tok_s", *prefill(served, program, sizes))
+    gaps = served.times("gap", program, sizes.keys, sizes.long_prefill)
     figures.add("longest_gap_ms", gaps.max() * 1e3, gaps)
 
 
