@@ -24,6 +24,11 @@ struct Presence {
   std::atomic<Clock::time_point> gone_since = kConnected;
 };
 
+// Stands for one access token while it is valid, and never for another. It says nothing of the
+// token's text. The clients of a server without tokens all have the same one.
+using TokenId = uint64_t;
+inline constexpr TokenId kNoToken = 0;  // The server's own work, and what belongs to everyone.
+
 struct Caller {
   static constexpr std::chrono::milliseconds kPollInterval{50};
 
@@ -33,6 +38,7 @@ struct Caller {
   uint64_t client = 0;
   uint64_t call = 0;                         // Tells apart the calls of a client.
   std::shared_ptr<const Presence> presence;  // Optional.
+  TokenId token = kNoToken;                  // Unlike `client`, no client can choose it.
 
   absl::Status Check() const {
     if (Clock::now() >= deadline) return absl::DeadlineExceededError("the deadline has passed");

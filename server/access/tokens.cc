@@ -36,7 +36,7 @@ absl::StatusOr<Tokens::Entry> Tokens::ParseLine(std::string_view line) {
   if (!std::ranges::all_of(token, absl::ascii_isgraph)) {
     return InvalidArgument("a token must be printable ASCII without spaces");
   }
-  return Entry{DigestOf(token), role == "manage" ? Role::kManage : Role::kCompute};
+  return Entry{DigestOf(token), {role == "manage" ? Role::kManage : Role::kCompute}};
 }
 
 absl::StatusOr<std::vector<Tokens::Entry>> Tokens::Read() const {
@@ -56,28 +56,41 @@ Reloaded Tokens::Reload() {
   const absl::StatusOr<std::vector<Entry>> read = Read();
   std::vector<Entry> entries = read.value_or(std::vector<Entry>());
   const std::scoped_lock lock(mutex_);
+  std::map<Digest, TokenId> ids;
+  for (Entry& entry : entries) {
+    const auto known = ids_.find(entry.digest);
+    const TokenId id = known != ids_.end() ? known->second : ++last_id_;
+    entry.grant.token = ids.emplace(entry.digest, id).first->second;
+  }
+  if (read.ok()) ids_ = std::move(ids);
   entries_.swap(entries);
   return {.changed = entries_ != entries, .fault = InContext("--token_file", read.status())};
 }
 
-absl::StatusOr<Role> Tokens::Authenticate(std::string_view authorization) const {
-  if (path_.empty()) return Role::kManage;
+absl::StatusOr<Tokens::Grant> Tokens::Authenticate(std::string_view authorization) const {
+  if (path_.empty()) return Grant{Role::kManage, kNoToken + 1};
   const auto [scheme, token] = SplitWord(Trim(authorization));
   if (scheme != "bearer") {
     return absl::UnauthenticatedError("this server needs the header `authorization: Bearer TOKEN`");
   }
   const Digest digest = DigestOf(token);
-  Role role = Role::kAnyone;
+  Grant grant;
   const std::scoped_lock lock(mutex_);
   if (entries_.empty()) {
     return absl::UnauthenticatedError("no token is valid: the server cannot use its token file");
   }
   for (const Entry& entry : entries_) {
     const bool equal = CRYPTO_memcmp(entry.digest.data(), digest.data(), digest.size()) == 0;
-    role = std::max(role, equal ? entry.role : Role::kAnyone);
+    if (equal && entry.grant.role > grant.role) grant = entry.grant;
   }
-  if (role == Role::kAnyone) return absl::UnauthenticatedError("the token is not valid");
-  return role;
+  if (grant.role == Role::kAnyone) return absl::UnauthenticatedError("the token is not valid");
+  return grant;
+}
+
+bool Tokens::IsWithdrawn(TokenId token) const {
+  const std::scoped_lock lock(mutex_);
+  return !path_.empty() &&
+         std::ranges::none_of(ids_, [&](const auto& known) { return known.second == token; });
 }
 
 }  // namespace ballast::server

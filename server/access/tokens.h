@@ -4,12 +4,14 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <mutex>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "engine/base/caller.h"
 #include "server/access/reloaded.h"
 #include "server/access/role.h"
 
@@ -17,20 +19,29 @@ namespace ballast::server {
 
 class Tokens {
  public:
+  struct Grant {
+    Role role = Role::kAnyone;
+    TokenId token = kNoToken;
+    bool operator==(const Grant&) const = default;
+  };
+
   // Without a path, everyone has every role. With one, nobody has any until Reload() succeeds.
   explicit Tokens(std::string path) : path_(std::move(path)) {}
 
   // While the file has any fault, no token is valid.
   Reloaded Reload();
 
-  // The role of the client that sent this `authorization` header, or UNAUTHENTICATED.
-  absl::StatusOr<Role> Authenticate(std::string_view authorization) const;
+  // Of the client that sent this `authorization` header, or UNAUTHENTICATED.
+  absl::StatusOr<Grant> Authenticate(std::string_view authorization) const;
+
+  // Whether a file without faults has left it out. If it returns, it has another id.
+  bool IsWithdrawn(TokenId token) const;
 
  private:
   using Digest = std::array<unsigned char, 32>;
   struct Entry {
     Digest digest;
-    Role role;
+    Grant grant;
     bool operator==(const Entry&) const = default;
   };
 
@@ -41,6 +52,8 @@ class Tokens {
   const std::string path_;
   mutable std::mutex mutex_;
   std::vector<Entry> entries_;
+  std::map<Digest, TokenId> ids_;  // Of the last file without faults.
+  TokenId last_id_ = kNoToken;
 };
 
 }  // namespace ballast::server

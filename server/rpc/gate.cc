@@ -49,14 +49,15 @@ absl::Status Gate::Admit(const Method& method, RpcMetrics& metrics, Transport& t
                          std::optional<Watchdog::Watch>& watch) {
   const bool probe = method.role == Role::kAnyone;
   const std::string_view authorization = transport.header("authorization");
-  Role role = Role::kAnyone;
+  Tokens::Grant grant;
   // A probe has shown no token, so it does not count as a use of its connection.
   Connections::Source source = {.client = std::hash<std::string>()(transport.peer()),
                                 .activity = std::make_shared<Activity>()};
   if (!probe) {
-    BALLAST_ASSIGN_OR_RETURN(role, tokens_.Authenticate(authorization));
+    BALLAST_ASSIGN_OR_RETURN(grant, tokens_.Authenticate(authorization));
     source = connections_.Identify(transport.peer(), transport.header(framing::kClientIdHeader));
   }
+  const Role role = grant.role;
   watch.emplace(
       watchdog_,
       Watchdog::Subject{
@@ -73,6 +74,7 @@ absl::Status Gate::Admit(const Method& method, RpcMetrics& metrics, Transport& t
   caller.client = source.client;
   caller.call = ++calls_;
   caller.presence = source.presence;
+  caller.token = grant.token;
   Call call(transport, *watch, metrics, limits_, role, std::move(caller));
   BALLAST_RETURN_IF_ERROR(call.Require(method.role));
   if (!probe) BALLAST_RETURN_IF_ERROR(AwaitServing(call.caller()));
@@ -81,9 +83,9 @@ absl::Status Gate::Admit(const Method& method, RpcMetrics& metrics, Transport& t
 
 absl::Status Gate::StillHas(Role role, std::string_view authorization) const {
   if (role == Role::kAnyone) return absl::OkStatus();
-  BALLAST_ASSIGN_OR_RETURN(const Role now, tokens_.Authenticate(authorization));
-  return now >= role ? absl::OkStatus()
-                     : absl::PermissionDeniedError("the token has lost its role");
+  BALLAST_ASSIGN_OR_RETURN(const Tokens::Grant now, tokens_.Authenticate(authorization));
+  return now.role >= role ? absl::OkStatus()
+                          : absl::PermissionDeniedError("the token has lost its role");
 }
 
 absl::Status Gate::AwaitServing(const Caller& caller) const {
