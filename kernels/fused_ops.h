@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "kernels/ops.h"
+#include "kernels/sample.h"
 
 namespace ballast::kernels {
 
@@ -80,6 +81,6 @@ struct RotateAndAppend {
   }
 };
 
-using Op = OpOr<FusedLinears, RoutedFeedForward, TopKAndSoftmax, RotateAndAppend>;
+using Op = OpOr<Sample, FusedLinears, RoutedFeedForward, TopKAndSoftmax, RotateAndAppend>;
 
 }  // namespace ballast::kernels

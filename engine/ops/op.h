@@ -111,6 +111,7 @@ std::span<const OpDef> ProductOps();
 std::span<const OpDef> ReduceOps();
 std::span<const OpDef> RopeOps();
 std::span<const OpDef> RoutedOps();
+std::span<const OpDef> SampleOps();
 std::span<const OpDef> ViewOps();
 
 }  // namespace ballast

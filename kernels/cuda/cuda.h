@@ -30,6 +30,7 @@ int64_t ScratchBytes(const Reduce& op, const Context& context);
 int64_t ScratchBytes(const Product& op, const Context& context);
 int64_t ScratchBytes(const Convolution& op, const Context& context);
 int64_t ScratchBytes(const TopK& op, const Context& context);
+int64_t ScratchBytes(const Sample& op, const Context& context);
 int64_t ScratchBytes(const Attention& op, const Context& context);
 int64_t ScratchBytes(const FusedLinears& op, const Context& context);
 int64_t ScratchBytes(const RoutedFeedForward& op, const Context& context);
