@@ -1,5 +1,6 @@
 #include "engine/engine.h"
 
+#include <functional>
 #include <mutex>
 
 #include "absl/strings/str_join.h"
@@ -23,7 +24,8 @@ struct Engine::State {
         programs(options.max_programs, options.run.program_cache_bytes / 4) {}
 
   absl::StatusOr<Device*> Named(std::string_view name) const;
-  absl::StatusOr<Device*> Choose(std::string_view name, const Program* program) const;
+  absl::StatusOr<Device*> Choose(std::string_view name, const Program* program,
+                                 TokenId token) const;
   DeviceMemory::Sharing SharingOf(Device& device);
 
   const EngineOptions options;
@@ -34,7 +36,7 @@ struct Engine::State {
   WorkspaceTable workspaces;
 
   std::mutex programs_mutex;
-  LruCache<std::string, std::shared_ptr<const Program>> programs;
+  LruCache<std::pair<TokenId, std::string>, std::shared_ptr<const Program>> programs;
 };
 
 absl::StatusOr<Device*> Engine::State::Named(std::string_view name) const {
@@ -48,15 +50,16 @@ absl::StatusOr<Device*> Engine::State::Named(std::string_view name) const {
 }
 
 // The named device, or else the first that has all of the program's weights.
-absl::StatusOr<Device*> Engine::State::Choose(std::string_view name, const Program* program) const {
+absl::StatusOr<Device*> Engine::State::Choose(std::string_view name, const Program* program,
+                                              TokenId token) const {
   if (!name.empty()) return Named(name);
   if (program == nullptr || devices.size() == 1) return devices.front().get();
   for (const std::unique_ptr<Device>& device : devices) {
-    if (device->WeightTypes(*program).ok()) return device.get();
+    if (device->WeightTypes(*program, token).ok()) return device.get();
   }
   // None has them all. The one that has the first will say which it lacks.
   for (const std::unique_ptr<Device>& device : devices) {
-    if (device->cache().TypeOf(program->weights().front()).ok()) return device.get();
+    if (device->cache().TypeOf(program->weights().front(), token).ok()) return device.get();
   }
   return devices.front().get();
 }
@@ -86,6 +89,8 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(
                              Device::Create(*backend, state->host_pool, state->options));
     Device& device = *state->devices.back();
     device.memory().set_sharing(state->SharingOf(device));
+    device.cache().set_bytes_in_use(
+        std::bind_front(&WorkingSets::BytesFor, &device.working_sets()));
     caches.push_back(&device.cache());
   }
   BALLAST_ASSIGN_OR_RETURN(state->weights,
@@ -113,23 +118,30 @@ absl::StatusOr<Reply> Engine::Run(const Request& request) {
     }
     device_name = workspace->device();
   }
-  BALLAST_ASSIGN_OR_RETURN(Device * device, state_->Choose(device_name, request.program.get()));
+  BALLAST_ASSIGN_OR_RETURN(
+      Device * device, state_->Choose(device_name, request.program.get(), request.caller.token));
   return device->Run(request, workspace.get());
 }
 
 absl::StatusOr<std::vector<NamedValueType>> Engine::StoreProgram(
-    const std::shared_ptr<const Program>& program, std::string_view device) {
-  BALLAST_ASSIGN_OR_RETURN(const Device* chosen, state_->Choose(device, program.get()));
-  BALLAST_ASSIGN_OR_RETURN(const std::vector<TensorType> types, chosen->WeightTypes(*program));
+    const std::shared_ptr<const Program>& program, std::string_view device, TokenId token) {
+  BALLAST_ASSIGN_OR_RETURN(Device * chosen, state_->Choose(device, program.get(), token));
+  BALLAST_ASSIGN_OR_RETURN(const std::vector<TensorType> types,
+                           chosen->WeightTypes(*program, token));
   BALLAST_ASSIGN_OR_RETURN(auto outputs, DescribeOutputs(*program, types));
+  const TokenId owner = chosen->cache().IsAnyPrivate(program->weights(), token) ? token : kNoToken;
   const std::scoped_lock lock(state_->programs_mutex);
-  state_->programs.Insert(program->id(), program, program->bytes());
+  state_->programs.Insert({owner, program->id()}, program, program->bytes());
   return outputs;
 }
 
-absl::StatusOr<std::shared_ptr<const Program>> Engine::FindProgram(std::string_view id) {
+absl::StatusOr<std::shared_ptr<const Program>> Engine::FindProgram(std::string_view id,
+                                                                   TokenId token) {
   const std::scoped_lock lock(state_->programs_mutex);
-  if (const auto* program = state_->programs.Find(id)) return *program;
+  for (const TokenId owner : {kNoToken, token}) {
+    if (const auto* program = state_->programs.Find(std::pair(owner, std::string(id))))
+      return *program;
+  }
   return Error(Reason::kProgramNotFound, id,
                Cat("program ", Quote(id), " is not stored: create it again"));
 }
@@ -145,7 +157,7 @@ absl::StatusOr<WorkspaceInfo> Engine::CreateWorkspace(std::string_view device,
                            " s, and must be positive and at most --workspace_idle_timeout, ",
                            longest.count(), " s");
   }
-  BALLAST_ASSIGN_OR_RETURN(Device * chosen, state_->Choose(device, program));
+  BALLAST_ASSIGN_OR_RETURN(Device * chosen, state_->Choose(device, program, caller.token));
   return state_->workspaces.Create(chosen->name(), chosen->memory(), timeout, caller);
 }
 

@@ -57,10 +57,12 @@ class Engine {
   absl::StatusOr<Reply> Run(const Request& request);
 
   // Checks `program` against the weights of `device` (empty: one that has them), stores it, and
-  // returns its outputs.
+  // returns its outputs. If it names a private weight of `token`, no other token finds it.
   absl::StatusOr<std::vector<NamedValueType>> StoreProgram(
-      const std::shared_ptr<const Program>& program, std::string_view device);
-  absl::StatusOr<std::shared_ptr<const Program>> FindProgram(std::string_view id);
+      const std::shared_ptr<const Program>& program, std::string_view device,
+      TokenId token = kNoToken);
+  absl::StatusOr<std::shared_ptr<const Program>> FindProgram(std::string_view id,
+                                                             TokenId token = kNoToken);
 
   // Without a device, on one that has `program`'s weights; `program` may be null.
   absl::StatusOr<WorkspaceInfo> CreateWorkspace(std::string_view device, const Program* program,

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <thread>
 
+#include "engine/weights/weights.h"
 #include "server/access_keeper.h"
 #include "server/net/http_server.h"
 #include "server/preload.h"
@@ -114,6 +115,7 @@ class Daemon {
     const std::jthread housekeeper([this](const std::stop_token& stop) {
       for (; !stop.stop_requested(); std::this_thread::sleep_for(Caller::kPollInterval)) {
         engine_->DeleteIdleWorkspaces();
+        engine_->weights().DeleteOrphans(std::bind_front(&Tokens::IsWithdrawn, &tokens_));
       }
     });
     while (!lifecycle_.stopping()) {

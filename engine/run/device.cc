@@ -21,10 +21,11 @@ Device::Device(Backend& backend, HostPool& host_pool, const EngineOptions& optio
       cache_(backend, memory_, host_pool, options.weights),
       executables_(options.max_programs, options.run.program_cache_bytes / 4) {}
 
-absl::StatusOr<std::vector<TensorType>> Device::WeightTypes(const Program& program) const {
+absl::StatusOr<std::vector<TensorType>> Device::WeightTypes(const Program& program,
+                                                            TokenId token) const {
   std::vector<TensorType> types;
   for (const std::string& name : program.weights()) {
-    BALLAST_ASSIGN_OR_RETURN(types.emplace_back(), cache_.TypeOf(name));
+    BALLAST_ASSIGN_OR_RETURN(types.emplace_back(), cache_.TypeOf(name, token));
   }
   return types;
 }
@@ -47,8 +48,11 @@ absl::StatusOr<Reply> Device::Run(const Request& request, Workspace* workspace) 
 absl::StatusOr<std::shared_ptr<const Executable>> Device::Prepare(
     const std::shared_ptr<const Program>& program, std::span<const WeightLease> leases,
     const Arguments& arguments) {
+  TokenId owner = kNoToken;
+  for (const WeightLease& lease : leases) owner = std::max(owner, lease.owner());
   const auto key = [&](bool axes_are_fixed) {
-    ExecutableKey made = {program->id(), arguments.sizes};
+    ExecutableKey made = {program->id(), {static_cast<int64_t>(owner)}};
+    made.second.insert(made.second.end(), arguments.sizes.begin(), arguments.sizes.end());
     if (axes_are_fixed)
       made.second.insert(made.second.end(), {arguments.shape.tokens, arguments.shape.sequences});
     return made;

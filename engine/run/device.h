@@ -28,7 +28,7 @@ class Device {
   const WorkingSets& working_sets() const { return working_sets_; }
 
   // Of program.weights(), resident or not.
-  absl::StatusOr<std::vector<TensorType>> WeightTypes(const Program& program) const;
+  absl::StatusOr<std::vector<TensorType>> WeightTypes(const Program& program, TokenId token) const;
 
   // `workspace` is null, or on this device and lent to this call.
   absl::StatusOr<Reply> Run(const Request& request, Workspace* workspace);
@@ -53,7 +53,8 @@ class Device {
   std::unique_ptr<Scheduler> scheduler_;
 
   std::mutex mutex_;
-  // By program id and sizes; and for a graph whose axes are fixed, then tokens and sequences.
+  // By program id; and the owner of any private weights, the sizes, and for a graph whose axes are
+  // fixed, tokens and sequences.
   using ExecutableKey = std::pair<std::string, std::vector<int64_t>>;
   LruCache<ExecutableKey, std::shared_ptr<const Executable>> executables_;
 };

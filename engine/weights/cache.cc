@@ -1,13 +1,13 @@
-// The cache's bookkeeping. Leasing and making room are in cache_room.cc.
+// The cache's bookkeeping. Leasing and making room are in cache_room.cc, and private weights in
+// cache_private.cc.
 #include "engine/weights/cache.h"
 
 namespace ballast {
 namespace {
 
-uint64_t NextSerial() {
-  static std::atomic<uint64_t> last = 0;
-  return ++last;
-}
+// Dropping them all takes a few milliseconds at most.
+constexpr int64_t kMostRecentKeys = 1024;
+constexpr int64_t kMostRecentLeases = int64_t{1} << 18;
 
 const char* WhyNotEvictable(const WeightTable::Entry& entry) {
   if (entry.spec.pinned) return "it is pinned";
@@ -16,6 +16,11 @@ const char* WhyNotEvictable(const WeightTable::Entry& entry) {
 }
 
 }  // namespace
+
+Caller SharedOnly(Caller caller) {
+  caller.token = kNoToken;
+  return caller;
+}
 
 absl::Status WeightNotFound(std::string_view name, std::string_view device) {
   return Error(Reason::kWeightNotFound, name,
@@ -32,15 +37,28 @@ WeightCache::WeightCache(Backend& backend, DeviceMemory& memory, HostPool& host_
     : backend_(backend),
       memory_(memory),
       transfer_(backend, host_pool),
-      room_timeout_(options.room_timeout) {
+      room_timeout_(options.room_timeout),
+      private_(options.private_limits, backend.info().budget_bytes),
+      recent_(kMostRecentKeys, kMostRecentLeases) {
   memory_.set_reclaimer([this](int64_t bytes) { return Reclaim(bytes); });
 }
 
 WeightCache::~WeightCache() { memory_.set_reclaimer(nullptr); }
 
-absl::StatusOr<TensorType> WeightCache::TypeOf(std::string_view name) const {
+uint64_t WeightCache::NextSerial() {
+  static std::atomic<uint64_t> last = 0;
+  return ++last;
+}
+
+WeightTable::Entry* WeightCache::EntryFor(std::string_view name, TokenId token) const {
+  const WeightTable* own = private_.Find(token);
+  WeightTable::Entry* entry = own ? own->Find(name) : nullptr;
+  return entry ? entry : table_.Find(name);
+}
+
+absl::StatusOr<TensorType> WeightCache::TypeOf(std::string_view name, TokenId token) const {
   const std::scoped_lock lock(mutex_);
-  const WeightTable::Entry* entry = table_.Find(name);
+  const WeightTable::Entry* entry = EntryFor(name, token);
   if (!entry) return WeightNotFound(name, device());
   return entry->spec.type;
 }
@@ -55,37 +73,46 @@ CacheStats WeightCache::stats() const {
   return stats;
 }
 
-std::optional<WeightCache::Found> WeightCache::Find(std::string_view name) const {
+std::optional<WeightCache::Found> WeightCache::Find(std::string_view name, TokenId token) const {
   const std::scoped_lock lock(mutex_);
-  const WeightTable::Entry* entry = table_.Find(name);
-  if (!entry) return std::nullopt;
-  const WeightSpec& spec = entry->spec;
-  return Found{.info = {.name = spec.name,
-                        .device = device(),
-                        .type = spec.type,
-                        .resident_bytes = entry->resident ? entry->resident->buffer.bytes() : 0,
-                        .resident = entry->resident != nullptr,
-                        .pinned = spec.pinned,
-                        .restorable = spec.origin.has_value(),
-                        .generation = entry->generation,
-                        .path = spec.path,
-                        .sha256 = spec.sha256,
-                        .version = spec.Version()},
-               .spec = spec,
-               .loss = entry->loss};
+  const WeightTable::Entry* entry = EntryFor(name, token);
+  return entry ? std::optional(Describe(*entry)) : std::nullopt;
 }
 
-std::optional<std::string> WeightCache::NameWithChecksum(const std::string& sha256) const {
+WeightCache::Found WeightCache::Describe(const WeightTable::Entry& entry) const {
+  const WeightSpec& spec = entry.spec;
+  return {.info = {.name = spec.name,
+                   .device = device(),
+                   .type = spec.type,
+                   .resident_bytes = entry.resident ? entry.resident->buffer.bytes() : 0,
+                   .resident = entry.resident != nullptr,
+                   .pinned = spec.pinned,
+                   .restorable = spec.origin.has_value(),
+                   .generation = entry.generation,
+                   .path = spec.path,
+                   .sha256 = spec.sha256,
+                   .version = spec.Version(),
+                   .is_private = entry.resident && entry.resident->owner != kNoToken},
+          .spec = spec,
+          .loss = entry.loss};
+}
+
+std::optional<std::string> WeightCache::NameWithChecksum(const std::string& sha256,
+                                                         TokenId token) const {
   const std::scoped_lock lock(mutex_);
-  const WeightTable::Entry* entry = table_.FindByChecksum(sha256);
+  const WeightTable* own = private_.Find(token);
+  const WeightTable::Entry* entry = own ? own->FindByChecksum(sha256) : nullptr;
+  if (!entry) entry = table_.FindByChecksum(sha256);
   return entry ? std::optional(entry->spec.name) : std::nullopt;
 }
 
 std::vector<std::string> WeightCache::Names(std::string_view prefix, std::string_view first,
-                                            size_t limit, bool with_lost) const {
+                                            size_t limit, bool with_lost, TokenId owner) const {
   std::vector<std::string> names;
   const std::scoped_lock lock(mutex_);
-  const auto& entries = table_.entries();
+  const WeightTable* table = owner == kNoToken ? &table_ : private_.Find(owner);
+  if (!table) return names;
+  const auto& entries = table->entries();
   for (auto entry = entries.lower_bound(std::max(prefix, first));
        entry != entries.end() && entry->first.starts_with(prefix) && names.size() < limit;
        ++entry) {
@@ -107,7 +134,7 @@ void WeightCache::Apply(std::span<StagedChange> changes) {
   using Kind = WeightChange::Kind;
   std::vector<WeightTable::Resident> retired;  // Freed after the lock is released.
   const std::scoped_lock lock(mutex_);
-  latest_ = nullptr;
+  DropRecentLeases();
   for (auto& [change, staged, if_generation, same_bytes] : changes) {
     if (change.device != device() || change.kind == Kind::kKeep) continue;
     WeightTable::Entry* entry = table_.Find(change.spec.name);
@@ -122,24 +149,25 @@ void WeightCache::Apply(std::span<StagedChange> changes) {
       continue;
     }
     if (entry) retired.push_back(table_.Erase(*entry));
-    if (change.kind == Kind::kPut) Publish(table_.Insert(change.spec, NextSerial()), staged);
+    if (change.kind == Kind::kPut)
+      Publish(table_, table_.Insert(change.spec, NextSerial()), staged);
   }
 }
 
-void WeightCache::Publish(WeightTable::Entry& entry, StagedWeight& staged) {
+void WeightCache::Publish(WeightTable& table, WeightTable::Entry& entry, StagedWeight& staged) {
   if (!staged.weight_) return;
   staged_bytes_ -= staged.weight_->buffer.bytes();
   staged.weight_->generation = entry.generation;
   staged.weight_->residency = NextSerial();
   staged.weight_->version = entry.spec.Version();
-  table_.SetResident(entry, WeightTable::Resident(staged.weight_.release()));
+  table.SetResident(entry, WeightTable::Resident(staged.weight_.release()));
   entry.loss = absl::OkStatus();
 }
 
 absl::Status WeightCache::Evict(std::span<const std::string> names, bool check_only) {
   std::vector<WeightTable::Resident> evicted;  // Freed after the lock is released.
   const std::scoped_lock lock(mutex_);
-  latest_ = nullptr;
+  DropRecentLeases();
   for (const std::string& name : names) {
     const WeightTable::Entry* entry = table_.Find(name);
     if (const char* why = entry ? WhyNotEvictable(*entry) : nullptr) {
@@ -165,7 +193,7 @@ bool WeightCache::Reclaim(int64_t bytes) {
   }
   std::vector<WeightTable::Resident> evicted;  // Freed after the lock is released.
   const std::scoped_lock lock(mutex_);
-  latest_ = nullptr;
+  DropRecentLeases();
   std::vector<WeightTable::Entry*> victims;
   for (WeightTable::Entry* entry : table_.by_use()) {
     if (bytes <= 0) break;

@@ -7,11 +7,15 @@
 // load once, and keeps two sets of weights from evicting each other half-restored. If leases hold
 // the room, the call whose turn it is waits for them to end, and meanwhile new leases of evictable
 // weights wait for it, so that it cannot starve. Leases of resident weights wait for nothing else.
+//
+// A token may also have private weights, which are always resident. To a call with that token, a
+// name means its private weight if there is one. To any other call they do not exist.
 #pragma once
 
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <functional>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -25,9 +29,11 @@
 #include "engine/backends/device_memory.h"
 #include "engine/backends/host_pool.h"
 #include "engine/base/caller.h"
+#include "engine/base/lru_cache.h"
 #include "engine/weights/info.h"
 #include "engine/weights/lease.h"
 #include "engine/weights/options.h"
+#include "engine/weights/private_tables.h"
 #include "engine/weights/table.h"
 #include "engine/weights/transfer.h"
 
@@ -48,6 +54,7 @@ class StagedWeight {
   };
 
   std::unique_ptr<ResidentWeight, Unstage> weight_;
+  std::shared_ptr<void> reservation_;  // In its owner's space, if it is private.
 };
 
 struct StagedChange {
@@ -77,16 +84,23 @@ class WeightCache {
   absl::StatusOr<std::vector<WeightLease>> Lease(std::span<const std::string> names,
                                                  const Caller& caller);
 
-  // The same, but calls in a row with one `key` share their leases, which costs next to nothing
+  // The same, but calls with one `key` and token share their leases, which costs next to nothing
   // however many names there are. A key always stands for the same names.
   using SharedLeases = std::shared_ptr<const std::vector<WeightLease>>;
   absl::StatusOr<SharedLeases> LeaseShared(std::string_view key, std::span<const std::string> names,
                                            const Caller& caller);
 
   // Never restores. Reason::kWeightNotFound.
-  absl::StatusOr<TensorType> TypeOf(std::string_view name) const;
+  absl::StatusOr<TensorType> TypeOf(std::string_view name, TokenId token = kNoToken) const;
+  bool IsAnyPrivate(std::span<const std::string> names, TokenId token) const;
 
   CacheStats stats() const;
+
+  // Tells how much room the evictable weights that are being computed with need. No private weight
+  // may take it. Set it before any upload; it is called without the lock.
+  void set_bytes_in_use(std::function<int64_t(uint64_t client)> bytes) {
+    bytes_in_use_ = std::move(bytes);
+  }
 
   // The rest is for Weights, which checks arguments and keeps the store in step.
 
@@ -99,12 +113,12 @@ class WeightCache {
   const std::string& device() const { return backend_.info().name; }
   WeightTransfer& transfer() { return transfer_; }
 
-  std::optional<Found> Find(std::string_view name) const;
-  std::optional<std::string> NameWithChecksum(const std::string& sha256) const;
+  std::optional<Found> Find(std::string_view name, TokenId token = kNoToken) const;
+  std::optional<std::string> NameWithChecksum(const std::string& sha256, TokenId token) const;
 
-  // In order, from `first` on.
+  // In order, from `first` on: the shared ones, or else only those of `owner`.
   std::vector<std::string> Names(std::string_view prefix, std::string_view first, size_t limit,
-                                 bool with_lost) const;
+                                 bool with_lost, TokenId owner = kNoToken) const;
   std::vector<std::string> NamesEndingWith(std::string_view suffix) const;
 
   // What such a weight takes of the budget, and how much there would be if all that can be evicted
@@ -126,13 +140,36 @@ class WeightCache {
   // All of `names` or none. With `check_only`, none.
   absl::Status Evict(std::span<const std::string> names, bool check_only);
 
+  // Room for a private weight, without waiting. With `bounded`, within the PrivateLimits.
+  absl::StatusOr<StagedWeight> StagePrivate(TokenId owner, std::string_view name,
+                                            const TensorType& type, bool bounded,
+                                            const Caller& caller);
+  WeightInfo PutPrivate(TokenId owner, const WeightSpec& spec, StagedWeight& staged);
+  void DeletePrivate(TokenId owner, std::span<const std::string> names);
+  std::vector<TokenId> Owners() const;
+
  private:
   class Turn;
   using Lock = std::unique_lock<std::mutex>;
 
+  struct RecentLeases {
+    TokenId token;
+    SharedLeases leases;
+    std::vector<WeightTable::Entry*> evictable;  // Those of them that are.
+  };
+
+  static uint64_t NextSerial();
+
   // These need the lock.
-  bool LeaseResident(std::span<const std::string> names, std::vector<WeightLease>& leases);
-  void Publish(WeightTable::Entry& entry, StagedWeight& staged);
+  WeightTable::Entry* EntryFor(std::string_view name, TokenId token) const;
+  Found Describe(const WeightTable::Entry& entry) const;
+  bool LeaseResident(std::span<const std::string> names, TokenId token,
+                     std::vector<WeightLease>& leases);
+  void DropRecentLeases();
+  void Publish(WeightTable& table, WeightTable::Entry& entry, StagedWeight& staged);
+  std::vector<WeightTable::Resident> ErasePrivate(TokenId owner,
+                                                  std::span<const std::string> names);
+  int64_t FixedLocked() const { return table_.fixed_bytes() + private_.bytes(); }
   absl::Status CheckRoom(std::span<const TensorType> types, int64_t own_bytes) const;
   int64_t RoomLocked() const;
   bool LeasesHoldRoom(int64_t own_bytes) const;
@@ -157,15 +194,17 @@ class WeightCache {
   DeviceMemory& memory_;
   WeightTransfer transfer_;
   const Seconds room_timeout_;
+  std::function<int64_t(uint64_t client)> bytes_in_use_;
   std::atomic<int64_t> staged_bytes_ = 0;
   std::mutex reclaim_mutex_;  // Held until what was evicted is free. Taken before `mutex_`.
 
   mutable std::mutex mutex_;
   WeightTable table_;
-  // The latest leases, if LeaseShared() made them. Dropped before anything else is leased, so that
-  // they stay the most recently used, and before anything asks what is leased or changes the table.
-  SharedLeases latest_;
-  std::string latest_key_;
+  PrivateTables private_;
+  // What LeaseShared() has made, by token and key. Their weights' places in the order of use are
+  // brought up to date only as they are dropped: before Lease(), and before anything asks what is
+  // leased or changes `table_`.
+  LruCache<std::pair<TokenId, std::string>, RecentLeases> recent_;
   std::list<const Turn*> turns_;
   std::condition_variable turn_ended_;
   bool draining_ = false;  // The first of `turns_` waits for leases to end.
@@ -173,6 +212,9 @@ class WeightCache {
   int64_t misses_ = 0;
   int64_t evictions_ = 0;
 };
+
+// `caller`, for work to which its private weights do not exist.
+Caller SharedOnly(Caller caller);
 
 absl::Status WeightNotFound(std::string_view name, std::string_view device);
 

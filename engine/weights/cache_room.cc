@@ -53,20 +53,35 @@ class WeightCache::Turn {
 absl::StatusOr<std::vector<WeightLease>> WeightCache::Lease(std::span<const std::string> names,
                                                             const Caller& caller) {
   Lock lock(mutex_);
+  DropRecentLeases();
   return LeaseLocked(lock, names, caller);
 }
 
 absl::StatusOr<WeightCache::SharedLeases> WeightCache::LeaseShared(
     std::string_view key, std::span<const std::string> names, const Caller& caller) {
+  const std::pair<TokenId, std::string> token_and_key(caller.token, key);
   Lock lock(mutex_);
-  if (latest_ && latest_key_ == key && !draining_) {
+  if (const RecentLeases* known = draining_ ? nullptr : recent_.Find(token_and_key)) {
     hits_ += std::ssize(names);
-    return latest_;
+    return known->leases;
   }
   BALLAST_ASSIGN_OR_RETURN(std::vector<WeightLease> leases, LeaseLocked(lock, names, caller));
-  latest_key_ = key;
-  latest_ = std::make_shared<const std::vector<WeightLease>>(std::move(leases));
-  return latest_;
+  RecentLeases recent = {caller.token,
+                         std::make_shared<const std::vector<WeightLease>>(std::move(leases))};
+  for (const std::string& name : names) {
+    WeightTable::Entry* entry = EntryFor(name, caller.token);
+    if (entry->evictable()) recent.evictable.push_back(entry);
+  }
+  return recent_.Insert(token_and_key, std::move(recent), std::ssize(names)).leases;
+}
+
+void WeightCache::DropRecentLeases() {
+  std::vector<WeightTable::Entry*> newest_first;
+  recent_.EraseIf([&](const RecentLeases& recent) {
+    newest_first.insert(newest_first.end(), recent.evictable.rbegin(), recent.evictable.rend());
+    return true;
+  });
+  for (size_t i = newest_first.size(); i > 0; --i) table_.Touch(*newest_first[i - 1]);
 }
 
 absl::StatusOr<std::vector<WeightLease>> WeightCache::LeaseLocked(
@@ -75,9 +90,9 @@ absl::StatusOr<std::vector<WeightLease>> WeightCache::LeaseLocked(
   leases.reserve(names.size());
   int64_t misses = 0;
   std::optional<Turn> turn;
-  while (!LeaseResident(names, leases)) {
+  while (!LeaseResident(names, caller.token, leases)) {
     for (const std::string& name : names) {
-      if (!table_.Find(name)) return WeightNotFound(name, device());
+      if (!EntryFor(name, caller.token)) return WeightNotFound(name, device());
     }
     if (!turn) turn.emplace(*this);
     BALLAST_RETURN_IF_ERROR(turn->has_come() ? Restore(lock, names, caller, misses)
@@ -87,11 +102,10 @@ absl::StatusOr<std::vector<WeightLease>> WeightCache::LeaseLocked(
   return leases;
 }
 
-bool WeightCache::LeaseResident(std::span<const std::string> names,
+bool WeightCache::LeaseResident(std::span<const std::string> names, TokenId token,
                                 std::vector<WeightLease>& leases) {
-  latest_ = nullptr;
   for (const std::string& name : names) {
-    WeightTable::Entry* entry = table_.Find(name);
+    WeightTable::Entry* entry = EntryFor(name, token);
     if (!entry || !entry->resident || (draining_ && entry->evictable())) {
       leases.clear();
       return false;
@@ -112,7 +126,7 @@ absl::Status WeightCache::Restore(Lock& lock, std::span<const std::string> names
   std::vector<std::pair<uint64_t, Origin>> sources;  // Generations and origins, before the read.
   std::unordered_set<const WeightTable::Entry*> seen;
   for (const std::string& name : names) {
-    const WeightTable::Entry* entry = table_.Find(name);
+    const WeightTable::Entry* entry = EntryFor(name, caller.token);
     if (entry->spec.doubted) return entry->loss;
     if (!seen.insert(entry).second) continue;
     if (entry->resident) {
@@ -150,7 +164,7 @@ absl::Status WeightCache::Restore(Lock& lock, std::span<const std::string> names
     if (filled.ok() && current) {
       entry->spec.origin = specs[i].origin;
       entry->spec.crc = specs[i].crc;
-      Publish(*entry, staged[i]);
+      Publish(table_, *entry, staged[i]);
     }
   }
   return filled;
@@ -177,7 +191,7 @@ absl::StatusOr<std::vector<StagedWeight>> WeightCache::MakeRoom(Lock& lock,
   // It ends with an attempt that no lease stood in the way of.
   for (bool leased = true; leased && ReasonOf(status) == Reason::kOverBudget;) {
     draining_ = true;
-    latest_ = nullptr;
+    DropRecentLeases();
     leased = LeasesHoldRoom(own_bytes);
     status = Unlocked(lock, [&]() -> absl::Status {
       BALLAST_RETURN_IF_ERROR(caller.Check());
@@ -213,7 +227,7 @@ absl::Status WeightCache::CheckRoom(std::span<const TensorType> types, int64_t o
       needed > room ? Reason::kOverBudget : Reason::kOverloaded, info.name,
       Cat(info.name, " has no room for ", ByteCount(needed), " of weights: of its budget of ",
           ByteCount(info.budget_bytes), ", weights that cannot be evicted take ",
-          ByteCount(table_.fixed_bytes()), ", uploads and loads in flight ", ByteCount(staged),
+          ByteCount(FixedLocked()), ", uploads and loads in flight ", ByteCount(staged),
           ", workspaces ", ByteCount(memory_.usage().workspace_bytes), " and scratch ",
           ByteCount(info.scratch_allowance())));
 }
@@ -233,7 +247,7 @@ absl::Status WeightCache::Allocate(std::span<const TensorType> types,
 
 // The leases may be of weights in the table, or of ones that have since been replaced or deleted.
 bool WeightCache::LeasesHoldRoom(int64_t own_bytes) const {
-  int64_t leased = memory_.usage().weight_bytes - table_.fixed_bytes() - staged_bytes_;
+  int64_t leased = memory_.usage().weight_bytes - FixedLocked() - staged_bytes_;
   for (const WeightTable::Entry* entry : table_.by_use()) {
     if (!entry->leased()) leased -= entry->resident->buffer.bytes();
   }
@@ -251,9 +265,9 @@ int64_t WeightCache::Room() const {
 
 int64_t WeightCache::FixedBytes() const {
   const std::scoped_lock lock(mutex_);
-  return table_.fixed_bytes();
+  return FixedLocked();
 }
 
-int64_t WeightCache::RoomLocked() const { return memory_.room() - table_.fixed_bytes(); }
+int64_t WeightCache::RoomLocked() const { return memory_.room() - FixedLocked(); }
 
 }  // namespace ballast

@@ -141,15 +141,16 @@ absl::StatusOr<std::vector<WeightCache*>> Catalog::Caches(std::string_view devic
                          absl::StrJoin(caches_, ", ", append_name));
 }
 
-absl::StatusOr<std::vector<WeightCache*>> Catalog::Targets(
-    std::span<const std::string> devices, std::span<const std::string> names) const {
+absl::StatusOr<std::vector<WeightCache*>> Catalog::Targets(std::span<const std::string> devices,
+                                                           std::span<const std::string> names,
+                                                           TokenId token) const {
   for (const std::string& device : devices) {
     if (device.empty()) return InvalidArgument("a device's name is empty");
     BALLAST_RETURN_IF_ERROR(Caches(device).status());
   }
   std::vector<WeightCache*> targets;
   for (WeightCache* cache : caches_) {
-    const auto has = [&](const std::string& name) { return cache->Find(name).has_value(); };
+    const auto has = [&](const std::string& name) { return cache->Find(name, token).has_value(); };
     if (devices.empty() ? std::ranges::any_of(names, has)
                         : std::ranges::count(devices, cache->device()) > 0) {
       targets.push_back(cache);
@@ -211,6 +212,16 @@ absl::StatusOr<std::vector<WeightInfo>> Catalog::Commit(std::vector<StagedChange
       if (change.kind == Kind::kPut) deletions_.Forget(change.spec.name);
       weights.push_back(std::move(found->info));
     }
+  }
+  return weights;
+}
+
+std::vector<WeightInfo> Catalog::CommitPrivate(TokenId owner, std::vector<StagedChange> puts) {
+  std::vector<WeightInfo> weights;
+  weights.reserve(puts.size());
+  const std::scoped_lock lock(private_mutex_);
+  for (StagedChange& put : puts) {
+    weights.push_back(FindCache(put.change.device)->PutPrivate(owner, put.change.spec, put.staged));
   }
   return weights;
 }

@@ -36,7 +36,8 @@ class Catalog {
   // Where new weights go: to `devices`, or else to those that have one of `names`, or else to the
   // first.
   absl::StatusOr<std::vector<WeightCache*>> Targets(std::span<const std::string> devices,
-                                                    std::span<const std::string> names) const;
+                                                    std::span<const std::string> names,
+                                                    TokenId token = kNoToken) const;
 
   // RESOURCE_EXHAUSTED if `names` would take `cache` past its number of weights.
   absl::Status CheckCount(const WeightCache& cache, std::span<const std::string> names) const;
@@ -46,6 +47,9 @@ class Catalog {
   // counted on a generation that has changed.
   absl::StatusOr<std::vector<WeightInfo>> Commit(std::vector<StagedChange> changes,
                                                  const StoreDraft* draft = nullptr);
+
+  // The same for the puts of one private weight. It does not wait for the store.
+  std::vector<WeightInfo> CommitPrivate(TokenId owner, std::vector<StagedChange> puts);
 
   // What the store keeps for devices that this server does not have. It can only be deleted.
   using DevicesAndNames = std::set<std::pair<std::string, std::string>>;
@@ -72,6 +76,8 @@ class Catalog {
 
   mutable std::mutex commit_mutex_;  // So that the store and the caches see one order of changes.
   DevicesAndNames dormant_;
+
+  std::mutex private_mutex_;  // So that the caches see one order of private puts.
 
   std::mutex claims_mutex_;
   std::condition_variable claim_ended_;

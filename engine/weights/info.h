@@ -22,6 +22,7 @@ struct WeightInfo {
   std::string path;
   std::string sha256;
   std::string version;
+  bool is_private = false;
 };
 
 struct WeightSelector {

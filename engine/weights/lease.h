@@ -7,6 +7,7 @@
 #include <string>
 
 #include "engine/backends/device_memory.h"
+#include "engine/base/caller.h"
 #include "engine/base/tensor.h"
 #include "kernels/ops.h"
 
@@ -20,6 +21,7 @@ struct ResidentWeight {
   uint64_t generation = 0;
   uint64_t residency = 0;
   std::string version;
+  TokenId owner = kNoToken;
 };
 
 // Move-only. The device must be done with the weight when it is destroyed.
@@ -40,6 +42,9 @@ class WeightLease {
 
   // Names the allocation: it changes on restoring too. Never zero, nor reused in this process.
   uint64_t residency() const { return weight_->residency; }
+
+  // The token whose private weight it is. Under another token, its name means another weight.
+  TokenId owner() const { return weight_->owner; }
 
  private:
   std::shared_ptr<const ResidentWeight> weight_;

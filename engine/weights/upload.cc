@@ -42,6 +42,26 @@ struct DeviceWriter {
   }
 };
 
+// A token's own names and the shared ones are kept apart, so that it never hides a weight from
+// itself by accident. Only a weight that is shared later can have the name of a private one.
+absl::Status CheckNameIsFree(const Catalog& catalog, const UploadHeader& header, TokenId token) {
+  bool is_own = false;
+  bool is_shared = false;
+  for (const WeightCache* cache : catalog.caches()) {
+    if (const auto held = cache->Find(header.name, token))
+      (held->info.is_private ? is_own : is_shared) = true;
+  }
+  if (header.is_private ? is_own || !is_shared : !is_own) return absl::OkStatus();
+  if (!header.may_manage) {
+    return absl::PermissionDeniedError(
+        Cat("weight ", Quote(header.name),
+            " is shared, and replacing it needs a token with the `manage` role"));
+  }
+  return Error(Reason::kNameTaken, header.name,
+               Cat("weight ", Quote(header.name), is_own ? " is private" : " is shared",
+                   " and this upload is not: delete it first, or use another name"));
+}
+
 class SentUpload : public WeightUpload {
  public:
   SentUpload(Catalog& catalog, UploadHeader header)
@@ -49,21 +69,21 @@ class SentUpload : public WeightUpload {
 
   // The devices' room comes last, because making it may evict other weights.
   absl::Status Begin(std::span<WeightCache* const> targets, const Caller& caller) {
+    BALLAST_RETURN_IF_ERROR(CheckNameIsFree(catalog_, header_, caller.token));
     for (WeightCache* cache : targets) {
-      BALLAST_RETURN_IF_ERROR(catalog_.CheckCount(*cache, {&header_.name, 1}));
+      if (!header_.is_private)
+        BALLAST_RETURN_IF_ERROR(catalog_.CheckCount(*cache, {&header_.name, 1}));
       BALLAST_ASSIGN_OR_RETURN(HostBuffer buffer, cache->transfer().AcquirePiece(header_.type));
       writers_.push_back({cache, std::move(buffer)});
     }
-    if (catalog_.store()) {
+    if (catalog_.store() && !header_.is_private) {
       BALLAST_ASSIGN_OR_RETURN(draft_, catalog_.store()->Draft(header_.type));
     }
     if (draft_ || !header_.sha256.empty()) {
       checksum_.emplace().Add(BytesOf(header_.type.ToString() + "\n"));
     }
     for (DeviceWriter& writer : writers_) {
-      BALLAST_ASSIGN_OR_RETURN(std::vector<StagedWeight> staged,
-                               writer.cache->Stage({&header_.type, 1}, caller));
-      writer.staged = std::move(staged.front());
+      BALLAST_ASSIGN_OR_RETURN(writer.staged, Stage(*writer.cache, caller));
     }
     return absl::OkStatus();
   }
@@ -96,11 +116,22 @@ class SentUpload : public WeightUpload {
     }
     writers_.clear();
     BALLAST_RETURN_IF_ERROR(caller.Check());
+    if (header_.is_private) return catalog_.CommitPrivate(caller.token, std::move(changes));
     const std::unique_ptr<StoreDraft> draft = std::move(draft_);
     return catalog_.Commit(std::move(changes), draft.get());
   }
 
  private:
+  absl::StatusOr<StagedWeight> Stage(WeightCache& cache, const Caller& caller) const {
+    if (header_.is_private) {
+      return cache.StagePrivate(caller.token, header_.name, header_.type, !header_.may_manage,
+                                caller);
+    }
+    BALLAST_ASSIGN_OR_RETURN(std::vector<StagedWeight> staged,
+                             cache.Stage({&header_.type, 1}, caller));
+    return std::move(staged.front());
+  }
+
   absl::Status Write(std::span<const std::byte> data) {
     received_ += std::ssize(data);
     if (received_ > header_.type.bytes()) return WrongSize();
@@ -140,10 +171,15 @@ class ReusedUpload : public WeightUpload {
   }
 
   absl::StatusOr<std::vector<WeightInfo>> Commit(const Caller& caller) override {
-    const bool in_place = std::ranges::all_of(targets_, [&](const WeightCache* cache) {
-      const std::optional<WeightCache::Found> found = cache->Find(header_.name);
-      return found && found->loss.ok() && Matches(found->info);
-    });
+    std::vector<WeightInfo> held;
+    for (const WeightCache* cache : targets_) {
+      const std::optional<WeightCache::Found> found = cache->Find(header_.name, caller.token);
+      const bool serves =
+          found && found->loss.ok() && (header_.is_private || !found->info.is_private);
+      if (serves && Matches(found->info)) held.push_back(found->info);
+    }
+    const bool in_place = held.size() == targets_.size();
+    if (in_place && header_.is_private) return held;
     absl::StatusOr<std::vector<WeightInfo>> weights = in_place ? Keep(caller) : Copy(caller);
     const absl::Status& status = weights.status();
     if (absl::IsDataLoss(status) || absl::IsAborted(status)) return NotFound();
@@ -171,7 +207,8 @@ class ReusedUpload : public WeightUpload {
   }
 
   absl::StatusOr<std::vector<WeightInfo>> Copy(const Caller& caller) {
-    BALLAST_ASSIGN_OR_RETURN(const std::unique_ptr<WeightReader> reader, OpenOriginal());
+    BALLAST_ASSIGN_OR_RETURN(const std::unique_ptr<WeightReader> reader,
+                             OpenOriginal(caller.token));
     SentUpload upload(catalog_, header_);
     BALLAST_RETURN_IF_ERROR(upload.Begin(targets_, caller));
     while (true) {
@@ -181,10 +218,11 @@ class ReusedUpload : public WeightUpload {
     }
   }
 
-  absl::StatusOr<std::unique_ptr<WeightReader>> OpenOriginal() {
+  absl::StatusOr<std::unique_ptr<WeightReader>> OpenOriginal(TokenId token) {
     for (WeightCache* cache : catalog_.caches()) {
-      const std::optional<std::string> name = cache->NameWithChecksum(header_.sha256);
-      const std::optional<WeightCache::Found> found = name ? cache->Find(*name) : std::nullopt;
+      const std::optional<std::string> name = cache->NameWithChecksum(header_.sha256, token);
+      const std::optional<WeightCache::Found> found =
+          name ? cache->Find(*name, token) : std::nullopt;
       if (found && Matches(found->info)) return OpenReader(*cache, found->info, /*decode=*/false);
     }
     return NotFound();
@@ -209,8 +247,11 @@ absl::StatusOr<std::unique_ptr<WeightUpload>> BeginUpload(Catalog& catalog, Uplo
     return InvalidArgument("sha256 must be ", Sha256::kDigits, " lower-case hex digits, and is ",
                            Quote(header.sha256));
   }
+  header.is_private = header.is_private || !header.may_manage;
+  if (header.is_private && caller.token == kNoToken)
+    return InvalidArgument("a private weight needs a token");
   BALLAST_ASSIGN_OR_RETURN(std::vector<WeightCache*> targets,
-                           catalog.Targets(header.devices, {&header.name, 1}));
+                           catalog.Targets(header.devices, {&header.name, 1}, caller.token));
   if (header.reuse) {
     return std::make_unique<ReusedUpload>(catalog, std::move(header), std::move(targets));
   }

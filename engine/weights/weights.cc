@@ -54,6 +54,29 @@ void AddStoredOnAbsentDevices(const Catalog& catalog, const WeightSelector& sele
   }
 }
 
+// Moves what `selector` takes of the private weights of `owner` into the result.
+std::vector<Selection> SelectPrivate(const Catalog& catalog, TokenId owner,
+                                     WeightSelector& selector) {
+  std::vector<Selection> selections;
+  std::set<std::string> found;
+  for (WeightCache* cache : catalog.Caches(selector.device).value_or(std::vector<WeightCache*>())) {
+    std::set<std::string> names;
+    if (selector.prefix && owner != kNoToken) {
+      const auto listed = cache->Names(*selector.prefix, "", SIZE_MAX, /*with_lost=*/true, owner);
+      names.insert(listed.begin(), listed.end());
+    }
+    for (const std::string& name : selector.names) {
+      const std::optional<WeightCache::Found> held = cache->Find(name, owner);
+      if (held && held->info.is_private) names.insert(name);
+    }
+    if (names.empty()) continue;
+    selections.push_back({cache->device(), cache, {names.begin(), names.end()}});
+    found.merge(names);
+  }
+  std::erase_if(selector.names, [&](const std::string& name) { return found.contains(name); });
+  return selections;
+}
+
 // Deleting also reaches what a listing leaves out: lost weights, and those of absent devices.
 absl::StatusOr<std::vector<Selection>> Select(const Catalog& catalog,
                                               const WeightSelector& selector,
@@ -108,7 +131,7 @@ absl::StatusOr<std::vector<std::vector<WeightLease>>> LeaseAll(
   std::vector<std::vector<WeightLease>> leases;
   for (const Selection& selection : selections) {
     BALLAST_ASSIGN_OR_RETURN(leases.emplace_back(),
-                             selection.cache->Lease(selection.names, caller));
+                             selection.cache->Lease(selection.names, SharedOnly(caller)));
   }
   return leases;
 }
@@ -119,10 +142,10 @@ struct Holder {
 };
 
 absl::StatusOr<Holder> FirstHolder(const Catalog& catalog, std::string_view name,
-                                   std::string_view device) {
+                                   std::string_view device, TokenId token) {
   BALLAST_ASSIGN_OR_RETURN(const std::vector<WeightCache*> caches, catalog.Caches(device));
   for (WeightCache* cache : caches) {
-    if (auto found = cache->Find(name)) return Holder{cache, *std::move(found)};
+    if (auto found = cache->Find(name, token)) return Holder{cache, *std::move(found)};
   }
   return WeightNotFound(name, device);
 }
@@ -132,7 +155,7 @@ void RememberDeleted(Catalog& catalog, std::span<const Selection> selections) {
   for (const Selection& selection : selections) {
     for (const std::string& name : selection.names) {
       catalog.deletions().Remember(name);  // First, so that a put at this moment is not missed.
-      if (FirstHolder(catalog, name, "").ok()) catalog.deletions().Forget(name);
+      if (FirstHolder(catalog, name, "", kNoToken).ok()) catalog.deletions().Forget(name);
     }
   }
 }
@@ -155,12 +178,12 @@ absl::StatusOr<std::unique_ptr<WeightUpload>> Weights::Upload(UploadHeader heade
 
 absl::StatusOr<LoadResult> Weights::Load(const LoadRequest& request, const Caller& caller,
                                          const LoadProgress& progress) {
-  return LoadModel(*catalog_, request, caller, progress);
+  return LoadModel(*catalog_, request, SharedOnly(caller), progress);
 }
 
 absl::StatusOr<WeightPage> Weights::List(std::string_view prefix, std::string_view device,
                                          int page_size, std::string_view page_token,
-                                         bool with_deleted) const {
+                                         bool with_deleted, TokenId token) const {
   if (page_size < 0) return InvalidArgument("page_size is ", page_size, ", which is negative");
   const size_t limit = page_size == 0 ? kMaxPageSize : std::min(page_size, kMaxPageSize);
   BALLAST_ASSIGN_OR_RETURN(const ListKey first, ParseToken(page_token));
@@ -169,8 +192,11 @@ absl::StatusOr<WeightPage> Weights::List(std::string_view prefix, std::string_vi
   // From each device: one that may precede the token, a page, and the next page's first.
   std::map<ListKey, const WeightCache*> keys;
   for (const WeightCache* cache : caches) {
-    for (std::string& name : cache->Names(prefix, first.first, limit + 2, /*with_lost=*/false)) {
-      keys.emplace(ListKey(std::move(name), cache->device()), cache);
+    for (const TokenId owner : std::set{kNoToken, token}) {
+      for (std::string& name :
+           cache->Names(prefix, first.first, limit + 2, /*with_lost=*/false, owner)) {
+        keys.emplace(ListKey(std::move(name), cache->device()), cache);
+      }
     }
   }
   if (with_deleted) {
@@ -186,7 +212,7 @@ absl::StatusOr<WeightPage> Weights::List(std::string_view prefix, std::string_vi
     if (!key->second) {
       text_bytes += name.size();
       page.deleted.push_back(name);
-    } else if (auto found = key->second->Find(name)) {
+    } else if (auto found = key->second->Find(name, token)) {
       text_bytes += found->info.name.size() + found->info.path.size();
       page.weights.push_back(std::move(found->info));
     }
@@ -195,23 +221,49 @@ absl::StatusOr<WeightPage> Weights::List(std::string_view prefix, std::string_vi
   return page;
 }
 
-absl::StatusOr<WeightInfo> Weights::Get(std::string_view name, std::string_view device) const {
-  BALLAST_ASSIGN_OR_RETURN(Holder holder, FirstHolder(*catalog_, name, device));
+absl::StatusOr<WeightInfo> Weights::Get(std::string_view name, std::string_view device,
+                                        TokenId token) const {
+  BALLAST_ASSIGN_OR_RETURN(Holder holder, FirstHolder(*catalog_, name, device, token));
   BALLAST_RETURN_IF_ERROR(holder.found.loss);
   return std::move(holder.found.info);
 }
 
 absl::StatusOr<std::unique_ptr<WeightReader>> Weights::Read(std::string_view name,
-                                                            std::string_view device, bool decode) {
-  BALLAST_ASSIGN_OR_RETURN(Holder holder, FirstHolder(*catalog_, name, device));
+                                                            std::string_view device, bool decode,
+                                                            TokenId token) {
+  BALLAST_ASSIGN_OR_RETURN(Holder holder, FirstHolder(*catalog_, name, device, token));
   return OpenReader(*holder.cache, std::move(holder.found.info), decode);
 }
 
-absl::StatusOr<int64_t> Weights::Delete(const WeightSelector& selector, bool remember) {
-  BALLAST_ASSIGN_OR_RETURN(const auto selections, Select(*catalog_, selector, /*to_delete=*/true));
-  BALLAST_ASSIGN_OR_RETURN(const int64_t count, Change(*catalog_, selections, Kind::kDelete));
-  if (remember) RememberDeleted(*catalog_, selections);
-  return count;
+absl::StatusOr<int64_t> Weights::Delete(const WeightSelector& selector, bool remember,
+                                        const Access& access) {
+  WeightSelector rest = selector;
+  const std::vector<Selection> own = SelectPrivate(*catalog_, access.token, rest);
+  if (!own.empty() && !access.may_manage) rest.prefix.reset();
+  std::vector<Selection> shared;
+  if (own.empty() || !rest.names.empty() || rest.prefix) {
+    BALLAST_ASSIGN_OR_RETURN(shared, Select(*catalog_, rest, /*to_delete=*/true));
+  }
+  if (Count(shared) > 0) {
+    if (!access.may_manage) {
+      return absl::PermissionDeniedError(
+          "deleting a shared weight needs a token with the `manage` role");
+    }
+    BALLAST_RETURN_IF_ERROR(Change(*catalog_, shared, Kind::kDelete).status());
+    if (remember) RememberDeleted(*catalog_, shared);
+  }
+  for (const Selection& selection : own)
+    selection.cache->DeletePrivate(access.token, selection.names);
+  return Count(own) + Count(shared);
+}
+
+void Weights::DeleteOrphans(const std::function<bool(TokenId)>& is_withdrawn) {
+  for (WeightCache* cache : catalog_->caches()) {
+    for (const TokenId owner : cache->Owners()) {
+      if (!is_withdrawn(owner)) continue;
+      cache->DeletePrivate(owner, cache->Names("", "", SIZE_MAX, /*with_lost=*/true, owner));
+    }
+  }
 }
 
 absl::StatusOr<int64_t> Weights::Pin(const WeightSelector& selector, const Caller& caller) {

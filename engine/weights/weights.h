@@ -2,6 +2,9 @@
 // give the behaviour. Thread-safe. It checks all of its arguments, and every name, path and message
 // that it returns is valid UTF-8. A call that fails changes no weight, though it may have evicted
 // some. With a store, a change is on disk before it is visible.
+//
+// A call with a token also sees that token's private weights, which never reach the store. Loading,
+// pinning, prefetching and evicting concern only the shared ones.
 #pragma once
 
 #include <cstddef>
@@ -30,6 +33,8 @@ struct UploadHeader {
   bool pin = false;
   std::string sha256;
   bool reuse = false;  // Append nothing: just commit.
+  bool is_private = false;
+  bool may_manage = true;  // If not, it is private, and within the PrivateLimits.
 };
 
 // Holds its room on the devices. Dropped before Commit(), it leaves nothing behind. For one thread
@@ -107,6 +112,11 @@ class WeightReader {
   virtual absl::StatusOr<std::span<const std::byte>> Next(const Caller& caller) = 0;
 };
 
+struct Access {
+  TokenId token = kNoToken;
+  bool may_manage = true;  // If not, it may change only its private weights.
+};
+
 class Weights {
  public:
   // Also opens the store, if there is one, and brings back what it holds. The caches must outlive
@@ -121,17 +131,23 @@ class Weights {
 
   // A page holds at most 1000 weights, and about 1 MiB of names and paths.
   absl::StatusOr<WeightPage> List(std::string_view prefix, std::string_view device, int page_size,
-                                  std::string_view page_token, bool with_deleted = false) const;
-  absl::StatusOr<WeightInfo> Get(std::string_view name, std::string_view device) const;
+                                  std::string_view page_token, bool with_deleted = false,
+                                  TokenId token = kNoToken) const;
+  absl::StatusOr<WeightInfo> Get(std::string_view name, std::string_view device,
+                                 TokenId token = kNoToken) const;
   absl::StatusOr<std::unique_ptr<WeightReader>> Read(std::string_view name, std::string_view device,
-                                                     bool decode);
+                                                     bool decode, TokenId token = kNoToken);
 
   // Each returns how many weights the selector took.
-  absl::StatusOr<int64_t> Delete(const WeightSelector& selector, bool remember = false);
+  absl::StatusOr<int64_t> Delete(const WeightSelector& selector, bool remember = false,
+                                 const Access& access = {});
   absl::StatusOr<int64_t> Pin(const WeightSelector& selector, const Caller& caller);
   absl::StatusOr<int64_t> Unpin(const WeightSelector& selector);
   absl::StatusOr<int64_t> Prefetch(const WeightSelector& selector, const Caller& caller);
   absl::StatusOr<int64_t> Evict(const WeightSelector& selector);
+
+  // Deletes the private weights of the tokens that `is_withdrawn`.
+  void DeleteOrphans(const std::function<bool(TokenId)>& is_withdrawn);
 
  private:
   explicit Weights(std::unique_ptr<Catalog> catalog);

@@ -61,6 +61,11 @@ std::vector<Flag> FlagsOf(Options& options) {
        "Host memory for stored programs, with one device's graphs and plans of them."},
       {"max_models", &limits.max_models, "Programs published as models."},
       {"max_weights", &engine.weights.max_weights, "Weights on each device, resident or not."},
+      {"max_private_weights", &engine.weights.private_limits.max_weights,
+       "Private weights of one compute token, on each device."},
+      {"max_private_bytes", &engine.weights.private_limits.max_bytes, "What they may take."},
+      {"private_share", &engine.weights.private_limits.share,
+       "Of each device's budget, for all compute tokens' private weights. By default 25%."},
       {"max_workspaces", &engine.max_workspaces, "Workspaces."},
       {"max_kept_tensors", &engine.max_kept_tensors, "Tensors that each workspace keeps."},
 

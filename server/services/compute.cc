@@ -90,7 +90,8 @@ absl::StatusOr<v1::CreateProgramResponse> CreateProgram(Engine& engine,
                                                         const v1::CreateProgramRequest& request,
                                                         Call& call) {
   BALLAST_ASSIGN_OR_RETURN(const auto program, wire::ToProgram(request.program(), call.limits()));
-  BALLAST_ASSIGN_OR_RETURN(const auto outputs, engine.StoreProgram(program, request.device()));
+  BALLAST_ASSIGN_OR_RETURN(const auto outputs,
+                           engine.StoreProgram(program, request.device(), call.caller().token));
   v1::CreateProgramResponse response;
   response.set_program_id(program->id());
   for (const NamedValueType& output : outputs) *response.add_outputs() = wire::ToProto(output);
@@ -115,7 +116,8 @@ absl::StatusOr<v1::CreateWorkspaceResponse> CreateWorkspace(
     Engine& engine, const v1::CreateWorkspaceRequest& request, Call& call) {
   std::shared_ptr<const Program> program;
   if (!request.program_id().empty()) {
-    BALLAST_ASSIGN_OR_RETURN(program, engine.FindProgram(request.program_id()));
+    BALLAST_ASSIGN_OR_RETURN(program,
+                             engine.FindProgram(request.program_id(), call.caller().token));
   }
   std::optional<Seconds> timeout;
   if (request.has_idle_timeout()) {

@@ -60,9 +60,10 @@ absl::Status CheckVersion(const std::string& version) {
 }
 
 template <class Request>
-absl::StatusOr<Model> CheckedModel(const ModelRegistry& models, const Request& request) {
+absl::StatusOr<Model> CheckedModel(const ModelRegistry& models, const Request& request,
+                                   const Call& call) {
   BALLAST_RETURN_IF_ERROR(CheckVersion(request.version()));
-  return models.Check(request.name());
+  return models.Check(request.name(), call.caller().token);
 }
 
 absl::StatusOr<inference::ServerLiveResponse> ServerLive(
@@ -89,15 +90,15 @@ absl::StatusOr<inference::ServerMetadataResponse> ServerMetadata(
 }
 
 absl::StatusOr<inference::ModelReadyResponse> ModelReady(
-    ModelRegistry& models, const inference::ModelReadyRequest& request, Call& /*call*/) {
+    ModelRegistry& models, const inference::ModelReadyRequest& request, Call& call) {
   inference::ModelReadyResponse response;
-  response.set_ready(CheckedModel(models, request).ok());
+  response.set_ready(CheckedModel(models, request, call).ok());
   return response;
 }
 
 absl::StatusOr<inference::ModelMetadataResponse> ModelMetadata(
-    ModelRegistry& models, const inference::ModelMetadataRequest& request, Call& /*call*/) {
-  BALLAST_ASSIGN_OR_RETURN(const Model model, CheckedModel(models, request));
+    ModelRegistry& models, const inference::ModelMetadataRequest& request, Call& call) {
+  BALLAST_ASSIGN_OR_RETURN(const Model model, CheckedModel(models, request, call));
   inference::ModelMetadataResponse response;
   response.set_name(model.name);
   response.add_versions(kOnlyVersion);
@@ -112,8 +113,8 @@ absl::StatusOr<inference::ModelMetadataResponse> ModelMetadata(
 }
 
 absl::StatusOr<inference::ModelConfigResponse> ModelConfig(
-    ModelRegistry& models, const inference::ModelConfigRequest& request, Call& /*call*/) {
-  BALLAST_ASSIGN_OR_RETURN(const Model model, CheckedModel(models, request));
+    ModelRegistry& models, const inference::ModelConfigRequest& request, Call& call) {
+  BALLAST_ASSIGN_OR_RETURN(const Model model, CheckedModel(models, request, call));
   // A weight's rows are a batch, which a config's dimensions leave out. A program's tokens are not.
   const bool batched = model.program == nullptr;
   const auto describe = [&](const NamedValueType& value, auto& tensor) {
@@ -196,7 +197,10 @@ absl::StatusOr<wire::Decoded> Decode(const Model& model, const inference::ModelI
     if (!type.ok()) return InContext(Cat("input ", Quote(input.name())), type.status());
     request.inputs.push_back({input.name(), HostTensor{*std::move(type)}});
   }
-  if (model.program) return wire::Decoded{std::move(request)};
+  if (model.program) {
+    request.caller.token = kNoToken;  // So that no private weight takes a shared one's place.
+    return wire::Decoded{std::move(request)};
+  }
 
   if (request.inputs.size() != 1 || request.inputs[0].name != model.inputs[0].name) {
     return InvalidArgument("model ", Quote(model.name), " takes one input, 'x'");
@@ -286,7 +290,8 @@ absl::StatusOr<inference::ModelInferResponse> Infer(ModelRegistry& models, Call&
   const Limits& limits = call.limits();
   BALLAST_ASSIGN_OR_RETURN(const InferRequest infer, ReadInferRequest(call));
   BALLAST_RETURN_IF_ERROR(CheckVersion(infer.proto.model_version()));
-  BALLAST_ASSIGN_OR_RETURN(const auto model, models.Find(infer.proto.model_name()));
+  BALLAST_ASSIGN_OR_RETURN(const auto model,
+                           models.Find(infer.proto.model_name(), call.caller().token));
   BALLAST_ASSIGN_OR_RETURN(const std::vector<size_t> wanted, WantedOutputs(*model, infer.proto));
   BALLAST_ASSIGN_OR_RETURN(wire::Decoded decoded,
                            Decode(*model, infer.proto, {engine, limits, call.caller()}));

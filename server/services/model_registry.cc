@@ -55,12 +55,13 @@ std::shared_ptr<const Model> ModelRegistry::PublishedAfter(const std::string& na
   return next == published_.end() ? nullptr : next->second;
 }
 
-absl::StatusOr<std::shared_ptr<const Model>> ModelRegistry::Find(const std::string& name) const {
+absl::StatusOr<std::shared_ptr<const Model>> ModelRegistry::Find(const std::string& name,
+                                                                 TokenId token) const {
   {
     const std::scoped_lock lock(mutex_);
     if (const auto found = published_.find(name); found != published_.end()) return found->second;
   }
-  const absl::StatusOr<WeightInfo> weight = engine_.weights().Get(name, "");
+  const absl::StatusOr<WeightInfo> weight = engine_.weights().Get(name, "", token);
   if (absl::IsNotFound(weight.status())) {
     return absl::NotFoundError(Cat("there is no published model or weight ", Quote(name)));
   }
@@ -76,8 +77,8 @@ absl::StatusOr<std::shared_ptr<const Model>> ModelRegistry::Find(const std::stri
             .outputs = {{"y", {DType::kF32, {kTokensAxis, type.rows()}}}}});
 }
 
-absl::StatusOr<Model> ModelRegistry::Check(const std::string& name) const {
-  BALLAST_ASSIGN_OR_RETURN(const std::shared_ptr<const Model> found, Find(name));
+absl::StatusOr<Model> ModelRegistry::Check(const std::string& name, TokenId token) const {
+  BALLAST_ASSIGN_OR_RETURN(const std::shared_ptr<const Model> found, Find(name, token));
   Model model = *found;
   if (model.program) {
     BALLAST_ASSIGN_OR_RETURN(model.outputs, engine_.StoreProgram(model.program, ""));

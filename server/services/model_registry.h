@@ -1,4 +1,5 @@
 // The models of the Open Inference Protocol: published programs, and every 2-D weight. Thread-safe.
+// A published program is the same for everyone, so it uses only shared weights.
 #pragma once
 
 #include <map>
@@ -33,11 +34,11 @@ class ModelRegistry {
   // The first published model whose name comes after `name`, or null.
   std::shared_ptr<const Model> PublishedAfter(const std::string& name) const;
 
-  // The published model of that name, or else the weight.
-  absl::StatusOr<std::shared_ptr<const Model>> Find(const std::string& name) const;
+  // The published model of that name, or else the weight that `token` sees.
+  absl::StatusOr<std::shared_ptr<const Model>> Find(const std::string& name, TokenId token) const;
 
   // As Find(), but checked against today's weights, whose shapes the outputs then follow.
-  absl::StatusOr<Model> Check(const std::string& name) const;
+  absl::StatusOr<Model> Check(const std::string& name, TokenId token) const;
 
  private:
   Engine& engine_;

@@ -23,7 +23,12 @@ v1::Weight ToProto(const WeightInfo& info) {
   weight.set_path(info.path);
   weight.set_sha256(info.sha256);
   weight.set_version(info.version);
+  weight.set_private_(info.is_private);
   return weight;
+}
+
+Access AccessOf(const Call& call) {
+  return {call.caller().token, call.Require(Role::kManage).ok()};
 }
 
 absl::StatusOr<UploadHeader> ReadUploadHeader(const framing::Frame& frame) {
@@ -35,7 +40,8 @@ absl::StatusOr<UploadHeader> ReadUploadHeader(const framing::Frame& frame) {
                       .devices = wire::ToVector(header.devices()),
                       .pin = header.pin(),
                       .sha256 = header.sha256(),
-                      .reuse = header.reuse()};
+                      .reuse = header.reuse(),
+                      .is_private = header.private_()};
 }
 
 absl::Status UploadWeight(Weights& weights, Call& call) {
@@ -43,6 +49,7 @@ absl::Status UploadWeight(Weights& weights, Call& call) {
                            call.ReadFrame(Wait::kWithinRequest));
   if (!frame) return InvalidArgument("the upload has no header");
   BALLAST_ASSIGN_OR_RETURN(UploadHeader header, ReadUploadHeader(*frame));
+  header.may_manage = AccessOf(call).may_manage;
   BALLAST_ASSIGN_OR_RETURN(auto upload, weights.Upload(std::move(header), call.caller()));
   while (frame) {
     for (const framing::Bytes piece : frame->data) BALLAST_RETURN_IF_ERROR(upload->Append(piece));
@@ -133,8 +140,8 @@ absl::Status LoadWeights(Weights& weights, Call& call) {
 absl::Status ReadWeight(Weights& weights, Call& call) {
   v1::ReadWeightRequest request;
   BALLAST_RETURN_IF_ERROR(call.ReadRequest(request));
-  BALLAST_ASSIGN_OR_RETURN(const auto reader,
-                           weights.Read(request.name(), request.device(), request.decode()));
+  BALLAST_ASSIGN_OR_RETURN(const auto reader, weights.Read(request.name(), request.device(),
+                                                           request.decode(), call.caller().token));
   const v1::TensorType type = wire::ToProto(reader->type());
   for (const v1::TensorType* header = &type;; header = nullptr) {
     BALLAST_ASSIGN_OR_RETURN(const framing::Bytes piece, reader->Next(call.caller()));
@@ -146,10 +153,11 @@ absl::Status ReadWeight(Weights& weights, Call& call) {
 
 absl::StatusOr<v1::ListWeightsResponse> ListWeights(Weights& weights,
                                                     const v1::ListWeightsRequest& request,
-                                                    Call& /*call*/) {
-  BALLAST_ASSIGN_OR_RETURN(const WeightPage page,
-                           weights.List(request.prefix(), request.device(), request.page_size(),
-                                        request.page_token(), request.with_deleted()));
+                                                    Call& call) {
+  BALLAST_ASSIGN_OR_RETURN(
+      const WeightPage page,
+      weights.List(request.prefix(), request.device(), request.page_size(), request.page_token(),
+                   request.with_deleted(), call.caller().token));
   v1::ListWeightsResponse response;
   for (const WeightInfo& info : page.weights) *response.add_weights() = ToProto(info);
   for (const std::string& name : page.deleted) response.add_deleted(name);
@@ -158,9 +166,9 @@ absl::StatusOr<v1::ListWeightsResponse> ListWeights(Weights& weights,
 }
 
 absl::StatusOr<v1::GetWeightResponse> GetWeight(Weights& weights,
-                                                const v1::GetWeightRequest& request,
-                                                Call& /*call*/) {
-  BALLAST_ASSIGN_OR_RETURN(const WeightInfo info, weights.Get(request.name(), request.device()));
+                                                const v1::GetWeightRequest& request, Call& call) {
+  BALLAST_ASSIGN_OR_RETURN(const WeightInfo info,
+                           weights.Get(request.name(), request.device(), call.caller().token));
   v1::GetWeightResponse response;
   *response.mutable_weight() = ToProto(info);
   return response;
@@ -168,7 +176,7 @@ absl::StatusOr<v1::GetWeightResponse> GetWeight(Weights& weights,
 
 // A method that applies `action` to a selector, and answers with a count.
 template <class Request, class Response, class Action>
-Method Selecting(std::string name, Weights& weights, Action action) {
+Method Selecting(std::string name, Weights& weights, Action action, Role role = Role::kManage) {
   const auto apply = [&weights, action](const Request& request,
                                         Call& call) -> absl::StatusOr<Response> {
     const v1::WeightSelector& proto = request.selector();
@@ -178,7 +186,7 @@ Method Selecting(std::string name, Weights& weights, Action action) {
     if constexpr (std::is_invocable_v<Action, Weights&, WeightSelector>) {
       count = (weights.*action)(selector);
     } else if constexpr (std::is_same_v<Request, v1::DeleteWeightsRequest>) {
-      count = (weights.*action)(selector, request.remember());
+      count = (weights.*action)(selector, request.remember(), AccessOf(call));
     } else {
       count = (weights.*action)(selector, call.caller());
     }
@@ -187,7 +195,7 @@ Method Selecting(std::string name, Weights& weights, Action action) {
     response.set_count(*count);
     return response;
   };
-  return {std::move(name), Role::kManage, Unary<Request>(apply)};
+  return {std::move(name), role, Unary<Request>(apply)};
 }
 
 }  // namespace
@@ -198,13 +206,13 @@ Service WeightService(Weights& weights) {
   };
   return {"ballast.v1.WeightService",
           {
-              {"UploadWeight", Role::kManage, streaming(UploadWeight)},
+              {"UploadWeight", Role::kCompute, streaming(UploadWeight)},
               {"LoadWeights", Role::kCompute, streaming(LoadWeights)},  // To validate only.
               {"ListWeights", Role::kCompute, Unary(weights, ListWeights)},
               {"GetWeight", Role::kCompute, Unary(weights, GetWeight)},
               {"ReadWeight", Role::kCompute, streaming(ReadWeight)},
               Selecting<v1::DeleteWeightsRequest, v1::DeleteWeightsResponse>(
-                  "DeleteWeights", weights, &Weights::Delete),
+                  "DeleteWeights", weights, &Weights::Delete, Role::kCompute),
               Selecting<v1::PinWeightsRequest, v1::PinWeightsResponse>("PinWeights", weights,
                                                                        &Weights::Pin),
               Selecting<v1::UnpinWeightsRequest, v1::UnpinWeightsResponse>("UnpinWeights", weights,

@@ -185,7 +185,8 @@ absl::StatusOr<Decoded> Decode(const v1::RunRequest::Header& header, DecodeConte
     BALLAST_ASSIGN_OR_RETURN(request.program, ToProgram(header.program(), context.limits));
   } else {
     BALLAST_RETURN_IF_ERROR(CheckName("the program's id", header.program_id()));
-    BALLAST_ASSIGN_OR_RETURN(request.program, context.engine.FindProgram(header.program_id()));
+    BALLAST_ASSIGN_OR_RETURN(request.program,
+                             context.engine.FindProgram(header.program_id(), context.caller.token));
   }
   return Decoded{std::move(request)};
 }

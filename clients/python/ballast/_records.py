@@ -37,6 +37,7 @@ class WeightInfo:
     path: str
     sha256: str
     version: str
+    private: bool = False
 
 
 class Loaded(list[WeightInfo]):

@@ -119,6 +119,7 @@ class Weights:
         pin: bool = False,
         device: str | Sequence[str] | None = None,
         reuse: bool = False,
+        private: bool = False,
         progress: Progress | None = None,
     ) -> WeightInfo:
         """Makes a weight, or replaces one atomically.
@@ -127,6 +128,7 @@ class Weights:
             data: An array; or raw bytes (or an array of uint8), with their `dtype` and `shape`.
             device: One or several. By default those that have this name, or else the first.
             reuse: Compute a checksum, and send nothing if the server has a weight that matches.
+            private: For this token alone, as every upload of a `compute` token is.
         """
         raw, dtype, shape = describe(data, dtype, shape)
         header = {
@@ -134,6 +136,7 @@ class Weights:
             "type": _tensors.wire_type(dtype, shape),
             "devices": _listed(device),
             "pin": pin,
+            "private": private,
             "sha256": checksum(raw, dtype, shape) if reuse else None,
         }
 

@@ -19,8 +19,8 @@ from stock import SERVING, Stream, bearer, ends, refusal
 
 USER, ADMIN = "user-s3cret", "admin-s3cret"
 OPEN = {"Check", "Watch", "ServerReflectionInfo", "ServerLive", "ServerReady"}
-MANAGE = {"UploadWeight", "LoadWeights", "PublishModel", "UnpublishModel", "ListWorkspaces"}
-MANAGE |= {f"{verb}Weights" for verb in ("Delete", "Pin", "Unpin", "Prefetch", "Evict")}
+MANAGE = {"LoadWeights", "PublishModel", "UnpublishModel", "ListWorkspaces"}
+MANAGE |= {f"{verb}Weights" for verb in ("Pin", "Unpin", "Prefetch", "Evict")}
 
 
 @pytest.fixture
