@@ -1,10 +1,14 @@
 // The C++ clients of bench/serving/run.py. Each scenario prints its samples in seconds, one a line.
 //
-//   ballast_load ADDRESS decode PROGRAM_FILE CLIENTS KEYS STEPS   each step; then all of them
-//   ballast_load ADDRESS prefill PROGRAM_FILE TOKENS REPEATS      each prefill
-//   ballast_load ADDRESS gap PROGRAM_FILE KEYS TOKENS             each step beside a prefill
-//   ballast_load ADDRESS linear WEIGHT M K REPEATS                each round trip
-//   ballast_load ADDRESS upload                                   a copy of each weight
+//   ballast_load ADDRESS decode PROGRAMS CLIENTS KEYS STEPS   each step; then all of them
+//   ballast_load ADDRESS prefill PROGRAMS TOKENS REPEATS      each prefill
+//   ballast_load ADDRESS gap PROGRAMS KEYS TOKENS             each step beside a prefill
+//   ballast_load ADDRESS linear WEIGHT M K REPEATS            each round trip
+//   ballast_load ADDRESS upload                               a copy of each weight
+//
+// PROGRAMS are files of serialized programs, with commas between, which the clients take in turn.
+// Each gets "tokens", and its first output is the next token. Any other input NAME of FILE has the
+// bytes of FILE.NAME at every step. No two prompts are alike.
 //
 // `hold` is `decode`, but first prints "holding" when the steps are done, and keeps its streams and
 // workspaces until its standard input ends, so that their memory can be read.
@@ -15,6 +19,7 @@
 #include <future>
 #include <latch>
 #include <random>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -59,20 +64,63 @@ Samples Repeat(int repeats, Work work) {
   return samples;
 }
 
-// One connection's greedy decoding, by a program from "tokens" to the next token.
+std::string ReadFile(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  if (!file) Require(absl::NotFoundError("cannot read " + path));
+  return {std::istreambuf_iterator(file), {}};
+}
+
+using Inputs = std::vector<std::pair<std::string, Tensor>>;
+
+struct StoredProgram {
+  std::string id;
+  Inputs inputs;  // All but the tokens.
+};
+
+StoredProgram Store(Client& client, const std::string& path) {
+  v1::Program program;
+  if (!program.ParseFromString(ReadFile(path))) {
+    Require(absl::InvalidArgumentError(path + " is not a serialized program"));
+  }
+  StoredProgram stored = {Require(client.CreateProgram(program))};
+  for (const auto& input : program.inputs()) {
+    if (input.name() == "tokens") continue;
+    const auto bytes = std::make_shared<std::string>(ReadFile(path + "." + input.name()));
+    std::vector<int64_t> shape;
+    for (const int64_t size : input.type().shape()) shape.push_back(size < 0 ? 1 : size);
+    Tensor tensor = Tensor::View(input.type().dtype(), std::move(shape), *bytes);
+    tensor.owner = bytes;
+    stored.inputs.emplace_back(input.name(), std::move(tensor));
+  }
+  return stored;
+}
+
+std::vector<StoredProgram> StoreAll(const std::string& address, const std::string& paths) {
+  Client client = Connect(address);
+  std::vector<StoredProgram> programs;
+  std::istringstream list(paths);
+  for (std::string path; std::getline(list, path, ',');) programs.push_back(Store(client, path));
+  return programs;
+}
+
+// One connection's decoding.
 class Decoder {
  public:
-  Decoder(const std::string& address, const std::string& program_id)
+  Decoder(const std::string& address, const StoredProgram& program)
       : client_(Connect(address)),
-        program_id_(program_id),
-        workspace_(Require(client_.CreateWorkspace(program_id)).id()) {}
+        program_id_(program.id),
+        inputs_(program.inputs),
+        workspace_(Require(client_.CreateWorkspace(program.id)).id()) {
+    inputs_.emplace_back("tokens", Tensor());
+  }
   ~Decoder() { Require(client_.DeleteWorkspace(workspace_)); }
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;
 
-  void Prefill(int count, int first = 0) {
+  void Prefill(int count) {
+    constexpr int kLeastVocabulary = 256;
     std::vector<int32_t> tokens(count);
-    for (int i = 0; i < count; ++i) tokens[i] = (first + i) % 256;
+    for (int32_t& token : tokens) token = static_cast<int32_t>(random_() % kLeastVocabulary);
     Feed(tokens);
   }
 
@@ -84,27 +132,20 @@ class Decoder {
 
  private:
   void Feed(const std::vector<int32_t>& tokens) {
-    const Tensor input = Tensor::View(v1::DATA_TYPE_I32, {std::ssize(tokens)}, tokens);
-    const auto reply = Require(client_.Run(program_id_, {{"tokens", input}}, workspace_, length_));
+    inputs_.back().second = Tensor::View(v1::DATA_TYPE_I32, {std::ssize(tokens)}, tokens);
+    const auto reply = Require(client_.Run(program_id_, inputs_, workspace_, length_));
     length_ += std::ssize(tokens);
     next_ = reply.outputs.front().values<int32_t>().front();
   }
 
   Client client_;
   std::string program_id_;
+  Inputs inputs_;
   std::string workspace_;
+  std::mt19937 random_{std::random_device()()};
   int64_t length_ = 0;
   int32_t next_ = 0;
 };
-
-std::string CreateProgram(const std::string& address, const std::string& path) {
-  std::ifstream file(path, std::ios::binary);
-  v1::Program program;
-  if (!file || !program.ParseFromIstream(&file)) {
-    Require(absl::InvalidArgumentError(path + " is not a serialized program"));
-  }
-  return Require(Connect(address).CreateProgram(program));
-}
 
 void HoldUntilEndOfInput() {
   std::puts("holding");
@@ -113,8 +154,8 @@ void HoldUntilEndOfInput() {
   }
 }
 
-Samples Decode(const std::string& address, const std::string& program, int clients, int keys,
-               int steps, bool hold) {
+Samples Decode(const std::string& address, std::span<const StoredProgram> programs, int clients,
+               int keys, int steps, bool hold) {
   std::latch prefilled(clients);
   std::latch warm(clients + 1);
   std::latch done(clients + 1);
@@ -123,8 +164,8 @@ Samples Decode(const std::string& address, const std::string& program, int clien
   runs.reserve(clients);
   for (int i = 0; i < clients; ++i) {
     runs.push_back(std::async(std::launch::async, [&, i] {
-      Decoder decoder(address, program);
-      decoder.Prefill(keys, i);  // Clients with one text would all choose the same experts.
+      Decoder decoder(address, programs[i % programs.size()]);
+      decoder.Prefill(keys);
       prefilled.arrive_and_wait();
       Repeat(kWarmUps * 8, [&] { decoder.Step(); });  // Batches of each size must recur.
       decoder.Truncate(keys);
@@ -148,7 +189,7 @@ Samples Decode(const std::string& address, const std::string& program, int clien
   return samples;
 }
 
-Samples Prefill(const std::string& address, const std::string& program, int tokens, int repeats) {
+Samples Prefill(const std::string& address, const StoredProgram& program, int tokens, int repeats) {
   Decoder decoder(address, program);
   Samples samples;
   for (int i = 0; i < kWarmUps + repeats; ++i) {
@@ -159,7 +200,7 @@ Samples Prefill(const std::string& address, const std::string& program, int toke
   return samples;
 }
 
-Samples Gap(const std::string& address, const std::string& program, int keys, int tokens) {
+Samples Gap(const std::string& address, const StoredProgram& program, int keys, int tokens) {
   Decoder decoder(address, program);
   Decoder other(address, program);
   decoder.Prefill(keys);
@@ -203,12 +244,12 @@ absl::StatusOr<Samples> Run(const std::vector<std::string>& words) {
     return words.size() == count && words[1] == scenario;
   };
   const auto number = [&](size_t index) { return std::stoi(words[index]); };
-  const auto program = [&] { return CreateProgram(words[0], words[2]); };
+  const auto programs = [&] { return StoreAll(words[0], words[2]); };
   if (is("decode", 6) || is("hold", 6)) {
-    return Decode(words[0], program(), number(3), number(4), number(5), is("hold", 6));
+    return Decode(words[0], programs(), number(3), number(4), number(5), is("hold", 6));
   }
-  if (is("prefill", 5)) return Prefill(words[0], program(), number(3), number(4));
-  if (is("gap", 5)) return Gap(words[0], program(), number(3), number(4));
+  if (is("prefill", 5)) return Prefill(words[0], programs().at(0), number(3), number(4));
+  if (is("gap", 5)) return Gap(words[0], programs().at(0), number(3), number(4));
   if (is("linear", 6)) return Linear(words[0], words[2], number(3), number(4), number(5));
   if (is("upload", 2)) return Upload(words[0]);
   return absl::InvalidArgumentError("no such scenario; bench/serving/run.py runs this program");

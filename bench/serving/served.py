@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,9 +34,18 @@ class Served:
         self.client = client
         self.first_load_seconds = self._load()
         self.model = ballast.models.CausalLM(client, file.name, prefix=_PREFIX)
-        self.program = file.with_name("program")
-        self.program.write_bytes(self.model.program.serialize())
+        self.program = self.save("program", self.model.program)
         self.square_weight = client.weight(f"{_PREFIX}blk.0.attn_q.weight")
+
+    def save(
+        self, name: str, program: ballast.Program, inputs: Mapping[str, NDArray[Any]] | None = None
+    ) -> Path:
+        """Writes a program for ballast_load, with what it takes at each step besides tokens."""
+        path = self._file.with_name(name)
+        path.write_bytes(program.serialize())
+        for input_name, values in (inputs or {}).items():
+            path.with_name(f"{name}.{input_name}").write_bytes(values.tobytes())
+        return path
 
     def reload(self) -> float:
         """Seconds to load the model again, after deleting it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +16,11 @@ _RELOADS = 4
 
 
 def decode(
-    served: Served, program: Path, clients: int, keys: int, steps: int
+    served: Served, programs: Path | Sequence[Path], clients: int, keys: int, steps: int
 ) -> tuple[float, list[float]]:
-    """Tokens a second, and the seconds of each step."""
-    *times, total = served.times("decode", program, clients, keys, steps)
+    """Tokens a second, and the seconds of each step. Clients take the programs in turn."""
+    listed = programs if isinstance(programs, Path) else ",".join(map(str, programs))
+    *times, total = served.times("decode", listed, clients, keys, steps)
     return len(times) / total, times
 
 

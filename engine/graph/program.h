@@ -26,6 +26,7 @@ struct ValueType {
   Shape shape;
 
   bool has_tokens() const { return !shape.empty() && shape[0] == kTokensAxis; }
+  bool has_sequences() const { return !shape.empty() && shape[0] == kSequencesAxis; }
 
   // Such as "f32[tokens,4096]".
   std::string ToString() const;

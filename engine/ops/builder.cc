@@ -44,11 +44,13 @@ absl::Status Builder::AddInput(const NamedValueType& input) {
   for (const int64_t declared : type.shape) {
     BALLAST_ASSIGN_OR_RETURN(const int64_t size, Substitute(declared, sizes_));
     const bool is_tokens = shape.empty() && type.has_tokens();
-    if (size < 0 && !is_tokens) {
+    const bool is_sequences = shape.empty() && type.has_sequences();
+    if (size < 0 && !is_tokens && !is_sequences) {
       return InvalidArgument("its dimension ", shape.size(), " is ", size,
-                             ", and only the first may be negative, as -1 (tokens)");
+                             ", and only the first may be negative, as -1 (tokens) or -2 "
+                             "(sequences)");
     }
-    shape.push_back(is_tokens ? tokens_ : Dim{size});
+    shape.push_back(is_tokens ? tokens_ : is_sequences ? sequences_ : Dim{size});
   }
   BALLAST_RETURN_IF_ERROR(CheckShape(type.dtype, shape));
   has_tokens_ = has_tokens_ || type.has_tokens();
@@ -104,9 +106,13 @@ absl::Status Builder::AddOutput(const std::string& name) {
 }
 
 Graph Builder::Finish() && {
+  // "2" goes before "10", so that a model's first layers lie in the same places without the rest.
+  std::map<std::pair<size_t, std::string_view>, CacheLayout::Layer*> in_order;
+  for (auto& [name, layer] : graph_.cache.layers) in_order[{name.size(), name}] = &layer;
   int64_t& bytes = graph_.cache.page_bytes;
-  for (auto& [name, layer] : graph_.cache.layers) {
-    const auto place = [&, &layer = layer](int64_t size) {
+  for (const auto& entry : in_order) {
+    CacheLayout::Layer& layer = *entry.second;
+    const auto place = [&](int64_t size) {
       const int64_t offset = bytes;
       bytes += RoundUp(ByteSize(layer.dtype, layer.heads * kernels::kPageTokens * size),
                        kernels::kAlignment);
@@ -305,6 +311,15 @@ View Builder::DenseAs(DType dtype, const View& x) {
   View copy = graph_.AddBuffer(Buffer::Kind::kTemporary, dtype, x.shape);
   Copy(x, copy);
   return copy;
+}
+
+View Builder::Spread(const View& x) {
+  const int axis = x.open_axis().value_or(0);
+  Dims shape = x.shape;
+  shape[axis] = tokens_;
+  View spread = graph_.AddBuffer(Buffer::Kind::kTemporary, x.dtype, std::move(shape));
+  Add("spread", {x}, {spread});
+  return spread;
 }
 
 void Builder::Add(std::string_view op, std::vector<View> inputs, std::vector<View> outputs,

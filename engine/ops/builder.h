@@ -74,6 +74,9 @@ class Builder {
   View Dense(const View& x);
   View DenseAs(DType dtype, const View& x);
 
+  // From a row for each sequence to a copy of that row for each of its tokens.
+  View Spread(const View& x);
+
   void Add(std::string_view op, std::vector<View> inputs, std::vector<View> outputs,
            Attributes attributes = {});
   void Copy(const View& source, const View& target);

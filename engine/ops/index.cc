@@ -88,10 +88,31 @@ kernels::Op BindTake(const Node& node, const Placement& place) {
   return take;
 }
 
+BatchRule BatchOfSpread(const Node& /*node*/) {
+  return {.cut = Cut::kAnywhere, .reads_tables = true, .needs_final = 0};
+}
+
+// Padding belongs to no sequence, and gets zeros.
+kernels::Op BindSpread(const Node& node, const Placement& place) {
+  const View& out = node.outputs[0];
+  const View x = node.inputs[0].Permuted(out.MemoryOrder());
+  kernels::Take take = {.rank = x.rank(),
+                        .x = place.strided(x),
+                        .axis_stride = x.strides[0],
+                        .axis_size = place.shape.sequences,
+                        .indices = {{place.tables.token_sequences, DType::kI32}, {1}},
+                        .out = place.out(out)};
+  for (int i = 1; i < x.rank(); ++i) take.shape[i] = x.shape[i].count;
+  take.shape[0] = place.shape.tokens;
+  take.x.strides[0] = 0;
+  return take;
+}
+
 constexpr std::array kIndexOps = {
     OpDef{"gather", InferGather, BatchOfIndexing, CostOfIndexing, BindGather},
     OpDef{"index_select", InferIndexSelect, BatchOfIndexing, CostOfIndexing, BindTake},
-    OpDef{"take_along", InferTakeAlong, BatchOfIndexing, CostOfIndexing, BindTake}};
+    OpDef{"take_along", InferTakeAlong, BatchOfIndexing, CostOfIndexing, BindTake},
+    OpDef{"spread", NoStatement, BatchOfSpread, CostOfIndexing, BindSpread}};
 
 }  // namespace
 

@@ -83,6 +83,21 @@ Instruction Constant(const Operand& number) {
   return {.function = Function::kConstant, .dtype = DType::kF32, .real = std::get<double>(number)};
 }
 
+// Where one operand has the tokens axis, another may have the sequences axis.
+void SpreadOverTokens(Builder& builder, std::span<View> inputs) {
+  const auto place_of = [](const View& view, Axis axis) {
+    const auto found = std::ranges::find(view.shape, Dim{1, axis});
+    return view.shape.end() - found;  // From the end, as broadcasting counts. 0 if it has none.
+  };
+  for (View& input : inputs) {
+    const auto place = place_of(input, Axis::kSequences);
+    const auto has_tokens_there = [&](const View& other) {
+      return place_of(other, Axis::kTokens) == place;
+    };
+    if (place > 0 && std::ranges::any_of(inputs, has_tokens_there)) input = builder.Spread(input);
+  }
+}
+
 absl::Status InferElementwise(Builder& builder) {
   BALLAST_ASSIGN_OR_RETURN(const int64_t choice, builder.Choice("function"));
   const auto function = static_cast<Function>(choice);
@@ -97,7 +112,6 @@ absl::Status InferElementwise(Builder& builder) {
   Instructions code;
   std::array<uint8_t, 3> operands{};
   OperandTypes types;
-  Dims shape;
   std::string described;
   for (int i = 0; i < arity; ++i) {
     OperandTypes of_condition;
@@ -113,7 +127,11 @@ absl::Status InferElementwise(Builder& builder) {
     BALLAST_ASSIGN_OR_RETURN(inputs.emplace_back(), builder.Read(kRoles[i]));
     noted.Add(inputs.back().dtype);
     described += Cat(described.empty() ? "" : " and ", kRoles[i], " is ", inputs.back().ToString());
-    std::optional<Dims> wider = Broadcast(shape, inputs.back().shape);
+  }
+  SpreadOverTokens(builder, inputs);
+  Dims shape;
+  for (const View& input : inputs) {
+    std::optional<Dims> wider = Broadcast(shape, input.shape);
     if (!wider) return InvalidArgument(described, ", which do not broadcast");
     shape = *std::move(wider);
   }

@@ -46,10 +46,8 @@ absl::Status NoStatement(Builder& /*builder*/) {
 
 BatchRule RowByRow(const Node& /*node*/) { return {Cut::kAnywhere, /*reads_tables=*/false}; }
 
-// Pooling part of a sequence gives a provisional row, which must not be judged as an index.
-BatchRule BatchOfIndexing(const Node& node) {
-  const bool pooled = node.inputs[1].elements().axis == Axis::kSequences;
-  return {pooled ? Cut::kBetweenSequences : Cut::kAnywhere, /*reads_tables=*/false};
+BatchRule BatchOfIndexing(const Node& /*node*/) {
+  return {.cut = Cut::kAnywhere, .reads_tables = false, .needs_final = 1};
 }
 
 Work OnePass(const Node& node, const BatchShape& shape) {

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -25,6 +26,9 @@ struct BatchRule {
   bool reads_tables;  // It needs the SequenceTables.
   // Optional: what can be checked only against a request's own shape.
   absl::Status (*admit)(const Node& node, const BatchShape& request) = nullptr;
+  // Pooling part of a sequence gives a provisional row, which a later slice replaces. This input,
+  // if any, must not be made from one.
+  std::optional<int> needs_final;
 };
 
 // In multiply-adds, good to a factor of ten.

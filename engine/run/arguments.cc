@@ -8,6 +8,9 @@
 namespace ballast {
 namespace {
 
+// Empty rows take no bytes to send, but each sequence takes some to keep.
+constexpr int64_t kMostBareSequences = int64_t{1} << 20;
+
 // Returns the type of each of the program's inputs.
 absl::StatusOr<std::vector<const TensorType*>> FindInputs(const Request& request,
                                                           const Workspace* workspace,
@@ -59,11 +62,17 @@ absl::StatusOr<std::vector<int64_t>> SizesOf(const Program& program,
   return ComputeSizes(program.sizes(), axes);
 }
 
-// Checks every dimension, and returns the number of tokens.
-absl::StatusOr<int64_t> CountTokens(const Program& program,
-                                    std::span<const TensorType* const> types,
-                                    std::span<const int64_t> sizes) {
+// The sizes of the open axes that some input has.
+struct OpenCounts {
   std::optional<int64_t> tokens;
+  std::optional<int64_t> sequences;
+};
+
+// Checks every dimension.
+absl::StatusOr<OpenCounts> CountRows(const Program& program,
+                                     std::span<const TensorType* const> types,
+                                     std::span<const int64_t> sizes) {
+  OpenCounts counts;
   for (size_t i = 0; i < types.size(); ++i) {
     const auto& [name, declared] = program.inputs()[i];
     const Shape& given = types[i]->shape();
@@ -71,21 +80,24 @@ absl::StatusOr<int64_t> CountTokens(const Program& program,
     for (int64_t& size : wanted.shape) {
       BALLAST_ASSIGN_OR_RETURN(size, Substitute(size, sizes));
     }
-    const int open = declared.has_tokens() ? 1 : 0;
+    const int open = declared.has_tokens() || declared.has_sequences() ? 1 : 0;
     if (!std::equal(given.begin() + open, given.end(), wanted.shape.begin() + open)) {
       return Mismatch(name, *types[i], wanted);
     }
-    if (!declared.has_tokens()) continue;
-    if (tokens && *tokens != given[0]) {
+    if (open == 0) continue;
+    std::optional<int64_t>& count = declared.has_tokens() ? counts.tokens : counts.sequences;
+    if (count && *count != given[0]) {
       return InvalidArgument("input ", Quote(name), " has ", given[0],
-                             " tokens, and an earlier one has ", *tokens);
+                             declared.has_tokens() ? " tokens" : " sequences",
+                             ", and an earlier one has ", *count);
     }
-    tokens = given[0];
+    count = given[0];
   }
-  return tokens.value_or(0);
+  return counts;
 }
 
-absl::Status DivideTokens(const Request& request, int64_t tokens, Arguments& arguments) {
+absl::Status DivideTokens(const Request& request, std::span<const int64_t> stated, int64_t tokens,
+                          Arguments& arguments) {
   const int64_t position = request.position.value_or(0);
   if (position < 0 || tokens > kMaxTokens - position) {
     return InvalidArgument(tokens, " tokens from position ", position, " do not lie within 0 to ",
@@ -93,7 +105,6 @@ absl::Status DivideTokens(const Request& request, int64_t tokens, Arguments& arg
   }
   BatchShape& shape = arguments.shape = {.tokens = tokens, .keys = position + tokens};
   std::vector<int64_t>& starts = arguments.starts = {0};
-  const std::vector<int64_t>& stated = request.sequence_lengths;
   for (const int64_t length : stated.empty() ? std::span<const int64_t>(&tokens, 1) : stated) {
     if (length < 0 || length > kMaxTokens) {
       return InvalidArgument("a sequence's length is ", length, ", outside 0 to ", kMaxTokens);
@@ -119,8 +130,27 @@ absl::StatusOr<Arguments> Arguments::Make(const Request& request, const Workspac
   Arguments arguments;
   BALLAST_ASSIGN_OR_RETURN(const auto types, FindInputs(request, workspace, arguments.inputs));
   BALLAST_ASSIGN_OR_RETURN(arguments.sizes, SizesOf(program, types));
-  BALLAST_ASSIGN_OR_RETURN(const int64_t tokens, CountTokens(program, types, arguments.sizes));
-  BALLAST_RETURN_IF_ERROR(DivideTokens(request, tokens, arguments));
+  BALLAST_ASSIGN_OR_RETURN(const OpenCounts counts, CountRows(program, types, arguments.sizes));
+
+  // Where no input has tokens, each sequence counts as one, so that a batch has a bound.
+  std::span<const int64_t> lengths = request.sequence_lengths;
+  std::vector<int64_t> ones;
+  if (!counts.tokens && counts.sequences) {
+    if (*counts.sequences > kMostBareSequences) {
+      return InvalidArgument("the inputs have ", *counts.sequences,
+                             " sequences, and without a tokens axis the most is ",
+                             kMostBareSequences);
+    }
+    ones.assign(*counts.sequences, 1);
+    lengths = ones;
+  }
+  BALLAST_RETURN_IF_ERROR(
+      DivideTokens(request, lengths, counts.tokens.value_or(std::ssize(ones)), arguments));
+  if (counts.sequences.value_or(arguments.shape.sequences) != arguments.shape.sequences) {
+    return InvalidArgument("the inputs have ", *counts.sequences,
+                           " rows on the sequences axis, and the request has ",
+                           arguments.shape.sequences, " sequence(s)");
+  }
   return arguments;
 }
 

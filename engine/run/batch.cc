@@ -38,6 +38,7 @@ Batch::Batch(std::span<const Slice> slices, bool pad) : slices_(slices) {
                     ? 0
                     : PowerOfTwoAbove(std::max<int64_t>(shape_.keys, kernels::kPageTokens));
   if (pad) {
+    padded_ = Bucket(shape_.tokens) > shape_.tokens || Bucket(shape_.sequences) > shape_.sequences;
     shape_.tokens = Bucket(shape_.tokens);
     shape_.sequences = Bucket(shape_.sequences);
     shape_.queries = Bucket(shape_.queries);

@@ -32,6 +32,7 @@ class Batch {
   const Executable& executable() const { return *slices_.front().job->executable(); }
   const BatchShape& shape() const { return shape_; }
   int64_t tokens() const { return tokens_; }  // Without the padding.
+  bool padded() const { return padded_; }
 
   // Fills a host copy of them.
   void WriteTables(const SequenceTables& tables) const;
@@ -48,6 +49,7 @@ class Batch {
   std::span<const Slice> slices_;
   BatchShape shape_;
   int64_t tokens_ = 0;
+  bool padded_ = false;
 };
 
 }  // namespace ballast

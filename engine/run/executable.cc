@@ -32,6 +32,21 @@ absl::StatusOr<std::string> DigestOf(std::span<const std::string> versions) {
   return digits.substr(0, kDigits);
 }
 
+// Whether a node needs the final value of something that was pooled.
+bool NeedsWholeSequences(const Graph& graph) {
+  std::vector<bool> pooled(graph.buffers.size());
+  const auto is_pooled = [&](const View& view) { return view.present() && pooled[view.buffer]; };
+  for (const Node& fused : graph.nodes) {
+    for (const Node& node : fused.members.empty() ? std::span(&fused, 1) : fused.members) {
+      const std::optional<int> input = node.op->batch(node).needs_final;
+      if (input && is_pooled(node.inputs[*input])) return true;
+      if (!node.Is("pool") && std::ranges::none_of(node.inputs, is_pooled)) continue;
+      for (const View& output : node.outputs) pooled[output.buffer] = true;
+    }
+  }
+  return false;
+}
+
 void ApplyBatchRules(Executable& made) {
   const Graph& graph = made.graph;
   const auto is_open = [](const View& view) { return view.elements().open(); };
@@ -45,6 +60,7 @@ void ApplyBatchRules(Executable& made) {
     made.reads_tables = made.reads_tables || rule.reads_tables;
     if (rule.admit != nullptr) made.admitting.push_back(&node);
   }
+  if (NeedsWholeSequences(graph)) made.cut = std::min(made.cut, Cut::kBetweenSequences);
   made.mergeable = made.cut != Cut::kNowhere && std::ranges::all_of(graph.inputs, is_open);
 }
 

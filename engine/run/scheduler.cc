@@ -1,5 +1,7 @@
 #include "engine/run/scheduler.h"
 
+#include <array>
+
 namespace ballast {
 namespace {
 
@@ -10,40 +12,57 @@ bool SharesBatches(const Job& job) { return job.executable()->mergeable && !job.
 absl::Status Scheduler::Run(Job& job) {
   do {
     if (job.request().await_input) BALLAST_RETURN_IF_ERROR(job.AwaitInput());
-    BALLAST_RETURN_IF_ERROR(Serve(job));
+    BALLAST_RETURN_IF_ERROR(Run(std::array{&job}).front());
   } while (!job.finished());
   return absl::OkStatus();
 }
 
-absl::Status Scheduler::Serve(Job& job) {
+// A job whose input is still arriving is served for one slice.
+std::vector<absl::Status> Scheduler::Run(std::span<Job* const> jobs) {
   const Clock::time_point arrival = Clock::now();
-  const auto ticket = std::make_shared<Ticket>();
-  ticket->job = &job;
+  const auto call = std::make_shared<Call>();
+  for (Job* job : jobs) call->tickets.push_back({.call = call.get(), .job = job});
+  call->unfinished = jobs.size();
 
   Lock lock(mutex_);
-  if (!job.started() && queue_.size() >= max_queue_) {
-    return Error(Reason::kOverloaded, "",
-                 Cat(queue_.size(), " requests are waiting, and --max_queue is ", max_queue_));
+  for (Ticket& ticket : call->tickets) {
+    if (!ticket.job->started() && queue_.size() >= max_queue_) {
+      Finish(ticket,
+             Error(Reason::kOverloaded, "",
+                   Cat(queue_.size(), " requests are waiting, and --max_queue is ", max_queue_)));
+      continue;
+    }
+    Enqueue({call, &ticket});
+    regrouping_.Arrived(ticket.job->executable()->serial, arrival);
   }
-  Enqueue(ticket);
-  regrouping_.Arrived(job.executable()->serial, arrival);
-  for (Clock::time_point next_check = arrival + Caller::kPollInterval; !ticket->result;) {
+  for (Clock::time_point next_check = arrival + Caller::kPollInterval; call->unfinished > 0;) {
     const Clock::time_point now = Clock::now();
     if (now >= next_check) {
-      CheckCaller(ticket, lock);
+      CheckCallers(call, lock);
       next_check = Clock::now() + Caller::kPollInterval;
     } else if (busy_) {
-      ticket->wake.wait_until(lock, next_check);
+      call->wake.wait_until(lock, next_check);
     } else if (regrouping_.ShouldWait(queue_.front()->job->executable()->serial, now)) {
-      if (timekeeper_ == nullptr) timekeeper_ = ticket.get();
-      ticket->wake.wait_until(lock, timekeeper_ == ticket.get() ? regrouping_.until() : next_check);
+      if (timekeeper_ == nullptr) timekeeper_ = call.get();
+      call->wake.wait_until(lock, timekeeper_ == call.get() ? regrouping_.until() : next_check);
     } else {
-      RunNextBatch(*ticket, lock);
+      RunNextBatch(*call, lock);
     }
   }
-  job.reply().timing.queue_seconds +=
-      Seconds(Clock::now() - arrival - ticket->time_running).count();
-  return *ticket->result;
+  lock.unlock();
+
+  std::vector<absl::Status> statuses;
+  const Clock::duration elapsed = Clock::now() - arrival;
+  for (Ticket& ticket : call->tickets) {
+    ticket.job->reply().timing.queue_seconds += Seconds(elapsed - ticket.time_running).count();
+    statuses.push_back(*std::move(ticket.result));
+  }
+  return statuses;
+}
+
+bool Scheduler::Finish(Ticket& ticket, absl::Status status) {
+  ticket.result = std::move(status);
+  return --ticket.call->unfinished == 0;
 }
 
 int64_t Scheduler::queue_depth() const {
@@ -55,23 +74,26 @@ void Scheduler::Enqueue(const std::shared_ptr<Ticket>& ticket) {
   queue_.Push(ticket, ticket->job->request().caller.client);
 }
 
-void Scheduler::CheckCaller(const std::shared_ptr<Ticket>& ticket, Lock& lock) {
-  lock.unlock();
-  const absl::Status wanted = ticket->job->request().caller.Check();
-  lock.lock();
-  if (wanted.ok() || ticket->result) return;
-  if (ticket->running) {
-    ticket->abandoned = wanted;
-    return;
+void Scheduler::CheckCallers(const std::shared_ptr<Call>& call, Lock& lock) {
+  for (Ticket& ticket : call->tickets) {
+    if (ticket.result) continue;
+    lock.unlock();
+    const absl::Status wanted = ticket.job->request().caller.Check();
+    lock.lock();
+    if (wanted.ok() || ticket.result) continue;
+    if (ticket.running) {
+      ticket.abandoned = wanted;
+      continue;
+    }
+    queue_.Remove({call, &ticket});
+    if (!Finish(ticket, wanted)) continue;
+    if (timekeeper_ == call.get()) timekeeper_ = nullptr;
+    // It may have been woken to take over.
+    if (!busy_ && !queue_.empty()) queue_.front()->call->wake.notify_one();
   }
-  queue_.Remove(ticket);
-  if (timekeeper_ == ticket.get()) timekeeper_ = nullptr;
-  ticket->result = wanted;
-  // It may have been woken to take over.
-  if (!busy_ && !queue_.empty()) queue_.front()->wake.notify_one();
 }
 
-void Scheduler::RunNextBatch(const Ticket& own, Lock& lock) {
+void Scheduler::RunNextBatch(const Call& own, Lock& lock) {
   std::vector<Slice> slices;
   Tickets to_wake;
   const Tickets batch = TakeBatch(slices, to_wake);
@@ -101,17 +123,16 @@ void Scheduler::RunNextBatch(const Ticket& own, Lock& lock) {
         Enqueue(batch[i]);
       } else {
         ended.answered += decodes && statuses[i].ok() ? 1 : 0;
-        ticket.result = std::move(statuses[i]);
-        to_wake.push_back(batch[i]);
+        if (Finish(ticket, std::move(statuses[i]))) to_wake.push_back(batch[i]);
       }
     }
     regrouping_.BatchEnded(ended, start + elapsed);
   }
 
   // The successor comes first, since the device is idle until it wakes.
-  if (own.result && !queue_.empty()) to_wake.insert(to_wake.begin(), queue_.front());
+  if (own.unfinished == 0 && !queue_.empty()) to_wake.insert(to_wake.begin(), queue_.front());
   lock.unlock();
-  for (const std::shared_ptr<Ticket>& ticket : to_wake) ticket->wake.notify_one();
+  for (const std::shared_ptr<Ticket>& ticket : to_wake) ticket->call->wake.notify_one();
   lock.lock();
 }
 
@@ -124,8 +145,9 @@ Scheduler::Tickets Scheduler::TakeBatch(std::vector<Slice>& slices, Tickets& don
   queue_.TakeTurn([&](const std::shared_ptr<Ticket>& ticket) {
     Job& job = *ticket->job;
     if (now >= job.request().caller.deadline) {
-      ticket->result = absl::DeadlineExceededError("the deadline passed while it was queued");
-      done.push_back(ticket);
+      if (Finish(*ticket, absl::DeadlineExceededError("the deadline passed while it was queued"))) {
+        done.push_back(ticket);
+      }
       return Queue::Verdict::kTake;
     }
     if (batch.empty()) {

@@ -14,6 +14,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "engine/run/executor.h"
@@ -34,28 +35,36 @@ class Scheduler {
 
   // Returns when the device is done with the job, whether it finished or not.
   absl::Status Run(Job& job);
+  // Likewise for jobs that get in line together, and fail apart. Their inputs must have arrived.
+  std::vector<absl::Status> Run(std::span<Job* const> jobs);
 
   int64_t queue_depth() const;
 
  private:
+  struct Call;
   struct Ticket {
+    Call* call = nullptr;
     Job* job = nullptr;
-    std::condition_variable wake;
     bool running = false;
     std::optional<absl::Status> result;
     absl::Status abandoned;  // Why its caller no longer wants it, if so.
     Clock::duration time_running{};
   };
+  // The jobs that one thread waits for. Each of its tickets keeps it alive.
+  struct Call {
+    std::vector<Ticket> tickets;
+    size_t unfinished = 0;
+    std::condition_variable wake;
+  };
   using Tickets = std::vector<std::shared_ptr<Ticket>>;
   using Queue = FairQueue<std::shared_ptr<Ticket>>;
   using Lock = std::unique_lock<std::mutex>;
 
-  // Queues it until it has finished, or if its input is still arriving, for one slice.
-  absl::Status Serve(Job& job);
+  static bool Finish(Ticket& ticket, absl::Status status);  // Whether it was its call's last.
   bool TakesTurns(const Job& job) const { return job.own_seconds() > turn_seconds_; }
   void Enqueue(const std::shared_ptr<Ticket>& ticket);
-  void CheckCaller(const std::shared_ptr<Ticket>& ticket, Lock& lock);
-  void RunNextBatch(const Ticket& own, Lock& lock);
+  void CheckCallers(const std::shared_ptr<Call>& call, Lock& lock);
+  void RunNextBatch(const Call& own, Lock& lock);
   Tickets TakeBatch(std::vector<Slice>& slices, Tickets& done);
 
   Executor& executor_;
@@ -67,7 +76,7 @@ class Scheduler {
   Queue queue_;
   bool busy_ = false;
   Regrouping regrouping_;
-  const Ticket* timekeeper_ = nullptr;  // While regrouping, the one that wakes when time is up.
+  const Call* timekeeper_ = nullptr;  // While regrouping, the one that wakes when time is up.
 };
 
 }  // namespace ballast

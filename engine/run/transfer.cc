@@ -51,7 +51,7 @@ absl::Status Transfer::Send() {
   if (batch_.executable().reads_tables) batch_.WriteTables(layout.Tables(front));
 
   const int64_t front_bytes = gathered_ ? MirrorOffset(layout.inputs_end()) : tables_bytes;
-  if (batch_.shape().tokens > batch_.tokens()) {  // Padding should look like valid indices.
+  if (batch_.padded()) {  // Padding should look like valid indices.
     std::fill(front + tables_bytes, front + front_bytes, std::byte{0});
   }
   for (const Batch::Piece& piece : inputs_) {

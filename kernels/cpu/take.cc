@@ -18,7 +18,7 @@ void TakeRun(const Take& op, int64_t start, int64_t count) {
     const int64_t index =
         LoadInteger(op.indices.array, index_offset + i * op.indices.strides[last]);
     const bool valid = index >= 0 && index < op.axis_size;
-    if (!valid) Raise(*op.fault, op.tag, index);
+    if (!valid && op.fault != nullptr) Raise(*op.fault, op.tag, index);
     out[i] = valid ? x[x_offset + i * op.x.strides[last] + index * op.axis_stride] : 0;
   }
 }

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import reference
-from ballast import TOKENS, Program, TensorType
+from ballast import SEQUENCES, TOKENS, Program, TensorType
 from ballast.v1 import program_pb2
 from checks import EXACT, assert_within, fails, normal
 from reference import f64
@@ -127,3 +127,38 @@ def test_builder_refuses_what_a_program_cannot_hold():
         p.output(y=x)
     with pytest.raises(TypeError, match="keep"):
         p.softmax(x, keep="y")
+
+
+@pytest.mark.parametrize("lengths", [[1], [3, 0, 2], [1] * 5, [700, 1, 600]])
+def test_a_sequences_row_goes_to_each_of_its_tokens(client, rng, lengths):
+    p = Program()
+    x = p.input("x", "f32", (TOKENS, 2, 3))
+    shift = p.input("shift", "f32", (SEQUENCES, 3, 2))
+    scale = p.input("scale", "f32", (SEQUENCES, 1, 1))
+    y = (x + shift.transpose(1, 2)).tanh() * scale
+    assert y.shape == (TOKENS, 2, 3)
+    p.output(y=y, centred=x - p.pool("last", x), last=p.pool("last", y) + scale)
+
+    given = {"x": normal(rng, sum(lengths), 2, 3), "shift": normal(rng, len(lengths), 3, 2)}
+    given["scale"] = normal(rng, len(lengths), 1, 1)
+    got = client.run(p, given, lengths=lengths)
+    x, shift, scale = map(f64, given.values())
+    want = np.tanh(x + shift.swapaxes(1, 2).repeat(lengths, 0)) * scale.repeat(lengths, 0)
+    ends = np.cumsum(lengths) - 1
+    assert_within(got["y"], want, EXACT)
+    assert_within(got["centred"], x - x[ends].repeat(lengths, 0), EXACT)
+    assert_within(got["last"], want[ends] * (np.array(lengths) > 0)[:, None, None] + scale, EXACT)
+
+
+def test_a_sequences_input_needs_a_row_for_each_sequence(client, rng):
+    p = Program()
+    p.output(y=p.input("x", "f32", (TOKENS, 4)) + p.input("by", "f32", (SEQUENCES, 4)))
+    with fails("INVALID_ARGUMENT", "3 rows on the sequences axis", "2 sequence(s)"):
+        client.run(p, {"x": normal(rng, 3, 4), "by": normal(rng, 3, 4)}, lengths=[2, 1])
+
+
+def test_sequences_need_no_tokens(client, rng):
+    p = Program()
+    p.output(y=p.input("x", "f32", (SEQUENCES, 4)) * 2)
+    x = normal(rng, 1500, 4)
+    assert_within(client.run(p, {"x": x})["y"], f64(x) * 2, EXACT)

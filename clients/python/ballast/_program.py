@@ -68,7 +68,7 @@ class Program(Ops[Value]):
         return self._sizes.axis(name, example, least, most)
 
     def input(self, name: str, dtype: str, shape: Sequence[Extent]) -> Value:
-        """Declares an input. Its first dimension may be `TOKENS`, and any may be a `Size`."""
+        """Declares an input. Its first dimension may be `TOKENS` or `SEQUENCES`, any a `Size`."""
         if name in self._inputs:
             raise invalid(f"the program has an input {name!r} already")
         self._message.inputs.add(name=name, type=wire_type(dtype, on_wire(list(shape))))

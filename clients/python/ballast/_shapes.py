@@ -15,7 +15,7 @@ TOKENS = -1
 """As an input's first dimension: the axis whose size each run chooses."""
 
 SEQUENCES = -2
-"""In a shape: the axis that `pool` leaves, with a row for each sequence."""
+"""The axis with a row for each sequence: an input's first dimension, or what `pool` leaves."""
 
 _FIRST_SIZE = -(2**62)  # On the wire, this plus i stands for the program's size i.
 
@@ -130,10 +130,13 @@ def replace(shape: Shape, axis: int, *dimensions: Dimension) -> Shape:
 def broadcast(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
-    return tuple(
-        next((n for n in column if n not in (1, None)), None if None in column else 1)
-        for column in columns
-    )
+    return tuple(_widest(column) for column in columns)
+
+
+def _widest(dimensions: Shape) -> Dimension:
+    if TOKENS in dimensions:  # A sequence's row goes to each of its tokens.
+        return TOKENS
+    return next((n for n in dimensions if n not in (1, None)), None if None in dimensions else 1)
 
 
 def expanded(source: Shape, target: Sequence[Extent]) -> Shape:

@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kThreads)
     if (valid(i)) words[i] = x[sources[i] + indices[i] * op.axis_stride];
   });
   Unrolled<kWordsPerThread>([&](int i) {
-    if (!valid(i)) *op.fault = {1, op.tag, indices[i]};
+    if (!valid(i) && op.fault != nullptr) *op.fault = {1, op.tag, indices[i]};
     if (first + i * kThreads < count) static_cast<Word*>(op.out.data)[targets[i]] = words[i];
   });
 }
