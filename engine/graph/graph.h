@@ -73,6 +73,15 @@ struct CacheLayout {
   bool operator==(const CacheLayout&) const = default;
 };
 
+// A low-rank update, whose matrices are data to the node that applies it.
+struct AdapterWeights {
+  int a = 0;  // Places in Program::weights().
+  int b = 0;
+  float scale = 1;
+
+  bool operator==(const AdapterWeights&) const = default;
+};
+
 struct Graph {
   std::vector<Buffer> buffers;
   std::vector<Node> nodes;
@@ -80,6 +89,7 @@ struct Graph {
   std::vector<View> inputs;   // Each is the whole of its buffer, and so is each output.
   std::vector<View> outputs;  // These lead with their open axis, if they have one.
   CacheLayout cache;
+  std::vector<AdapterWeights> adapters;
   bool axes_are_fixed = false;  // It is for one number of tokens and of sequences.
 
   View AddBuffer(Buffer::Kind kind, DType dtype, Dims shape);
