@@ -23,6 +23,7 @@ import grpc
 
 from ballast._connection import Connection
 from ballast._errors import Error, UnansweredError, is_transient
+from ballast._runtime import Runtime
 from ballast.v1 import weights_pb2
 
 _T = TypeVar("_T")
@@ -110,10 +111,13 @@ def _disagreement(name: str, versions: Mapping[Connection, str]) -> Error:
 class Agreement:
     """`members` gives the replicas of the moment. `patience` is the client's `retry_for`."""
 
-    def __init__(self, members: Callable[[], Collection[Connection]], patience: float) -> None:
+    def __init__(
+        self, runtime: Runtime, members: Callable[[], Collection[Connection]], patience: float
+    ) -> None:
+        self._runtime = runtime
         self._members = members
         self._patience = patience
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # Never held across a call.
         self._pacts: dict[Names, Pact] = {}
         self._histories: defaultdict[str, _History] = defaultdict(_History)
 
@@ -175,7 +179,7 @@ class Agreement:
             give_up, error = min(disputes, key=lambda dispute: dispute[0])
             if time.monotonic() >= give_up:
                 raise error
-            time.sleep(pause)
+            self._runtime.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             survey = self.survey(scope, required)
         return survey

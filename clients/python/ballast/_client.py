@@ -11,16 +11,21 @@ from typing import TypeVar
 import grpc
 
 from ballast import _compute, _records
+from ballast._channel import Answer
 from ballast._compute import Compute, Request, Session
-from ballast._connection import Answer, Connection, Settings, Tls
+from ballast._connection import Connection
 from ballast._errors import WorkspaceLostError, invalid
 from ballast._program import Program
 from ballast._replicas import Replicas
+from ballast._route import Settings, Tls
+from ballast._runtime import Runtime, Threads
 from ballast._weights import Weights
 from ballast._workspace import Created, ListedWorkspace, Workspace, listed
 from ballast.v1 import compute_pb2, models_pb2, server_pb2
 
 DEFAULT_TARGET = "127.0.0.1:50051"
+DEFAULT_TIMEOUT = 300.0
+DEFAULT_RETRY_FOR = 30.0
 
 _T = TypeVar("_T")
 
@@ -45,8 +50,8 @@ class Client(Weights, Compute):
         *,
         token: str | None = None,
         tls: Tls | bool = False,
-        timeout: float = 300.0,
-        retry_for: float = 30.0,
+        timeout: float = DEFAULT_TIMEOUT,
+        retry_for: float = DEFAULT_RETRY_FOR,
     ) -> None:
         if not 0 < timeout < math.inf:
             raise invalid(f"timeout is {timeout}, not a positive number of seconds")
@@ -61,9 +66,14 @@ class Client(Weights, Compute):
 
     def __setstate__(self, state: tuple[list[str], Settings, float]) -> None:
         targets, settings, retry_for = self._state = state
-        self._replicas = Replicas(targets, settings, retry_for)
-        self._finalizer = weakref.finalize(self, self._replicas.close)
-        Compute.__init__(self, Session(self._replicas, _compute.duration(settings.timeout)))
+        runtime = self._new_runtime()
+        self._replicas = Replicas(runtime, targets, settings, retry_for)
+        self._finalizer = weakref.finalize(self, runtime.clean_up, self._replicas.close)
+        timeout = _compute.duration(settings.timeout)
+        Compute.__init__(self, Session(runtime, self._replicas, timeout))
+
+    def _new_runtime(self) -> Runtime:
+        return Threads()
 
     def __enter__(self) -> Client:
         return self
@@ -73,7 +83,8 @@ class Client(Weights, Compute):
 
     def close(self) -> None:
         """Ends its calls and connections, and closes the workspaces that it made. Weights stay."""
-        self._finalizer()
+        if self._finalizer.detach():
+            self._replicas.close()
 
     @property
     def last_reply(self) -> _records.Reply | None:

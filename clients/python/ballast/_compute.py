@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-import threading
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from google.protobuf.duration_pb2 import Duration
@@ -15,13 +14,15 @@ from google.protobuf.message import Message
 
 from ballast import _records, _tensors
 from ballast._agreement import Agreement, Names
-from ballast._connection import Answer, Connection
+from ballast._channel import Answer
+from ballast._connection import Connection
 from ballast._errors import Error, invalid
-from ballast._framing import frame
+from ballast._framing import Outgoing
 from ballast._op import LISTS, Kept, Op, Operand, Options
 from ballast._ops import Ops
 from ballast._program import TOKENS, Program, Value
 from ballast._replicas import Replicas
+from ballast._runtime import Runtime
 from ballast._tensors import Array
 from ballast.v1 import compute_pb2
 
@@ -50,12 +51,12 @@ def duration(seconds: float) -> Duration:
 class Session:
     """What a client shares with its workspaces."""
 
+    runtime: Runtime
     replicas: Replicas
     timeout: Duration
-    last: threading.local = field(default_factory=threading.local)
 
     def last_reply(self) -> _records.Reply | None:
-        reply = getattr(self.last, "reply", None)
+        reply = getattr(self.runtime.local(), "reply", None)
         return reply and _records.reply(*reply)
 
 
@@ -140,9 +141,9 @@ class Request:
         self._data.append(_tensors.raw_bytes(array))
         return {"sent": _tensors.wire_type(_tensors.dtype_of(array), array.shape)}
 
-    def messages(self, **fields: object) -> Iterator[bytes]:
+    def outgoing(self, **fields: object) -> Outgoing:
         """What carries it, with these `fields` added to its header."""
-        return frame(self.kind(header={**self.header, **fields}).SerializeToString(), self._data)
+        return self.kind(header={**self.header, **fields}).SerializeToString(), self._data
 
     def send(self, connection: Connection, agreement: Agreement) -> Answer:
         if not agreement.concerns(connection):
@@ -160,11 +161,11 @@ class Request:
 
     def _send(self, connection: Connection) -> Answer:
         def exchange(program_id: str) -> Answer:
-            return connection.exchange(kind, lambda: self.messages(program_id=program_id))
+            return connection.exchange(kind, self.outgoing(program_id=program_id))
 
         kind = self.kind.__name__
         if self.stored is None:
-            return connection.exchange(kind, self.messages)
+            return connection.exchange(kind, self.outgoing())
         return with_program_id(connection, self.stored, self.header["options"]["device"], exchange)
 
 
@@ -293,7 +294,7 @@ class Compute(Ops[Array]):
         self, request: Request, connection: Connection, answer: Answer
     ) -> dict[str, Array]:
         header, data = answer
-        self._session.last.reply = connection.address, header
+        self._session.runtime.local().reply = connection.address, header
         results: dict[str, Array] = {}
         offset = 0
         for output in header.outputs:

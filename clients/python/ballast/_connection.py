@@ -6,28 +6,24 @@ Each method makes one attempt, and raises `Error` if it fails. Retrying is up to
 from __future__ import annotations
 
 import copy
-import os
-import queue
-import threading
-import urllib.request
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
 from ballast import _errors, _fork
+from ballast._channel import Answer, Call, Stream
 from ballast._errors import Error, UnansweredError
-from ballast._streams import Stream, StreamPool, Watchdog
+from ballast._framing import Outgoing
+from ballast._route import Route, Settings
+from ballast._runtime import Runtime
+from ballast._streams import StreamPool, Watchdog
 from ballast.v1 import compute_pb2, models_pb2, server_pb2, weights_pb2
 
 _Response = TypeVar("_Response", bound=Message)
-
-Answer: TypeAlias = tuple[compute_pb2.ReplyHeader, bytearray]
 
 _PATHS = {
     method.input_type.name: f"/{service.full_name}/{method.name}"
@@ -37,63 +33,6 @@ _PATHS = {
 }
 
 _CLEANUP_SECONDS = 2.0  # For deleting a workspace or ending a stream that nobody waits for.
-
-_CHANNEL_OPTIONS: list[tuple[str, object]] = [
-    ("grpc.keepalive_time_ms", 30_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.enable_retries", 0),
-    # A connection of its own: clients that share one wait for each other's large messages.
-    ("grpc.use_local_subchannel_pool", 1),
-]
-
-
-@dataclass(frozen=True)
-class Tls:
-    """PEM files for TLS.
-
-    Attributes:
-        ca: The authorities that the server's certificate is checked against; by default the usual.
-        cert, key: The client's own certificate, for mutual TLS.
-        server_name: The name to expect in the server's certificate, if not the target's host.
-    """
-
-    ca: str | os.PathLike[str] | None = None
-    cert: str | os.PathLike[str] | None = None
-    key: str | os.PathLike[str] | None = None
-    server_name: str | None = None
-
-
-@dataclass(frozen=True)
-class Settings:
-    token: str | None = field(repr=False)
-    tls: Tls | None
-    timeout: float
-
-
-def _is_exempt_from_proxy(address: str, host: str | None) -> bool:
-    """gRPC reads `no_proxy` too, but sees only the address that a name was resolved to."""
-    listed = next(filter(None, map(os.environ.get, ("no_grpc_proxy", "no_proxy", "NO_PROXY"))), "")
-    listed = listed.replace("*.", ".")
-    name = f"{host}:{address.rpartition(':')[2]}" if host else address
-    return bool(urllib.request.proxy_bypass_environment(name, {"no": listed}))  # type: ignore[attr-defined]
-
-
-def _open_channel(address: str, tls: Tls | None, host: str | None) -> grpc.Channel:
-    _fork.prepare_grpc()
-    options = list(_CHANNEL_OPTIONS)
-    if _is_exempt_from_proxy(address, host):
-        options.append(("grpc.enable_http_proxy", 0))
-    if tls is None:
-        return grpc.insecure_channel(address, options)
-    if (tls.cert is None) != (tls.key is None):
-        raise _errors.invalid("mutual TLS takes both a certificate and its key")
-    files = (Path(path).read_bytes() if path else None for path in (tls.ca, tls.key, tls.cert))
-    if name := tls.server_name or host:
-        options.append(("grpc.ssl_target_name_override", name))
-    return grpc.secure_channel(address, grpc.ssl_channel_credentials(*files), options)
 
 
 def _checked(answer: Answer) -> Answer:
@@ -108,7 +47,7 @@ def _is_retirement(error: Error) -> bool:
 
 
 class Connection:
-    """Any number of threads may share one.
+    """Any number of threads, or tasks, may share one.
 
     Attributes:
         answered: Whether a call has ever succeeded.
@@ -117,7 +56,7 @@ class Connection:
     """
 
     def __init__(
-        self, address: str, settings: Settings, client_id: str, host: str | None = None
+        self, runtime: Runtime, address: str, settings: Settings, client_id: str, host: str | None
     ) -> None:
         """`host` is the name that `address` was resolved from, if it was."""
         self.address = address
@@ -125,15 +64,14 @@ class Connection:
         self.inherited = False
         self.workspaces: set[str] = set()
         self._unwanted: deque[str] = deque()
-        self._deleting = threading.Lock()
+        self._deleting = runtime.lock()
         self._timeout = settings.timeout
-        bearer = [("authorization", f"Bearer {settings.token}")] if settings.token else []
-        self._metadata = (("ballast-client-id", client_id), *bearer)
-        self._channel = _open_channel(address, settings.tls, host)
-        self._streams = StreamPool(self._channel, self._metadata)
+        _fork.prepare_grpc()
+        self._channel = runtime.channel(Route(address, settings, client_id, host))
+        self._streams = StreamPool(self._channel)
         self._closed = False
         self._calls: list[None] = []  # One for each under way, apart from those on `_streams`.
-        self._watchdog = Watchdog(settings.timeout, self.delete_unwanted)
+        self._watchdog = Watchdog(runtime, settings.timeout, self.delete_unwanted)
         _fork.watch(self)
         _fork.watch_calls(self)
 
@@ -151,10 +89,11 @@ class Connection:
         self._channel.close()
 
     def _before_fork(self) -> None:
-        self._streams.finish_idle(_CLEANUP_SECONDS)
+        if not self._channel.has_thread():
+            self._streams.finish_idle(_CLEANUP_SECONDS)
 
     def _is_busy(self) -> bool:
-        return bool(self._calls) or not self._streams.is_empty()
+        return bool(self._calls) or not self._streams.is_empty() or self._channel.has_thread()
 
     def _after_fork(self) -> None:
         self.inherited = True
@@ -191,8 +130,8 @@ class Connection:
         path = _PATHS[type(request).__name__]
         timeout = min(timeout or self._timeout, self._timeout)
         with self._translating():
-            method: Any = self._channel.unary_unary(path, None, response.FromString)
-            result: _Response = method(request.SerializeToString(), timeout, self._metadata)
+            serialized = request.SerializeToString()
+            result: _Response = self._channel.unary(path, serialized, response.FromString, timeout)
         self.answered = True
         return result
 
@@ -212,68 +151,38 @@ class Connection:
         """The method that takes `request` and streams its response."""
         path = _PATHS[type(request).__name__]
         with self._translating():
-            method: Any = self._channel.unary_stream(path, None, response.FromString)
-            call = method(request.SerializeToString(), metadata=self._metadata)
+            call = self._channel.download(path, request.SerializeToString(), response.FromString)
         with self._watching(call):
             for message in call:
                 yield message
                 self._watchdog.extend(call)
 
     def upload(self, messages: Iterable[bytes]) -> weights_pb2.UploadWeightResponse:
-        """UploadWeight. `messages` is iterated on this thread, as fast as the server takes them."""
-        wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        ready: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-
-        def feed() -> Iterator[bytes]:
-            for message in iter(ready.get, None):
-                wanted.put(True)
-                yield message
-
+        """UploadWeight. `messages` is iterated by the caller, as fast as the server takes them."""
         with self._translating():
             parse = weights_pb2.UploadWeightResponse.FromString
-            method: Any = self._channel.stream_unary(_PATHS["UploadWeightRequest"], None, parse)
-            call = method.future(feed(), metadata=self._metadata)
-        call.add_done_callback(lambda _: wanted.put(False))
-        try:
-            with self._watching(call):
-                for message in messages:
-                    ready.put(message)
-                    if not wanted.get():
-                        break
-                    self._watchdog.extend(call)
-                ready.put(None)
-                result: weights_pb2.UploadWeightResponse = call.result()
-        finally:
-            ready.put(None)
+            call = self._channel.upload(_PATHS["UploadWeightRequest"], parse)
+        with self._watching(call):
+            for message in messages:
+                if not call.write(message):
+                    break
+                self._watchdog.extend(call)
+            result: weights_pb2.UploadWeightResponse = call.finish()
         return result
 
-    def exchange(self, request: str, messages: Callable[[], Iterable[bytes]]) -> Answer:
-        """Sends one request on the compute stream that takes messages of the type `request`.
+    def exchange(self, kind: str, request: Outgoing) -> Answer:
+        """Sends one request on the compute stream that takes messages of the type `kind`."""
+        stream, answer = self._begin(kind, request)
+        self._streams.give_back(stream)
+        return _checked(answer)
 
-        If the server has just retired the pooled stream, the request goes on another.
-        """
-        while True:
-            outgoing = messages()
-            stream = self._take_stream(request)
-            stream.requests.put(outgoing)
-            try:
-                answer = self._next_answer(stream)
-            except Error as error:
-                if stream.reused and _is_retirement(error):
-                    continue
-                raise
-            self._streams.give_back(stream)
-            return _checked(answer)
-
-    def pipeline(
-        self, request: str, requests: Iterable[Iterable[bytes]]
-    ) -> Generator[Answer, None, None]:
+    def pipeline(self, kind: str, requests: Iterable[Outgoing]) -> Generator[Answer, None, None]:
         """As `exchange` for each of `requests`, but sends one ahead, so the server never waits."""
-        stream = self._take_stream(request)
+        stream = self._take_stream(kind)
         unanswered = False
         try:
-            for messages in requests:
-                stream.requests.put(messages)
+            for request in requests:
+                stream.send(request)
                 if unanswered:
                     yield _checked(self._next_answer(stream))
                     self.check_process()
@@ -293,33 +202,39 @@ class Connection:
         if last:
             yield _checked(last)
 
-    def _next_answer(self, stream: Stream) -> Answer:
-        """Discards the stream if it fails."""
+    def _begin(self, kind: str, request: Outgoing) -> tuple[Stream, Answer]:
+        """If the server has just retired the pooled stream, the request goes on another."""
+        while True:
+            stream = self._take_stream(kind)
+            try:
+                return stream, self._next_answer(stream, request)
+            except Error as error:
+                if not (stream.reused and _is_retirement(error)):
+                    raise
+
+    def _next_answer(self, stream: Stream, request: Outgoing | None = None) -> Answer:
+        """Sends `request` first, if there is one. Discards the stream if it fails."""
         self.check_process()
-        call = stream.call
-        self._watchdog.extend(call)
+        self._watchdog.extend(stream)
         try:
-            message = next(call)
-            header = message.header
-            data = bytearray(message.data)
-            while message.more:
-                message = next(call)
-                data += message.data
-        except (grpc.RpcError, StopIteration):
+            if request:
+                stream.send(request)
+            answer = stream.receive()
+        except (grpc.RpcError, StopIteration) as ending:
             self._streams.discard(stream)
-            raise self._failure(call) from None
+            raise self._failure(ending, stream) from None
         except BaseException:
             self._streams.discard(stream)  # Or the next request would get this one's reply.
-            self._watchdog.release(call)
+            self._watchdog.release(stream)
             raise
-        self._watchdog.release(call)
+        self._watchdog.release(stream)
         self.answered = True
-        return header, data
+        return answer
 
-    def _take_stream(self, request: str) -> Stream:
+    def _take_stream(self, kind: str) -> Stream:
         self.check_process()
         try:
-            return self._streams.take(_PATHS[request])
+            return self._streams.take(_PATHS[kind])
         except (grpc.RpcError, ValueError):
             with self._translating():
                 raise
@@ -330,8 +245,8 @@ class Connection:
         self._calls.append(None)
         try:
             yield
-        except grpc.RpcError as call:
-            raise self._failure(call) from None
+        except grpc.RpcError as ending:
+            raise self._failure(ending) from None
         except ValueError:
             if self._closed:
                 raise self._closed_error() from None
@@ -340,28 +255,28 @@ class Connection:
             self._calls.pop()
 
     @contextmanager
-    def _watching(self, call: Any) -> Iterator[None]:
+    def _watching(self, call: Call) -> Iterator[None]:
         self._watchdog.extend(call)
         self._calls.append(None)
         try:
             yield
             self.answered = True
-        except (grpc.RpcError, grpc.FutureCancelledError):
-            raise self._failure(call) from None
+        except grpc.RpcError as ending:
+            raise self._failure(ending, call) from None
         finally:
             call.cancel()
             self._calls.pop()
             self._watchdog.release(call)
 
-    def _failure(self, call: Any) -> Error:
-        if self._watchdog.release(call):
+    def _failure(self, ending: Any, call: Call | None = None) -> Error:
+        if call is not None and self._watchdog.release(call):
             message = f"{self.address}: no answer within {self._timeout:g} s"
             return UnansweredError(grpc.StatusCode.DEADLINE_EXCEEDED, message)
-        if self._closed and call.code() is grpc.StatusCode.CANCELLED:
-            return self._closed_error()
-        if call.code() is grpc.StatusCode.OK:
+        if isinstance(ending, StopIteration) or ending.code() is grpc.StatusCode.OK:
             return UnansweredError(grpc.StatusCode.UNAVAILABLE, f"{self.address}: the stream ended")
-        error = _errors.from_call(call, self.address)
+        if self._closed and ending.code() is grpc.StatusCode.CANCELLED:
+            return self._closed_error()
+        error = _errors.from_call(ending, self.address)
         if error.reason == "overloaded":
             self._streams.discard_idle()  # They count against the server's limit.
         return error

@@ -7,6 +7,10 @@ Appending the last two by hand copies a tensor's bytes once, where Protobuf woul
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+Outgoing: TypeAlias = tuple[bytes, Sequence[memoryview]]
+"""A serialized request with only its header, and the tensors that follow it."""
 
 CHUNK_BYTES = 1 << 20
 

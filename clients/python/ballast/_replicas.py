@@ -6,17 +6,19 @@ import itertools
 import random
 import secrets
 import socket
-import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 import grpc
 
 from ballast import _fork
 from ballast._agreement import Agreement
-from ballast._connection import Connection, Settings
+from ballast._connection import Connection
 from ballast._errors import Error, invalid, is_transient
+from ballast._route import Settings
+from ballast._runtime import Runtime
 from ballast.v1 import weights_pb2
 
 _T = TypeVar("_T")
@@ -29,23 +31,29 @@ _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 1.0
 
 
-def _resolve(target: str) -> dict[str, str | None]:
-    """The addresses of `target`, each with the host name that it came from."""
+def _dns_name(target: str) -> tuple[str, str] | None:
+    """The host and port of a target that stands for all of its host's addresses."""
     if not target or target.startswith(("http://", "https://", "grpc://")):
         raise invalid(f"target {target!r} is not HOST:PORT, unix:PATH or {_DNS_SCHEME}HOST:PORT")
     if not target.startswith(_DNS_SCHEME):
-        return {target: None}
+        return None
     host, _, port = target.removeprefix(_DNS_SCHEME).rpartition(":")
     if not host or not port.isdigit():
         raise invalid(f"target {target!r} is not {_DNS_SCHEME}HOST:PORT")
-    found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    return host, port
+
+
+def _resolve(runtime: Runtime, host: str, port: str) -> dict[str, str | None]:
+    """The addresses of `host`, each with that name."""
+    found = runtime.resolve(host.strip("[]"), port)
     # One family only, or a dual-stack replica would count twice.
     v4 = [f"{entry[4][0]}:{port}" for entry in found if entry[0] == socket.AF_INET]
     return dict.fromkeys(sorted(v4 or [f"[{entry[4][0]}]:{port}" for entry in found]), host)
 
 
 class _Backoff:
-    def __init__(self, patience: float) -> None:
+    def __init__(self, runtime: Runtime, patience: float) -> None:
+        self._runtime = runtime
         self._give_up = time.monotonic() + patience
         self._pause = 0.0
 
@@ -58,7 +66,7 @@ class _Backoff:
             left = self._give_up - time.monotonic()
             if left <= 0:
                 return False
-            time.sleep(min(random.uniform(self._pause / 2, self._pause), left))
+            self._runtime.sleep(min(random.uniform(self._pause / 2, self._pause), left))
         self._pause = min(2 * self._pause or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
         return True
 
@@ -66,15 +74,21 @@ class _Backoff:
 class Replicas:
     """Runs attempts, functions of a `Connection` that are safe to repeat, until they succeed."""
 
-    def __init__(self, targets: Sequence[str], settings: Settings, retry_for: float) -> None:
+    def __init__(
+        self, runtime: Runtime, targets: Sequence[str], settings: Settings, retry_for: float
+    ) -> None:
         if not targets:
             raise invalid("a client needs at least one target")
+        self._runtime = runtime
         self._settings = settings
         self._retry_for = retry_for
         self._closed = False
-        self._addresses: dict[str, dict[str, str | None]] = {target: {} for target in targets}
+        self._names = {target: name for target in targets if (name := _dns_name(target))}
+        self._addresses: dict[str, dict[str, str | None]] = {
+            target: {} if target in self._names else {target: None} for target in targets
+        }
         self._start()
-        self._refresh()
+        self._connect()
         _fork.watch(self)
 
     def close(self) -> None:
@@ -109,7 +123,7 @@ class Replicas:
             settled = backoff is not None or not any(map(is_transient, errors))
             if "weight_not_found" in reasons and "overloaded" not in reasons and settled:
                 raise errors[reasons.index("weight_not_found")]
-            backoff = backoff or _Backoff(self._patience())
+            backoff = backoff or _Backoff(self._runtime, self._patience())
             if not backoff.wait():
                 raise errors[-1] if errors else self._no_address()
 
@@ -173,7 +187,7 @@ class Replicas:
         return max(self.on_all(attempt))
 
     def _start(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = self._runtime.lock()
         self._client_id = secrets.token_hex(16)
         self._current: list[Connection] = []
         # A replica that leaves DNS may be draining, and still have workspaces: it stays open
@@ -182,10 +196,10 @@ class Replicas:
         self._failed_at: dict[Connection, float] = {}
         self._turns = itertools.count(random.randrange(1 << 16))
         self._resolve_at = 0.0
-        self.agreement = Agreement(lambda: self._current, self._retry_for)
+        self.agreement = Agreement(self._runtime, lambda: self._current, self._retry_for)
 
     def _line_up(self) -> list[Connection]:
-        if time.monotonic() >= self._resolve_at or not (self._current or self._opened):
+        if self._is_stale():
             self._refresh()
         connections = self._current
         if len(connections) <= 1:
@@ -203,23 +217,30 @@ class Replicas:
         return min(self._retry_for, _FIRST_CONTACT_SECONDS)
 
     def _refresh(self) -> None:
-        self._resolve_at = time.monotonic() + _RESOLVE_EVERY_SECONDS
-        for target in self._addresses:
-            try:
-                self._addresses[target] = _resolve(target)
-            except socket.gaierror:
-                continue  # The last known addresses are the best guess.
         with self._lock:
             if self._closed:
                 return
-            hosts = {at: host for found in self._addresses.values() for at, host in found.items()}
-            for address in hosts.keys() - self._opened.keys():
-                host = hosts[address]
-                self._opened[address] = Connection(address, self._settings, self._client_id, host)
-            self._current = [self._opened[address] for address in hosts]
-            for address in self._opened.keys() - hosts.keys():
-                if self._failed_at.pop(self._opened[address], None) is not None:
-                    self._opened.pop(address).close()
+            if self._is_stale():
+                if self._resolve_at:  # After the first time, other calls need not wait for this.
+                    self._resolve_at = time.monotonic() + _RESOLVE_EVERY_SECONDS
+                for target, name in self._names.items():
+                    with suppress(socket.gaierror):  # The last known addresses are the best guess.
+                        self._addresses[target] = _resolve(self._runtime, *name)
+                self._resolve_at = time.monotonic() + _RESOLVE_EVERY_SECONDS
+            self._connect()
+
+    def _is_stale(self) -> bool:
+        return time.monotonic() >= self._resolve_at or not (self._current or self._opened)
+
+    def _connect(self) -> None:
+        hosts = {at: host for found in self._addresses.values() for at, host in found.items()}
+        for at in hosts.keys() - self._opened.keys():
+            settings, client_id = self._settings, self._client_id
+            self._opened[at] = Connection(self._runtime, at, settings, client_id, hosts[at])
+        self._current = [self._opened[address] for address in hosts]
+        for address in self._opened.keys() - hosts.keys():
+            if self._failed_at.pop(self._opened[address], None) is not None:
+                self._opened.pop(address).close()
 
     def _no_address(self) -> Error:
         if self._closed:

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-import queue
-import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
-import grpc
-
-from ballast.v1 import compute_pb2
+from ballast._channel import Call, Channel, Stream
+from ballast._runtime import Runtime
 
 # Of each kind. An idle stream holds a thread here and one on the server, and a burst of calls
 # should not leave hundreds behind. Opening one again takes less than a millisecond.
@@ -24,47 +19,28 @@ MOST_IDLE_STREAMS = 16
 class Watchdog:
     """Cancels streaming calls that make no progress. gRPC's deadlines cover only a whole call.
 
-    Its thread also calls `chore`, once a second or more often.
+    It also calls `chore`, once a second or more often.
     """
 
-    def __init__(self, timeout: float, chore: Callable[[], None]) -> None:
+    def __init__(self, runtime: Runtime, timeout: float, chore: Callable[[], None]) -> None:
         self._timeout = timeout
-        self._deadlines: dict[Any, float] = {}
-        self._stopped = threading.Event()
-        threading.Thread(
-            target=self._patrol, args=(chore,), name="ballast-watchdog", daemon=True
-        ).start()
+        self._chore = chore
+        self._deadlines: dict[Call, float] = {}
+        self.stop = runtime.repeat(min(timeout / 8, 1.0), self._patrol)
 
-    def extend(self, call: Any) -> None:
+    def extend(self, call: Call) -> None:
         self._deadlines[call] = time.monotonic() + self._timeout
 
-    def release(self, call: Any) -> bool:
+    def release(self, call: Call) -> bool:
         """Stops watching `call`, and says whether its time was up."""
         return self._deadlines.pop(call, math.inf) <= time.monotonic()
 
-    def stop(self) -> None:
-        self._stopped.set()
-
-    def _patrol(self, chore: Callable[[], None]) -> None:
-        while not self._stopped.wait(min(self._timeout / 8, 1.0)):
-            now = time.monotonic()
-            for call, deadline in self._deadlines.copy().items():
-                if deadline <= now:
-                    call.cancel()
-            chore()
-
-
-class Stream:
-    """An open compute stream, used by one thread at a time."""
-
-    def __init__(self, channel: grpc.Channel, path: str, metadata: Any) -> None:
-        self.path = path
-        self.reused = False
-        self.requests: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
-        messages = itertools.chain.from_iterable(iter(self.requests.get, None))
-        # The four streams' responses have the same fields.
-        method: Any = channel.stream_stream(path, None, compute_pb2.RunResponse.FromString)
-        self.call = method(messages, metadata=metadata)
+    def _patrol(self) -> None:
+        now = time.monotonic()
+        for call, deadline in self._deadlines.copy().items():
+            if deadline <= now:
+                call.cancel()
+        self._chore()
 
 
 class StreamPool:
@@ -75,10 +51,9 @@ class StreamPool:
             answers have come from one run of the server, over one unbroken connection.
     """
 
-    def __init__(self, channel: grpc.Channel, metadata: Any) -> None:
+    def __init__(self, channel: Channel) -> None:
         self.gaps = 0
         self._channel = channel
-        self._metadata = metadata
         self._open: set[Stream] = set()
         self._opening: list[None] = []  # One for each that is not yet among those.
         self._idle: defaultdict[str, deque[Stream]] = defaultdict(deque)
@@ -86,14 +61,14 @@ class StreamPool:
     def take(self, path: str) -> Stream:
         idle = self._idle[path]
         with suppress(IndexError):
-            while not (stream := idle.pop()).call.is_active():
+            while not (stream := idle.pop()).is_active():
                 self.discard(stream)
             return stream
-        if not any(other.call.is_active() for other in self._open.copy()):
+        if not any(other.is_active() for other in self._open.copy()):
             self.gaps += 1
         self._opening.append(None)
         try:
-            self._open.add(stream := Stream(self._channel, path, self._metadata))
+            self._open.add(stream := self._channel.stream(path))
         finally:
             self._opening.pop()
         return stream
@@ -107,8 +82,7 @@ class StreamPool:
                 self.discard(idle.popleft())
 
     def discard(self, stream: Stream) -> None:
-        stream.call.cancel()
-        stream.requests.put(None)
+        stream.cancel()
         self._open.discard(stream)
 
     def discard_idle(self) -> None:
@@ -119,12 +93,9 @@ class StreamPool:
         """As `discard_idle`, but waits for them to end, which leaves gRPC with nothing to do."""
         give_up = time.monotonic() + seconds
         streams = self._take_idle()
-        for stream in streams:
-            stream.requests.put(None)
         try:
             for stream in streams:
-                with suppress(grpc.FutureTimeoutError, grpc.FutureCancelledError):
-                    stream.call.exception(max(give_up - time.monotonic(), 0))
+                stream.finish(max(give_up - time.monotonic(), 0))
         finally:
             for stream in streams:
                 self.discard(stream)

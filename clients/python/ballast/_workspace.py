@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -14,8 +13,9 @@ from google.protobuf.message import Message
 
 from ballast import _compute, _fork, _records
 from ballast._agreement import Names
+from ballast._channel import Answer
 from ballast._compute import Compute, Request, declare, inline_request, run_request
-from ballast._connection import Answer, Connection
+from ballast._connection import Connection
 from ballast._errors import Error, UnansweredError, WorkspaceLostError, is_transient
 from ballast._op import Kept, Operand, Options
 from ballast._program import Program
@@ -65,7 +65,7 @@ class Workspace(Compute):
         super().__init__(client._session)
         self._client = client  # Which would close the connection if it were collected.
         self._create = create
-        self._lock = threading.RLock()
+        self._lock = self._session.runtime.lock()
         self._closed = False
         self._adopt(*created)
         _fork.watch(self)
@@ -128,7 +128,7 @@ class Workspace(Compute):
                 raise
 
     def _after_fork(self) -> None:
-        self._lock = threading.RLock()  # One of the parent's threads may have held it.
+        self._lock = self._session.runtime.lock()  # One of the parent's threads may have held it.
 
     def _adopt(self, connection: Connection, created: compute_pb2.Workspace) -> None:
         self.id = created.id
@@ -177,7 +177,7 @@ class Workspace(Compute):
         request.header["options"].update(workspace=self.id, timeout=self._session.timeout)
         start, stride = self._length, request.appends or 0
         requests = (
-            request.messages(program_id=program._id, position=start + step * stride)
+            request.outgoing(program_id=program._id, position=start + step * stride)
             for step in range(steps)
         )
         agreement = self._session.replicas.agreement
@@ -224,7 +224,9 @@ class Workspace(Compute):
     def _send(self, request: Request) -> Answer:
         try:
             return request.send(self._connection, self._session.replicas.agreement)
-        except (UnansweredError, KeyboardInterrupt) as error:
+        except BaseException as error:
+            if isinstance(error, Exception) and not isinstance(error, UnansweredError):
+                raise
             self._unanswered_step |= request.appends is not None
             overwritten = request.reads & request.writes
             if overwritten and isinstance(error, Error):

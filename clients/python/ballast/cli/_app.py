@@ -13,7 +13,7 @@ from rich.table import Table
 
 from ballast import _terminal
 from ballast._client import DEFAULT_TARGET, Client
-from ballast._connection import Tls
+from ballast._route import Tls
 from ballast._version import __version__
 
 Device = Annotated[str | None, typer.Option(help="Such as cuda:1.")]

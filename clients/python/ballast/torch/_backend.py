@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ballast._client import DEFAULT_TARGET, Client
-from ballast._connection import Tls
 from ballast._errors import Error, invalid
+from ballast._route import Tls
 from ballast.torch._compile import RemoteModule, compile
 from ballast.torch._lower import MODULE_PATH
 
