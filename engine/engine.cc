@@ -1,5 +1,6 @@
 #include "engine/engine.h"
 
+#include <deque>
 #include <functional>
 #include <mutex>
 
@@ -26,6 +27,8 @@ struct Engine::State {
   absl::StatusOr<Device*> Named(std::string_view name) const;
   absl::StatusOr<Device*> Choose(std::string_view name, const Program* program,
                                  TokenId token) const;
+  // Also borrows the request's workspace, if it has one.
+  absl::StatusOr<Device*> Place(const Request& request, WorkspaceTable::Loan& workspace);
   DeviceMemory::Sharing SharingOf(Device& device);
 
   const EngineOptions options;
@@ -62,6 +65,20 @@ absl::StatusOr<Device*> Engine::State::Choose(std::string_view name, const Progr
     if (device->cache().TypeOf(program->weights().front(), token).ok()) return device.get();
   }
   return devices.front().get();
+}
+
+absl::StatusOr<Device*> Engine::State::Place(const Request& request,
+                                             WorkspaceTable::Loan& workspace) {
+  if (request.workspace.empty()) {
+    return Choose(request.device, request.program.get(), request.caller.token);
+  }
+  BALLAST_ASSIGN_OR_RETURN(workspace,
+                           workspaces.Borrow(request.workspace, request.caller, request.may_wait));
+  if (!request.device.empty() && request.device != workspace->device()) {
+    return InvalidArgument("the request names device ", Quote(request.device),
+                           ", but its workspace is on ", workspace->device());
+  }
+  return Named(workspace->device());
 }
 
 DeviceMemory::Sharing Engine::State::SharingOf(Device& device) {
@@ -108,19 +125,44 @@ HostPool& Engine::host_pool() { return state_->host_pool; }
 
 absl::StatusOr<Reply> Engine::Run(const Request& request) {
   WorkspaceTable::Loan workspace;
-  std::string_view device_name = request.device;
-  if (!request.workspace.empty()) {
-    BALLAST_ASSIGN_OR_RETURN(workspace,
-                             state_->workspaces.Borrow(request.workspace, request.caller));
-    if (!device_name.empty() && device_name != workspace->device()) {
-      return InvalidArgument("the request names device ", Quote(device_name),
-                             ", but its workspace is on ", workspace->device());
-    }
-    device_name = workspace->device();
-  }
-  BALLAST_ASSIGN_OR_RETURN(
-      Device * device, state_->Choose(device_name, request.program.get(), request.caller.token));
+  BALLAST_ASSIGN_OR_RETURN(Device * device, state_->Place(request, workspace));
   return device->Run(request, workspace.get());
+}
+
+std::vector<absl::StatusOr<Reply>> Engine::RunTogether(std::span<const Request> requests) {
+  std::vector<WorkspaceTable::Loan> workspaces;
+  WeightCache::SharedLeases leases;
+  std::deque<Job> jobs;
+  Device* shared = nullptr;
+  const auto admit = [&](const Request& request) -> absl::Status {
+    WorkspaceTable::Loan workspace;
+    BALLAST_ASSIGN_OR_RETURN(Device * device, state_->Place(request, workspace));
+    if (shared != nullptr && device != shared) {
+      return InvalidArgument("the workspace is on ", device->name(),
+                             ", and an earlier one of the request is on ", shared->name());
+    }
+    shared = device;
+    BALLAST_ASSIGN_OR_RETURN(Job job, device->Admit(request, workspace.get(), leases));
+    workspaces.push_back(std::move(workspace));
+    jobs.push_back(std::move(job));
+    return absl::OkStatus();
+  };
+
+  std::vector<absl::StatusOr<Reply>> replies(requests.size());
+  std::vector<size_t> places;
+  std::vector<Job*> admitted;
+  for (size_t i = 0; i < requests.size(); ++i) {
+    if (absl::Status status = admit(requests[i]); status.ok()) {
+      places.push_back(i);
+      admitted.push_back(&jobs.back());
+    } else {
+      replies[i] = std::move(status);
+    }
+  }
+  if (admitted.empty()) return replies;
+  std::vector<absl::StatusOr<Reply>> results = shared->RunTogether(admitted);
+  for (size_t i = 0; i < places.size(); ++i) replies[places[i]] = std::move(results[i]);
+  return replies;
 }
 
 absl::StatusOr<std::vector<NamedValueType>> Engine::StoreProgram(

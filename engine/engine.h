@@ -55,6 +55,9 @@ class Engine {
 
   // The program need not be a stored one.
   absl::StatusOr<Reply> Run(const Request& request);
+  // Requests of one program, caller and device, which get in line at once and fail apart. Each
+  // holds its workspace and memory while the next gets ready, so only the first should `may_wait`.
+  std::vector<absl::StatusOr<Reply>> RunTogether(std::span<const Request> requests);
 
   // Checks `program` against the weights of `device` (empty: one that has them), stores it, and
   // returns its outputs. If it names a private weight of `token`, no other token finds it.

@@ -31,16 +31,37 @@ absl::StatusOr<std::vector<TensorType>> Device::WeightTypes(const Program& progr
 }
 
 absl::StatusOr<Reply> Device::Run(const Request& request, Workspace* workspace) {
+  WeightCache::SharedLeases leases;
+  BALLAST_ASSIGN_OR_RETURN(Job job, Admit(request, workspace, leases));
+  return Conclude(job, scheduler_->Run(job));
+}
+
+absl::StatusOr<Job> Device::Admit(const Request& request, Workspace* workspace,
+                                  WeightCache::SharedLeases& leases) {
   BALLAST_ASSIGN_OR_RETURN(Arguments arguments, Arguments::Make(request, workspace));
-  BALLAST_ASSIGN_OR_RETURN(
-      const WeightCache::SharedLeases leases,
-      cache_.LeaseShared(request.program->id(), request.program->weights(), request.caller));
-  working_sets_.Note(request.caller, *request.program);
+  if (leases == nullptr) {
+    BALLAST_ASSIGN_OR_RETURN(
+        leases,
+        cache_.LeaseShared(request.program->id(), request.program->weights(), request.caller));
+    working_sets_.Note(request.caller, *request.program);
+  }
   BALLAST_ASSIGN_OR_RETURN(auto executable, Prepare(request.program, *leases, arguments));
   BALLAST_ASSIGN_OR_RETURN(Job job, Job::Make(std::move(executable), request, std::move(arguments),
                                               workspace, host_pool_));
   BALLAST_RETURN_IF_ERROR(CheckTime(job));
-  BALLAST_RETURN_IF_ERROR(scheduler_->Run(job));
+  return job;
+}
+
+std::vector<absl::StatusOr<Reply>> Device::RunTogether(std::span<Job* const> jobs) {
+  const std::vector<absl::Status> statuses = scheduler_->Run(jobs);
+  std::vector<absl::StatusOr<Reply>> replies;
+  replies.reserve(jobs.size());
+  for (size_t i = 0; i < jobs.size(); ++i) replies.push_back(Conclude(*jobs[i], statuses[i]));
+  return replies;
+}
+
+absl::StatusOr<Reply> Device::Conclude(Job& job, const absl::Status& ran) const {
+  BALLAST_RETURN_IF_ERROR(ran);
   job.reply().device = name();
   return std::move(job).Commit();
 }

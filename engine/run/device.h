@@ -33,6 +33,12 @@ class Device {
   // `workspace` is null, or on this device and lent to this call.
   absl::StatusOr<Reply> Run(const Request& request, Workspace* workspace);
 
+  // Run() in two halves, for several requests of one program. They share `leases`, which start out
+  // null and must outlive the jobs.
+  absl::StatusOr<Job> Admit(const Request& request, Workspace* workspace,
+                            WeightCache::SharedLeases& leases);
+  std::vector<absl::StatusOr<Reply>> RunTogether(std::span<Job* const> jobs);
+
   DeviceStats Stats();
 
  private:
@@ -42,6 +48,7 @@ class Device {
       const std::shared_ptr<const Program>& program, std::span<const WeightLease> leases,
       const Arguments& arguments);
   absl::Status CheckTime(const Job& job) const;
+  absl::StatusOr<Reply> Conclude(Job& job, const absl::Status& ran) const;
 
   Backend& backend_;
   HostPool& host_pool_;

@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "engine/ops/routed.h"
+#include "engine/ops/sample.h"
 #include "engine/passes/passes.h"
 #include "engine/run/arena.h"
 #include "engine/weights/checksum.h"
@@ -153,6 +154,10 @@ absl::Status Executable::Admit(const BatchShape& request) const {
 }
 
 absl::Status Executable::DescribeFault(const kernels::IndexFault& fault) const {
+  if (program->statements()[fault.tag].op == "sample") {
+    return InvalidArgument(program->Label(fault.tag), ": ",
+                           Explain(static_cast<kernels::SampleFault>(fault.index)));
+  }
   const auto node = std::ranges::find_if(graph.nodes, [&](const Node& candidate) {
     return candidate.origin == fault.tag && candidate.attributes.Has("range");
   });

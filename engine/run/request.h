@@ -42,6 +42,8 @@ struct Request {
   std::string device;
   std::string workspace;
   bool profile = false;
+  // If not, it fails with Reason::kOverloaded where it would wait for its workspace or for room.
+  bool may_wait = true;
   Caller caller;
   // Optional, if its only input is still being received. Called before each slice, to wait for the
   // input's first `bytes`. An error fails the request.

@@ -77,7 +77,7 @@ absl::Status WorkspaceTable::CheckPlace(uint64_t client) const {
 }
 
 absl::StatusOr<WorkspaceTable::Loan> WorkspaceTable::Borrow(std::string_view id,
-                                                            const Caller& caller) {
+                                                            const Caller& caller, bool may_wait) {
   while (true) {
     std::unique_lock lock(mutex_);
     const auto found = entries_.find(id);
@@ -95,6 +95,7 @@ absl::StatusOr<WorkspaceTable::Loan> WorkspaceTable::Borrow(std::string_view id,
         returned_.notify_all();
       });
     }
+    if (!may_wait) return Error(Reason::kOverloaded, id, "another call is using the workspace");
     returned_.wait_for(lock, Caller::kPollInterval);
     lock.unlock();
     BALLAST_RETURN_IF_ERROR(caller.Check());

@@ -30,8 +30,9 @@ class WorkspaceTable {
   absl::StatusOr<WorkspaceInfo> Create(const std::string& device, DeviceMemory& memory,
                                        Seconds idle_timeout, const Caller& caller);
 
-  // Waits for an earlier loan to end. Reason::kWorkspaceLost if there is no such workspace.
-  absl::StatusOr<Loan> Borrow(std::string_view id, const Caller& caller);
+  // Waits for an earlier loan to end, or if it may not, fails with Reason::kOverloaded.
+  // Reason::kWorkspaceLost if there is no such workspace.
+  absl::StatusOr<Loan> Borrow(std::string_view id, const Caller& caller, bool may_wait = true);
 
   absl::Status Delete(std::string_view id);
   void DeleteIdle();

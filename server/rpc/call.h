@@ -60,6 +60,9 @@ class Call {
   const Limits& limits() const { return limits_; }
   RpcMetrics& metrics() { return metrics_; }
 
+  // Whether its stream is to end after the current request.
+  bool is_retiring() const { return watch_.is_retiring(); }
+
   // PERMISSION_DENIED unless the client has at least this role.
   absl::Status Require(Role role) const;
 

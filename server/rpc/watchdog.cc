@@ -37,6 +37,11 @@ absl::Status Watchdog::Watch::status() const {
   return status_;
 }
 
+bool Watchdog::Watch::is_retiring() const {
+  const std::scoped_lock lock(mutex_);
+  return !retired_because_.empty() || Clock::now() - opened_ > watchdog_.limits_.max_stream_age;
+}
+
 bool Watchdog::Watch::BeginWait(Wait wait) {
   const std::scoped_lock lock(mutex_);
   wait_ = wait;

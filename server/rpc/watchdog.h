@@ -51,6 +51,7 @@ class Watchdog {
 
     // Why it got no place; later, why the watchdog ended the call, if it did.
     absl::Status status() const;
+    bool is_retiring() const;  // It ends once it is between requests.
 
     // Around each read and write. False if the call has ended: what was read must then not be run.
     bool BeginWait(Wait wait);

@@ -1,5 +1,6 @@
 #include "engine/run/early_run.h"
 #include "server/services/services.h"
+#include "server/services/steps.h"
 #include "server/wire/common.h"
 #include "server/wire/program.h"
 #include "server/wire/request.h"
@@ -47,11 +48,19 @@ absl::Status Answer(Engine& engine, Call& call, uint64_t id, absl::StatusOr<wire
   }
   if (!status.ok()) decoded = status;  // Frees the inputs that did get memory.
   std::optional<EarlyRun> run;
-  if (status.ok()) run.emplace(engine, decoded->request, call.limits().early_run);
+  if (status.ok() && !decoded->steps)
+    run.emplace(engine, decoded->request, call.limits().early_run);
   BALLAST_RETURN_IF_ERROR(ReceiveData(call, std::move(first), inputs, run));
   call.metrics().Observe(RequestPhase::kReceive, Clock::now() - start);
 
   if (status.ok()) status = wire::CheckFilled(inputs);
+  if (status.ok() && decoded->steps) {
+    auto stepping = wire::Stepping::Start(std::move(decoded->request), *std::move(decoded->steps),
+                                          call.caller().deadline, engine.host_pool());
+    if (stepping.ok()) return AnswerSteps(engine, call, id, *std::move(stepping), start);
+    status = stepping.status();
+    decoded = status;
+  }
   absl::StatusOr<Reply> reply = run && status.ok() ? run->Finish() : status;
   run.reset();
   v1::ReplyHeader header;

@@ -188,7 +188,8 @@ absl::StatusOr<Decoded> Decode(const v1::RunRequest::Header& header, DecodeConte
     BALLAST_ASSIGN_OR_RETURN(request.program,
                              context.engine.FindProgram(header.program_id(), context.caller.token));
   }
-  return Decoded{std::move(request)};
+  BALLAST_ASSIGN_OR_RETURN(std::optional<StepPlan> steps, ToStepPlan(header, request));
+  return Decoded{.request = std::move(request), .steps = std::move(steps)};
 }
 
 absl::StatusOr<framing::Scatter> AllocateInputs(Request& request, HostPool& pool,

@@ -10,6 +10,7 @@
 #include "ballast/v1/compute.pb.h"
 #include "engine/engine.h"
 #include "server/config/limits.h"
+#include "server/wire/stepping.h"
 
 namespace ballast::wire {
 
@@ -17,6 +18,7 @@ struct Decoded {
   Request request;  // Its sent inputs have types, but no memory yet.
   // If the input's leading dimensions were flattened into the tokens axis, those dimensions.
   std::optional<Shape> leading;
+  std::optional<StepPlan> steps;  // If it has several workspaces, or a loop.
 };
 
 // The engine supplies stored programs and the types of kept tensors.
