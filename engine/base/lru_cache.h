@@ -44,6 +44,15 @@ class LruCache {
     }
   }
 
+  // For values that hold more than their own bytes between them: drops the least recently used
+  // until those and `shared_bytes()` are within the bound, or only one is left.
+  template <class Measure>
+  void MakeRoomFor(Measure shared_bytes) {
+    while (entries_.size() > 1 && bytes_ + shared_bytes() > most_bytes_) {
+      Erase(std::prev(entries_.end()));
+    }
+  }
+
   void Clear() {
     EraseIf([](const Value&) { return true; });
   }

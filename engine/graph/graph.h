@@ -2,7 +2,10 @@
 // that read and write views of them. Its tokens and sequences axes may still be open.
 //
 // Nodes stand in an order in which they can run. A buffer is written before it is read, and never
-// after; only joining and padding write one in several nodes.
+// after; only joining, padding and merging write one in several nodes, which stand together.
+//
+// A graph that was merged from several programs has a party for each, and parties.h says what that
+// means. Any other has one party, and can ignore them.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +15,7 @@
 #include <vector>
 
 #include "engine/graph/attributes.h"
+#include "engine/graph/parties.h"
 #include "engine/graph/view.h"
 
 namespace ballast {
@@ -26,12 +30,15 @@ struct Buffer {
     kConstant,  // The same for every batch: a literal, or what folded nodes leave.
     kWeight,
     kPositions,  // Of a batch's tokens, as the host writes them.
+    kWindow,     // Some parties' rows of another buffer, in which those lie side by side.
   };
   Kind kind = Kind::kTemporary;
   DType dtype = DType::kF32;
   Dim elements;
   int weight = 0;       // For a weight, its place in Program::weights().
   std::string literal;  // For a constant that no node writes, its bytes.
+  int parties = 0;      // Whose rows it has: a place in Graph::party_sets.
+  int whole = 0;        // For a window, the other buffer, which is no window.
 
   bool operator==(const Buffer&) const = default;
 };
@@ -44,6 +51,7 @@ struct Node {
   int origin = 0;  // The statement that errors and timings name.
   // The nodes that a fused one stands for. Its inputs and outputs are all of theirs.
   std::vector<Node> members;
+  int parties = 0;  // Whose rows it computes. Its operands have those rows, or are fixed.
 
   bool Is(std::string_view op_name) const;
 
@@ -73,6 +81,13 @@ struct CacheLayout {
   bool operator==(const CacheLayout&) const = default;
 };
 
+// One copy of a weight on a device. Programs share a weight only if this is the same: a private
+// weight's name may be another's too.
+struct PlacedWeight {
+  kernels::Matrix matrix;
+  uint64_t residency = 0;
+};
+
 // A low-rank update, whose matrices are data to the node that applies it.
 struct AdapterWeights {
   int a = 0;  // Places in Program::weights().
@@ -91,11 +106,17 @@ struct Graph {
   CacheLayout cache;
   std::vector<AdapterWeights> adapters;
   bool axes_are_fixed = false;  // It is for one number of tokens and of sequences.
+  std::vector<PartySet> party_sets = {{0}};
 
   View AddBuffer(Buffer::Kind kind, DType dtype, Dims shape);
 
   // Whether `view` is dense, and all of its buffer.
   bool IsWhole(const View& view) const;
+
+  // The buffer whose memory this one has: itself, unless it is a window.
+  int Storage(int buffer) const {
+    return buffers[buffer].kind == Buffer::Kind::kWindow ? buffers[buffer].whole : buffer;
+  }
 
   // Roughly, of host memory.
   int64_t bytes() const;

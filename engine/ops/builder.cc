@@ -329,10 +329,7 @@ void Builder::Add(std::string_view op, std::vector<View> inputs, std::vector<Vie
 }
 
 void Builder::Copy(const View& source, const View& target) {
-  const kernels::Instruction cast = {.function = kernels::Function::kCast,
-                                     .integer = !IsFloat(source.dtype),
-                                     .dtype = target.dtype};
-  Add("elementwise", {source}, {target}, MapCode({cast}));
+  graph_.nodes.emplace_back(CopyNode(source, target)).origin = index_;
 }
 
 absl::Status Builder::AddCache(const std::string& name, const CacheLayout::Layer& layer) {

@@ -190,6 +190,11 @@ bool HasNoGaps(const kernels::Map& map, const kernels::Extents& strides) {
   return true;
 }
 
+// A view with an offset may not be, nor may a window.
+bool IsAligned(const void* data) {
+  return reinterpret_cast<uintptr_t>(data) % kernels::kAlignment == 0;
+}
+
 // The tuned kernel's op, if the map is one of its functions on operands that it takes.
 std::optional<kernels::Elementwise> AsTuned(const Node& node, const kernels::Map& map) {
   const Instructions& code = CodeOf(node);
@@ -200,7 +205,7 @@ std::optional<kernels::Elementwise> AsTuned(const Node& node, const kernels::Map
   };
   if (!kernels::IsTuned(last.function) || !std::all_of(code.begin(), code.end() - 1, is_constant) ||
       node.inputs.empty() || last.integer || !IsFloat(last.dtype) ||
-      !node.outputs.front().IsDense()) {
+      !node.outputs.front().IsDense() || !IsAligned(map.out.data)) {
     return std::nullopt;
   }
   kernels::Elementwise tuned = {
@@ -218,7 +223,9 @@ std::optional<kernels::Elementwise> AsTuned(const Node& node, const kernels::Map
     const kernels::Strided& strided = map.inputs[source];
     // A cast to the same type is a copy, which must keep a NaN's bits.
     const bool has_type = IsFloat(input.dtype) && !(casts && input.dtype == last.dtype);
-    if (!has_type || input.offset != 0 || !HasNoGaps(map, strided.strides)) return std::nullopt;
+    if (!has_type || !IsAligned(strided.array.data) || !HasNoGaps(map, strided.strides)) {
+      return std::nullopt;
+    }
     operand = {.array = strided.array, .strides = strided.strides};
   }
   // It expects some operand to vary along each axis.
@@ -243,6 +250,12 @@ constexpr std::array kMapOps = {
 std::optional<Function> SoleFunction(const Node& node) {
   if (!node.Is("elementwise") || CodeOf(node).size() != 1) return std::nullopt;
   return CodeOf(node).front().function;
+}
+
+Node CopyNode(const View& source, const View& target) {
+  const Instruction cast = {
+      .function = Function::kCast, .integer = !IsFloat(source.dtype), .dtype = target.dtype};
+  return {FindOp("elementwise"), {source}, {target}, MapCode({cast})};
 }
 
 kernels::Op BindMap(const Node& node, const Placement& place) {

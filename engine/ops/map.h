@@ -14,6 +14,9 @@ inline const Instructions& CodeOf(const Node& map) { return map.attributes.Code(
 // The function of a node that applies just one to its inputs, in their order.
 std::optional<kernels::Function> SoleFunction(const Node& node);
 
+// Converts, if their dtypes differ.
+Node CopyNode(const View& source, const View& target);
+
 kernels::Op BindMap(const Node& node, const Placement& place);
 
 }  // namespace ballast

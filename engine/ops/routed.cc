@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
 
 #include "engine/ops/builder.h"
 
@@ -131,25 +132,26 @@ kernels::Op BindRoutedLinear(const Node& node, const Placement& place) {
   return op;
 }
 
-void FillMatrixTable(const Node& node, std::span<const kernels::Matrix> weights,
-                     std::vector<Buffer>& buffers) {
-  if (!node.Is("routed_linear")) return;
-  for (const int64_t buffer : node.attributes.List("weights")) {
-    const kernels::Matrix& entry = weights[buffers[buffer].weight];
-    buffers[node.inputs[kRoutedTable].buffer].literal.append(reinterpret_cast<const char*>(&entry),
-                                                             sizeof(entry));
-  }
-}
-
 constexpr std::array kRoutedOps = {OpDef{"routed_linear", InferRoutedLinear, BatchOfIndexing,
                                          CostOfRoutedLinear, BindRoutedLinear}};
 
 }  // namespace
 
-void FillMatrixTables(std::span<const kernels::Matrix> weights, Graph& graph) {
-  for (const Node& node : graph.nodes) {
-    FillMatrixTable(node, weights, graph.buffers);
-    for (const Node& member : node.members) FillMatrixTable(member, weights, graph.buffers);
+void FillMatrixTables(std::span<const PlacedWeight> weights, Graph& graph) {
+  for (Node& node : graph.nodes) {
+    if (!node.Is("routed_linear") || !node.attributes.Has("weights")) continue;
+    std::string& table = graph.buffers[node.inputs[kRoutedTable].buffer].literal;
+    std::vector<int64_t> known;
+    for (const int64_t buffer : node.attributes.List("weights")) {
+      const PlacedWeight& weight = weights[graph.buffers[buffer].weight];
+      table.append(reinterpret_cast<const char*>(&weight.matrix), sizeof(weight.matrix));
+      // The padding is cleared, so that equal tables have equal bytes.
+      const auto entry = table.end() - sizeof(weight.matrix);
+      std::fill(entry + offsetof(kernels::Matrix, dtype) + sizeof(DType),
+                entry + offsetof(kernels::Matrix, rows), 0);
+      known.push_back(static_cast<int64_t>(weight.residency));
+    }
+    node.attributes.Set("weights", std::move(known));
   }
 }
 

@@ -19,7 +19,8 @@ enum RoutedInput : uint8_t {
 };
 
 // Kernels find separate matrices through a table, which is a literal of the graph. This writes
-// where they are. It follows the passes, which could merge the table with a program's own constant.
-void FillMatrixTables(std::span<const kernels::Matrix> weights, Graph& graph);
+// where they are, and has the node know them by their residencies from then on. It follows
+// Simplify(), which could merge the table with a program's own constant.
+void FillMatrixTables(std::span<const PlacedWeight> weights, Graph& graph);
 
 }  // namespace ballast

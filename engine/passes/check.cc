@@ -41,12 +41,14 @@ absl::StatusOr<Graph> Check(const Program& program, const Signature& signature) 
   return std::move(fixed).Finish();
 }
 
-Graph Optimize(Graph graph, bool fuse, int64_t most_constant_bytes) {
+Graph Simplify(Graph graph, bool will_fuse, int64_t most_constant_bytes) {
   graph = DropDead(MergeRepeats(std::move(graph)));
-  if (fuse) graph = MergeRepeats(SplitLinears(std::move(graph)));
-  graph = FoldConstants(std::move(graph), most_constant_bytes);
-  if (fuse) graph = FuseMaps(FuseRotations(FuseMixtures(FuseLinears(std::move(graph)))));
-  return graph;
+  if (will_fuse) graph = MergeRepeats(SplitLinears(std::move(graph)));
+  return FoldConstants(std::move(graph), most_constant_bytes);
+}
+
+Graph Fuse(Graph graph) {
+  return FuseMaps(FuseRotations(FuseMixtures(FuseLinears(std::move(graph)))));
 }
 
 }  // namespace ballast

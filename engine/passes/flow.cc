@@ -10,9 +10,15 @@ namespace ballast {
 Flow::Flow(const Graph& graph)
     : graph_(graph), writers_(graph.buffers.size()), readers_(graph.buffers.size()) {
   for (int i = 0; i < std::ssize(graph.nodes); ++i) {
-    for (const View& output : graph.nodes[i].outputs) writers_[output.buffer].push_back(i);
+    for (const View& output : graph.nodes[i].outputs) {
+      writers_[graph.Storage(output.buffer)].push_back(i);
+    }
     for (const View& input : graph.nodes[i].inputs) {
-      if (input.present()) readers_[input.buffer].push_back(i);
+      if (!input.present()) continue;
+      readers_[input.buffer].push_back(i);
+      if (const int whole = graph.Storage(input.buffer); whole != input.buffer) {
+        readers_[whole].push_back(i);
+      }
     }
   }
 }
@@ -43,7 +49,9 @@ bool Flow::IsInner(const View& view, std::span<const int> readers) const {
 void FuseNodes(Graph& graph, std::string_view op, std::span<const int> members, int lead,
                int place) {
   const Node& first = graph.nodes[lead];
-  Node fused = {FindOp(op), first.inputs, first.outputs, {}, first.origin};
+  const auto differs = [&](int index) { return graph.nodes[index].parties != first.parties; };
+  if (std::ranges::any_of(members, differs)) return;
+  Node fused = {FindOp(op), first.inputs, first.outputs, {}, first.origin, {}, first.parties};
   for (const int index : members) {
     const Node& member = fused.members.emplace_back(std::exchange(graph.nodes[index], {}));
     if (index == lead) continue;

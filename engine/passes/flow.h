@@ -10,7 +10,8 @@
 
 namespace ballast {
 
-// Of the graph as it was when this was made. Nodes go by their indices.
+// Of the graph as it was when this was made. Nodes go by their indices. To read or write a window
+// is to read or write its whole, and a window itself has no writer.
 class Flow {
  public:
   explicit Flow(const Graph& graph);
@@ -35,6 +36,7 @@ class Flow {
 
 // Replaces the members by one node, which stands at `place` and is filed under `lead`. Both are
 // among the members. It leaves holes, so that indices stay valid until CloseHoles().
+// Nodes for different parties stay apart.
 void FuseNodes(Graph& graph, std::string_view op, std::span<const int> members, int lead,
                int place);
 

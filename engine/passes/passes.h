@@ -50,7 +50,9 @@ Graph FuseRotations(Graph graph);
 // A chain of elementwise nodes becomes one.
 Graph FuseMaps(Graph graph);
 
-// All of the above after Check(), in that order. Without `fuse`, each op keeps its own kernels.
-Graph Optimize(Graph graph, bool fuse, int64_t most_constant_bytes);
+// The passes after Check(), in the order above. Programs are merged between the two. Without
+// `will_fuse`, each op keeps its own kernels.
+Graph Simplify(Graph graph, bool will_fuse, int64_t most_constant_bytes);
+Graph Fuse(Graph graph);
 
 }  // namespace ballast

@@ -56,7 +56,8 @@ std::vector<int> LastUses(const Graph& graph) {
   std::vector<int> last(graph.buffers.size(), -1);
   const auto note = [&](std::span<const View> views, size_t node) {
     for (const View& view : views) {
-      if (view.present()) last[view.buffer] = static_cast<int>(node);
+      if (!view.present()) continue;
+      last[view.buffer] = last[graph.Storage(view.buffer)] = static_cast<int>(node);
     }
   };
   for (size_t i = 0; i < graph.nodes.size(); ++i) {
@@ -70,15 +71,18 @@ std::vector<int> LastUses(const Graph& graph) {
 
 }  // namespace
 
-absl::StatusOr<ArenaLayout> ArenaLayout::Make(const Graph& graph, const BatchShape& shape,
-                                              bool has_tables) {
+absl::StatusOr<ArenaLayout> ArenaLayout::Make(const Graph& graph, const PartyShapes& shapes,
+                                              std::span<const int> tabled) {
   const std::vector<int> last_uses = LastUses(graph);
   ArenaLayout layout;
+  for (const PartySet& set : graph.party_sets) layout.shapes_.push_back(Together(set, shapes));
+  layout.tables_.resize(graph.party_sets.size());
   layout.places_.resize(graph.buffers.size());
   int64_t total = 0;
   for (size_t i = 0; i < graph.buffers.size(); ++i) {
     const Buffer& buffer = graph.buffers[i];
     if (last_uses[i] < 0 || buffer.kind == Buffer::Kind::kWeight) continue;
+    const BatchShape shape = layout.shape(buffer.parties).value_or(BatchShape{});
     BALLAST_ASSIGN_OR_RETURN(
         const TensorType type,
         TensorType::Make(buffer.dtype, {shape.Size(buffer.elements.axis), buffer.elements.count}));
@@ -89,20 +93,24 @@ absl::StatusOr<ArenaLayout> ArenaLayout::Make(const Graph& graph, const BatchSha
     }
   }
   layout.constants_end_ = layout.AppendBuffers(graph, Buffer::Kind::kConstant);
-  if (has_tables) layout.AppendTables(graph, shape);
+  for (const int set : tabled) {
+    if (const auto& shape = layout.shape(set)) layout.tables_[set] = layout.AppendTables(*shape);
+  }
   layout.tables_end_ = layout.bytes_;
   layout.inputs_end_ = layout.AppendBuffers(graph, Buffer::Kind::kInput);
   layout.outputs_end_ = layout.AppendBuffers(graph, Buffer::Kind::kOutput);
   layout.PlaceTemporaries(graph, last_uses);
+  layout.PlaceWithinOthers(graph, shapes);
   return layout;
 }
 
-SequenceTables ArenaLayout::Tables(std::byte* first) const {
-  return {.query_starts = reinterpret_cast<int32_t*>(first),
-          .key_starts = reinterpret_cast<int32_t*>(first + key_starts_),
-          .positions = reinterpret_cast<int32_t*>(first + positions_),
-          .token_sequences = reinterpret_cast<int32_t*>(first + token_sequences_),
-          .pages = reinterpret_cast<void**>(first + pages_)};
+SequenceTables ArenaLayout::Tables(int set, std::byte* first) const {
+  const TableOffsets& offsets = tables_[set];
+  return {.query_starts = reinterpret_cast<int32_t*>(first + offsets.query_starts),
+          .key_starts = reinterpret_cast<int32_t*>(first + offsets.key_starts),
+          .positions = reinterpret_cast<int32_t*>(first + offsets.positions),
+          .token_sequences = reinterpret_cast<int32_t*>(first + offsets.token_sequences),
+          .pages = reinterpret_cast<void**>(first + offsets.pages)};
 }
 
 int64_t ArenaLayout::Append(int64_t bytes) {
@@ -118,19 +126,15 @@ int64_t ArenaLayout::AppendBuffers(const Graph& graph, Buffer::Kind kind) {
   return bytes_;
 }
 
-void ArenaLayout::AppendTables(const Graph& graph, const BatchShape& shape) {
+ArenaLayout::TableOffsets ArenaLayout::AppendTables(const BatchShape& shape) {
   const auto table = [&](DType dtype, int64_t count) {
     return Append(ByteSize(dtype, count)) - constants_end_;
   };
-  table(DType::kI32, shape.sequences + 1);
-  key_starts_ = table(DType::kI32, shape.sequences + 1);
-  positions_ = table(DType::kI32, shape.tokens);
-  token_sequences_ = table(DType::kI32, shape.tokens);
-  pages_ = table(DType::kI64, shape.sequences * PagesPerSequence(shape));
-  for (size_t i = 0; i < places_.size(); ++i) {
-    if (graph.buffers[i].kind == Buffer::Kind::kPositions)
-      places_[i].offset = constants_end_ + positions_;
-  }
+  return {.query_starts = table(DType::kI32, shape.sequences + 1),
+          .key_starts = table(DType::kI32, shape.sequences + 1),
+          .positions = table(DType::kI32, shape.tokens),
+          .token_sequences = table(DType::kI32, shape.tokens),
+          .pages = table(DType::kI64, shape.sequences * PagesPerSequence(shape))};
 }
 
 void ArenaLayout::PlaceTemporaries(const Graph& graph, std::span<const int> last_uses) {
@@ -141,7 +145,7 @@ void ArenaLayout::PlaceTemporaries(const Graph& graph, std::span<const int> last
     while (!live.empty() && live.begin()->first < node)
       gaps.Add(live.extract(live.begin()).mapped());
     for (const View& output : graph.nodes[node].outputs) {
-      const int buffer = output.buffer;
+      const int buffer = graph.Storage(output.buffer);
       const int64_t bytes = Padded(places_[buffer].bytes);
       if (graph.buffers[buffer].kind != Buffer::Kind::kTemporary || bytes == 0 || placed[buffer])
         continue;
@@ -149,6 +153,21 @@ void ArenaLayout::PlaceTemporaries(const Graph& graph, std::span<const int> last
       places_[buffer].offset = gaps.Take(bytes);
       live.emplace(last_uses[buffer], Place{places_[buffer].offset, bytes});
       bytes_ = std::max(bytes_, places_[buffer].offset + bytes);
+    }
+  }
+}
+
+void ArenaLayout::PlaceWithinOthers(const Graph& graph, const PartyShapes& shapes) {
+  for (size_t i = 0; i < places_.size(); ++i) {
+    const Buffer& buffer = graph.buffers[i];
+    if (buffer.kind == Buffer::Kind::kPositions) {
+      places_[i].offset = constants_end_ + tables_[buffer.parties].positions;
+    } else if (buffer.kind == Buffer::Kind::kWindow) {
+      const int64_t rows =
+          RowsBefore(graph.party_sets[graph.buffers[buffer.whole].parties],
+                     graph.party_sets[buffer.parties].front(), buffer.elements.axis, shapes);
+      places_[i].offset =
+          places_[buffer.whole].offset + ByteSize(buffer.dtype, rows * buffer.elements.count);
     }
   }
 }

@@ -10,6 +10,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <vector>
 
 #include "engine/ops/op.h"
@@ -23,9 +25,12 @@ class ArenaLayout {
     int64_t bytes = 0;  // 0 for a buffer that nothing uses.
   };
 
-  static absl::StatusOr<ArenaLayout> Make(const Graph& graph, const BatchShape& shape,
-                                          bool has_tables);
+  // `shapes` are the parties'. The sets in `tabled` get SequenceTables.
+  static absl::StatusOr<ArenaLayout> Make(const Graph& graph, const PartyShapes& shapes,
+                                          std::span<const int> tabled = {});
 
+  // Of one of the graph's sets of parties.
+  const std::optional<BatchShape>& shape(int set) const { return shapes_[set]; }
   const Place& place(int buffer) const { return places_[buffer]; }  // Not for a weight.
   int64_t constants_end() const { return constants_end_; }
   int64_t tables_end() const { return tables_end_; }
@@ -33,21 +38,28 @@ class ArenaLayout {
   int64_t outputs_end() const { return outputs_end_; }
   int64_t bytes() const { return bytes_; }
 
-  // Of the tables that begin at `first`: on the device, or in a host copy.
-  SequenceTables Tables(std::byte* first) const;
+  // A set's own, among the tables that begin at `first`: on the device, or in a host copy.
+  SequenceTables Tables(int set, std::byte* first) const;
 
  private:
+  // From the end of the constants.
+  struct TableOffsets {
+    int64_t query_starts = 0;
+    int64_t key_starts = 0;
+    int64_t positions = 0;
+    int64_t token_sequences = 0;
+    int64_t pages = 0;
+  };
+
   int64_t Append(int64_t bytes);
   int64_t AppendBuffers(const Graph& graph, Buffer::Kind kind);
-  void AppendTables(const Graph& graph, const BatchShape& shape);
+  TableOffsets AppendTables(const BatchShape& shape);
   void PlaceTemporaries(const Graph& graph, std::span<const int> last_uses);
+  void PlaceWithinOthers(const Graph& graph, const PartyShapes& shapes);
 
+  PartyShapes shapes_;                // By set,
+  std::vector<TableOffsets> tables_;  // like these.
   std::vector<Place> places_;
-  // From the end of the constants, where the query starts are.
-  int64_t key_starts_ = 0;
-  int64_t positions_ = 0;
-  int64_t token_sequences_ = 0;
-  int64_t pages_ = 0;
 
   int64_t constants_end_ = 0;
   int64_t tables_end_ = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 #include "kernels/common.h"
 
@@ -20,34 +21,62 @@ int64_t Bucket(int64_t count) {
 
 }  // namespace
 
-Batch::Batch(std::span<const Slice> slices, bool pad) : slices_(slices) {
-  const Executable& program = executable();
-  for (const Slice& slice : slices) {
-    tokens_ += slice.tokens();
-    if (!program.reads_tables) continue;
-    shape_.sequences += slice.sequences();
-    for (int64_t sequence = slice.first_sequence; sequence < slice.end_sequence; ++sequence) {
-      const Slice::Part part = slice.PartOf(sequence);
-      shape_.queries = std::max(shape_.queries, part.tokens);
-      shape_.keys = std::max(shape_.keys, part.position + part.tokens);
-    }
+Batch::Batch(std::span<const Slice> slices, Casting casting, bool pad)
+    : routine_(std::move(casting.routine)), starts_(routine_->parties.size() + 1) {
+  // Neighbours that have one executable have the same adapters, which are then read once.
+  std::vector<size_t> order(slices.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](size_t i) {
+    return std::tuple(casting.parties[i], slices[i].job->executable()->serial, i);
+  });
+  slices_.reserve(slices.size());
+  for (const size_t i : order) {
+    slices_.push_back(slices[i]);
+    tokens_ += slices[i].tokens();
+    ++starts_[casting.parties[i] + 1];
   }
-  shape_.tokens = tokens_;
-  // Rounded up, so that a growing cache needs a new plan only when it has doubled.
-  shape_.keys = program.graph.cache.empty()
-                    ? 0
-                    : PowerOfTwoAbove(std::max<int64_t>(shape_.keys, kernels::kPageTokens));
-  if (pad) {
-    padded_ = Bucket(shape_.tokens) > shape_.tokens || Bucket(shape_.sequences) > shape_.sequences;
-    shape_.tokens = Bucket(shape_.tokens);
-    shape_.sequences = Bucket(shape_.sequences);
-    shape_.queries = Bucket(shape_.queries);
+  std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+
+  // Rounded up, so that a growing cache needs a new plan only when the longest has doubled.
+  int64_t keys = kernels::kPageTokens;
+  shapes_.resize(routine_->parties.size());
+  for (int party = 0; party < std::ssize(shapes_); ++party) {
+    if (SlicesOf(party).empty()) continue;
+    keys = std::max(keys, shapes_[party].emplace(ShapeOf(SlicesOf(party))).keys);
+  }
+  for (std::optional<BatchShape>& shape : shapes_) {
+    if (shape && shape->keys > 0) shape->keys = PowerOfTwoAbove(keys);
+  }
+
+  if (std::optional<BatchShape>& only = shapes_.front(); pad && shapes_.size() == 1 && only) {
+    padded_ = Bucket(only->tokens) > only->tokens || Bucket(only->sequences) > only->sequences;
+    only = {Bucket(only->tokens), Bucket(only->sequences), Bucket(only->queries), only->keys};
   }
 }
 
-void Batch::WriteTables(const SequenceTables& tables) const {
-  const int64_t width = PagesPerSequence(shape_);
-  std::fill_n(tables.pages, shape_.sequences * width, nullptr);
+std::span<const Slice> Batch::SlicesOf(int party) const {
+  return slices().subspan(starts_[party], starts_[party + 1] - starts_[party]);
+}
+
+BatchShape Batch::ShapeOf(std::span<const Slice> slices) const {
+  const bool has_cache = !slices.front().job->executable()->graph.cache.empty();
+  BatchShape shape;
+  for (const Slice& slice : slices) {
+    shape.tokens += slice.tokens();
+    if (!routine_->counts_sequences) continue;
+    shape.sequences += slice.sequences();
+    for (int64_t sequence = slice.first_sequence; sequence < slice.end_sequence; ++sequence) {
+      const Slice::Part part = slice.PartOf(sequence);
+      shape.queries = std::max(shape.queries, part.tokens);
+      if (has_cache) shape.keys = std::max({shape.keys, part.position + part.tokens, int64_t{1}});
+    }
+  }
+  return shape;
+}
+
+void Batch::WriteTables(int set, const BatchShape& shape, const SequenceTables& tables) const {
+  const int64_t width = PagesPerSequence(shape);
+  std::fill_n(tables.pages, shape.sequences * width, nullptr);
   int32_t row = 0;
   int32_t token = 0;
   uint32_t keys = 0;  // Only differences matter, so it may wrap.
@@ -55,49 +84,67 @@ void Batch::WriteTables(const SequenceTables& tables) const {
     tables.query_starts[row] = token;
     tables.key_starts[row] = static_cast<int32_t>(keys);
   };
+  const auto add_row = [&](const Job& job, Slice::Part part) {
+    start_row();
+    for (int64_t i = 0; i < part.tokens; ++i, ++token) {
+      tables.positions[token] = static_cast<int32_t>(part.position + i);
+      tables.token_sequences[token] = row;
+    }
+    if (!job.pages().empty()) {
+      const int64_t length = part.position + part.tokens;
+      std::copy_n(job.pages().begin(), CeilDiv(length, kernels::kPageTokens),
+                  tables.pages + row * width);
+      keys += static_cast<uint32_t>(length);
+    }
+    ++row;
+  };
 
-  for (const Slice& slice : slices_) {
-    for (int64_t sequence = slice.first_sequence; sequence < slice.end_sequence; ++sequence) {
-      start_row();
-      const Slice::Part part = slice.PartOf(sequence);
-      for (int64_t i = 0; i < part.tokens; ++i, ++token) {
-        tables.positions[token] = static_cast<int32_t>(part.position + i);
-        tables.token_sequences[token] = row;
+  for (const int party : routine_->graph.party_sets[set]) {
+    for (const Slice& slice : SlicesOf(party)) {
+      for (int64_t sequence = slice.first_sequence; sequence < slice.end_sequence; ++sequence) {
+        add_row(*slice.job, slice.PartOf(sequence));
       }
-      if (width > 0) {
-        const int64_t length = part.position + part.tokens;
-        std::copy_n(slice.job->pages().begin(), CeilDiv(length, kernels::kPageTokens),
-                    tables.pages + row * width);
-        keys += static_cast<uint32_t>(length);
-      }
-      ++row;
     }
   }
-  for (; row <= shape_.sequences; ++row) start_row();
-  std::fill(tables.positions + token, tables.positions + shape_.tokens, 0);
-  std::fill(tables.token_sequences + token, tables.token_sequences + shape_.tokens, -1);
+  for (; row <= shape.sequences; ++row) start_row();
+  std::fill(tables.positions + token, tables.positions + shape.tokens, 0);
+  std::fill(tables.token_sequences + token, tables.token_sequences + shape.tokens, -1);
 }
 
 std::vector<Batch::Piece> Batch::Inputs() const {
-  return Pieces(executable().graph.inputs, &Job::inputs, Buffer::Kind::kInput);
+  std::vector<Piece> pieces;
+  for (int party = 0; party < std::ssize(shapes_); ++party) {
+    AddPieces(party, routine_->graph.inputs.data() + routine_->parties[party].first_input,
+              &Job::inputs, Buffer::Kind::kInput, pieces);
+  }
+  return pieces;
 }
 
 std::vector<Batch::Piece> Batch::Outputs() const {
-  return Pieces(executable().graph.outputs, &Job::outputs, Buffer::Kind::kOutput);
+  std::vector<Piece> pieces;
+  for (int party = 0; party < std::ssize(shapes_); ++party) {
+    AddPieces(party, routine_->graph.outputs.data() + routine_->parties[party].first_output,
+              &Job::outputs, Buffer::Kind::kOutput, pieces);
+  }
+  return pieces;
 }
 
-std::vector<Batch::Piece> Batch::Pieces(const std::vector<View>& values, Endpoints endpoints,
-                                        Buffer::Kind region) const {
-  std::vector<Piece> pieces;
-  for (size_t i = 0; i < values.size(); ++i) {
+void Batch::AddPieces(int party, const View* values, Endpoints endpoints, Buffer::Kind region,
+                      std::vector<Piece>& pieces) const {
+  const std::span<const Slice> slices = SlicesOf(party);
+  if (slices.empty()) return;
+  const Graph& graph = routine_->graph;
+  for (size_t i = 0; i < (slices.front().job->*endpoints)().size(); ++i) {
     const View& value = values[i];
-    const bool in_own_region = executable().graph.buffers[value.buffer].kind == region;
+    const Buffer& buffer = graph.buffers[value.buffer];
     // A value is made of rows: one for each token, one for each sequence, or just one.
     const auto [row_values, axis] = value.elements();
     const int64_t row_bytes = ByteSize(value.dtype, row_values);
 
-    int64_t batch_row = 0;
-    for (const Slice& slice : slices_) {
+    int64_t batch_row = axis == Axis::kFixed
+                            ? 0
+                            : RowsBefore(graph.party_sets[buffer.parties], party, axis, shapes_);
+    for (const Slice& slice : slices) {
       std::pair<int64_t, int64_t> range = {0, 1};
       if (axis == Axis::kTokens) range = {slice.first_token, slice.tokens()};
       if (axis == Axis::kSequences) range = {slice.first_sequence, slice.sequences()};
@@ -106,7 +153,7 @@ std::vector<Batch::Piece> Batch::Pieces(const std::vector<View>& values, Endpoin
       if (rows * row_bytes > 0) {
         pieces.push_back({.outside = endpoint.data + first_row * row_bytes,
                           .on_host = endpoint.on_host,
-                          .in_own_region = in_own_region,
+                          .in_own_region = buffer.kind == region,
                           .buffer = value.buffer,
                           .offset = batch_row * row_bytes,
                           .bytes = rows * row_bytes});
@@ -114,7 +161,6 @@ std::vector<Batch::Piece> Batch::Pieces(const std::vector<View>& values, Endpoin
       if (axis != Axis::kFixed) batch_row += rows;
     }
   }
-  return pieces;
 }
 
 }  // namespace ballast

@@ -3,11 +3,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
 #include "engine/run/arena.h"
 #include "engine/run/job.h"
+#include "engine/run/mixer.h"
 
 namespace ballast {
 
@@ -17,25 +19,25 @@ class Batch {
   struct Piece {
     std::byte* outside = nullptr;  // In the job's own tensor.
     bool on_host = true;
-    bool in_own_region =
-        true;  // Not so for an output that is just an input, a weight or a constant.
+    // Not so for an output that is just an input, a weight or a constant.
+    bool in_own_region = true;
     int buffer = 0;
     int64_t offset = 0;  // Within the buffer.
     int64_t bytes = 0;
   };
 
-  // The slices' jobs have one executable. With `pad`, small batches are rounded up to one of a few
-  // sizes, by tokens that belong to no sequence and by empty sequences, so that they share plans.
-  Batch(std::span<const Slice> slices, bool pad);
+  // With `pad`, a small batch of one party is rounded up to one of a few sizes, by tokens that
+  // belong to no sequence and by empty sequences, so that such batches share plans.
+  Batch(std::span<const Slice> slices, Casting casting, bool pad);
 
-  std::span<const Slice> slices() const { return slices_; }
-  const Executable& executable() const { return *slices_.front().job->executable(); }
-  const BatchShape& shape() const { return shape_; }
+  std::span<const Slice> slices() const { return slices_; }  // In the order of their rows.
+  const std::shared_ptr<const Routine>& routine() const { return routine_; }
+  const PartyShapes& shapes() const { return shapes_; }
   int64_t tokens() const { return tokens_; }  // Without the padding.
   bool padded() const { return padded_; }
 
-  // Fills a host copy of them.
-  void WriteTables(const SequenceTables& tables) const;
+  // Fills a host copy of them, for one of the graph's sets of parties, whose shape is `shape`.
+  void WriteTables(int set, const BatchShape& shape, const SequenceTables& tables) const;
 
   std::vector<Piece> Inputs() const;
   std::vector<Piece> Outputs() const;
@@ -43,11 +45,15 @@ class Batch {
  private:
   using Endpoints = const std::vector<Endpoint>& (Job::*)() const;
 
-  std::vector<Piece> Pieces(const std::vector<View>& values, Endpoints endpoints,
-                            Buffer::Kind region) const;
+  std::span<const Slice> SlicesOf(int party) const;
+  BatchShape ShapeOf(std::span<const Slice> slices) const;
+  void AddPieces(int party, const View* values, Endpoints endpoints, Buffer::Kind region,
+                 std::vector<Piece>& pieces) const;
 
-  std::span<const Slice> slices_;
-  BatchShape shape_;
+  std::shared_ptr<const Routine> routine_;
+  std::vector<Slice> slices_;
+  std::vector<size_t> starts_;  // Each party's first slice, then their number.
+  PartyShapes shapes_;
   int64_t tokens_ = 0;
   bool padded_ = false;
 };

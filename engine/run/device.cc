@@ -19,7 +19,7 @@ Device::Device(Backend& backend, HostPool& host_pool, const EngineOptions& optio
       run_options_(options.run),
       memory_(backend),
       cache_(backend, memory_, host_pool, options.weights),
-      executables_(options.max_programs, options.run.program_cache_bytes / 4) {}
+      executables_(backend.info(), options.run, options.max_programs) {}
 
 absl::StatusOr<std::vector<TensorType>> Device::WeightTypes(const Program& program,
                                                             TokenId token) const {
@@ -45,7 +45,7 @@ absl::StatusOr<Job> Device::Admit(const Request& request, Workspace* workspace,
         cache_.LeaseShared(request.program->id(), request.program->weights(), request.caller));
     working_sets_.Note(request.caller, *request.program);
   }
-  BALLAST_ASSIGN_OR_RETURN(auto executable, Prepare(request.program, *leases, arguments));
+  BALLAST_ASSIGN_OR_RETURN(auto executable, executables_.For(request.program, *leases, arguments));
   BALLAST_ASSIGN_OR_RETURN(Job job, Job::Make(std::move(executable), request, std::move(arguments),
                                               workspace, host_pool_));
   BALLAST_RETURN_IF_ERROR(CheckTime(job));
@@ -64,37 +64,6 @@ absl::StatusOr<Reply> Device::Conclude(Job& job, const absl::Status& ran) const 
   BALLAST_RETURN_IF_ERROR(ran);
   job.reply().device = name();
   return std::move(job).Commit();
-}
-
-absl::StatusOr<std::shared_ptr<const Executable>> Device::Prepare(
-    const std::shared_ptr<const Program>& program, std::span<const WeightLease> leases,
-    const Arguments& arguments) {
-  TokenId owner = kNoToken;
-  for (const WeightLease& lease : leases) owner = std::max(owner, lease.owner());
-  const auto key = [&](bool axes_are_fixed) {
-    ExecutableKey made = {program->id(), {static_cast<int64_t>(owner)}};
-    made.second.insert(made.second.end(), arguments.sizes.begin(), arguments.sizes.end());
-    if (axes_are_fixed)
-      made.second.insert(made.second.end(), {arguments.shape.tokens, arguments.shape.sequences});
-    return made;
-  };
-  const auto find = [&]() -> std::shared_ptr<const Executable> {
-    for (const bool axes_are_fixed : {false, true}) {
-      const auto* known = executables_.Find(key(axes_are_fixed));
-      if (known != nullptr && (*known)->Matches(leases)) return *known;
-    }
-    return nullptr;
-  };
-  std::unique_lock lock(mutex_);
-  if (auto known = find()) return known;
-  lock.unlock();
-
-  BALLAST_ASSIGN_OR_RETURN(
-      const auto made, Executable::Make(program, leases, arguments, run_options_, backend_.info()));
-  lock.lock();
-  // Requests are batched only if they share an executable, so the first one made wins.
-  if (auto known = find()) return known;
-  return executables_.Insert(key(made->graph.axes_are_fixed), made, made->bytes());
 }
 
 absl::Status Device::CheckTime(const Job& job) const {

@@ -3,13 +3,12 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "engine/base/lru_cache.h"
 #include "engine/engine.h"
+#include "engine/run/executables.h"
 #include "engine/run/executor.h"
 #include "engine/run/scheduler.h"
 #include "engine/run/working_sets.h"
@@ -44,9 +43,6 @@ class Device {
  private:
   Device(Backend& backend, HostPool& host_pool, const EngineOptions& options);
 
-  absl::StatusOr<std::shared_ptr<const Executable>> Prepare(
-      const std::shared_ptr<const Program>& program, std::span<const WeightLease> leases,
-      const Arguments& arguments);
   absl::Status CheckTime(const Job& job) const;
   absl::StatusOr<Reply> Conclude(Job& job, const absl::Status& ran) const;
 
@@ -58,12 +54,7 @@ class Device {
   WorkingSets working_sets_{cache_};
   std::unique_ptr<Executor> executor_;
   std::unique_ptr<Scheduler> scheduler_;
-
-  std::mutex mutex_;
-  // By program id; and the owner of any private weights, the sizes, and for a graph whose axes are
-  // fixed, tokens and sequences.
-  using ExecutableKey = std::pair<std::string, std::vector<int64_t>>;
-  LruCache<ExecutableKey, std::shared_ptr<const Executable>> executables_;
+  Executables executables_;
 };
 
 }  // namespace ballast

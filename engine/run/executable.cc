@@ -52,27 +52,23 @@ void ApplyBatchRules(Executable& made) {
   const Graph& graph = made.graph;
   const auto is_open = [](const View& view) { return view.elements().open(); };
   made.cut = std::ranges::any_of(graph.inputs, is_open) ? Cut::kAnywhere : Cut::kNowhere;
-  made.reads_tables = std::ranges::any_of(graph.buffers, [](const Buffer& buffer) {
-    return buffer.kind == Buffer::Kind::kPositions || buffer.elements.axis == Axis::kSequences;
-  });
   for (const Node& node : graph.nodes) {
     const BatchRule rule = node.op->batch(node);
     made.cut = std::min(made.cut, rule.cut);
-    made.reads_tables = made.reads_tables || rule.reads_tables;
     if (rule.admit != nullptr) made.admitting.push_back(&node);
   }
   if (NeedsWholeSequences(graph)) made.cut = std::min(made.cut, Cut::kBetweenSequences);
-  made.mergeable = made.cut != Cut::kNowhere && std::ranges::all_of(graph.inputs, is_open);
+  made.mergeable = made.cut != Cut::kNowhere;
 }
 
 // How much the arena grows for each token, judged where alignment no longer matters.
 absl::StatusOr<int64_t> BytesPerToken(const Executable& made) {
   constexpr int64_t kTokens = 256;
-  BALLAST_ASSIGN_OR_RETURN(const ArenaLayout none,
-                           ArenaLayout::Make(made.graph, {}, made.reads_tables));
-  BALLAST_ASSIGN_OR_RETURN(
-      const ArenaLayout many,
-      ArenaLayout::Make(made.graph, {.tokens = kTokens, .sequences = 1}, made.reads_tables));
+  const auto lay_out = [&](const BatchShape& shape) {
+    return ArenaLayout::Make(made.graph, {shape}, made.routine->tabled);
+  };
+  BALLAST_ASSIGN_OR_RETURN(const ArenaLayout none, lay_out({}));
+  BALLAST_ASSIGN_OR_RETURN(const ArenaLayout many, lay_out({.tokens = kTokens, .sequences = 1}));
   return std::max<int64_t>((many.bytes() - none.bytes()) / kTokens, 1);
 }
 
@@ -88,7 +84,7 @@ Estimate EstimateOf(const Executable& made, const DeviceInfo& device) {
   estimate.per_token = one_token - estimate.fixed;
   estimate.per_sequence = total({.sequences = 1}) - estimate.fixed;
   estimate.per_score = total({.tokens = 1, .queries = 1, .keys = 1}) - one_token;
-  for (const kernels::Matrix& weight : made.weights) {
+  for (const kernels::Matrix& weight : made.routine->weights) {
     estimate.for_weights +=
         static_cast<double>(weight.rows * weight.columns) / device.multiply_adds_per_second;
   }
@@ -110,28 +106,32 @@ double Estimate::Seconds(const BatchShape& shape) const {
 
 absl::StatusOr<std::shared_ptr<const Executable>> Executable::Make(
     std::shared_ptr<const Program> program, std::span<const WeightLease> leases,
-    const Arguments& arguments, const RunOptions& options, const DeviceInfo& device) {
+    const Arguments& arguments, const RunOptions& options, const DeviceInfo& device,
+    Routines& routines) {
   BALLAST_RETURN_IF_ERROR(CheckVersions(*program, leases));
-  static std::atomic<uint64_t> serials = 0;
-  auto made = std::make_shared<Executable>();
-  made->serial = ++serials;
-
   std::vector<TensorType> types;
+  std::vector<PlacedWeight> weights;
   for (const WeightLease& lease : leases) {
     types.push_back(lease.type());
-    made->weights.push_back(lease.matrix());
-    made->versions.push_back(lease.version());
-    made->residencies.push_back(lease.residency());
+    weights.push_back({lease.matrix(), lease.residency()});
   }
-  BALLAST_ASSIGN_OR_RETURN(made->weights_version, DigestOf(made->versions));
 
   // Values get half of the scratch allowance: an eighth of that for constants, and three quarters
   // for what grows with the tokens.
   const int64_t value_bytes = device.scratch_allowance() / 2;
-  BALLAST_ASSIGN_OR_RETURN(Graph checked,
-                           Check(*program, {types, arguments.sizes, arguments.shape}));
-  made->graph = Optimize(std::move(checked), options.fusion, value_bytes / 8);
-  FillMatrixTables(made->weights, made->graph);
+  BALLAST_ASSIGN_OR_RETURN(Graph graph, Check(*program, {types, arguments.sizes, arguments.shape}));
+  graph = Simplify(std::move(graph), options.fusion, value_bytes / 8);
+  FillMatrixTables(weights, graph);
+  BALLAST_ASSIGN_OR_RETURN(Outline outline, Outline::Make(*program, std::move(graph), weights));
+
+  static std::atomic<uint64_t> serials = 0;
+  const std::shared_ptr<Executable> made(
+      new Executable{.serial = ++serials, .routine = routines.For(std::move(outline))});
+  for (const WeightLease& lease : leases) {
+    made->versions.push_back(lease.version());
+    made->residencies.push_back(lease.residency());
+  }
+  BALLAST_ASSIGN_OR_RETURN(made->weights_version, DigestOf(made->versions));
   ApplyBatchRules(*made);
   BALLAST_ASSIGN_OR_RETURN(const int64_t token_bytes, BytesPerToken(*made));
   made->batch_tokens =
@@ -167,7 +167,7 @@ absl::Status Executable::DescribeFault(const kernels::IndexFault& fault) const {
 
 int64_t Executable::bytes() const {
   constexpr int64_t kBytesPerWeight = 128;
-  return program->bytes() + graph.bytes() + std::ssize(weights) * kBytesPerWeight;
+  return program->bytes() + std::ssize(versions) * kBytesPerWeight;
 }
 
 }  // namespace ballast

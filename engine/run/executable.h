@@ -1,4 +1,4 @@
-// A program's graph, tied to the addresses that its weights have on one device.
+// A program on one device: the routine that runs it, and the rules for its requests.
 //
 // It holds no lease. Whoever runs it must hold leases that it Matches(); once a weight has been
 // replaced or evicted no lease does, so its addresses are never used again.
@@ -16,6 +16,7 @@
 #include "engine/ops/op.h"
 #include "engine/run/arguments.h"
 #include "engine/run/options.h"
+#include "engine/run/routine.h"
 #include "engine/weights/lease.h"
 
 namespace ballast {
@@ -38,7 +39,8 @@ struct Executable {
   // `leases` are those of program->weights().
   static absl::StatusOr<std::shared_ptr<const Executable>> Make(
       std::shared_ptr<const Program> program, std::span<const WeightLease> leases,
-      const Arguments& arguments, const RunOptions& options, const DeviceInfo& device);
+      const Arguments& arguments, const RunOptions& options, const DeviceInfo& device,
+      Routines& routines);
 
   bool Matches(std::span<const WeightLease> leases) const;
 
@@ -48,21 +50,20 @@ struct Executable {
   // The error for a bad index that one of its nodes met.
   absl::Status DescribeFault(const kernels::IndexFault& fault) const;
 
-  // Roughly, of host memory.
+  // Roughly, of host memory, without its routine.
   int64_t bytes() const;
 
   uint64_t serial = 0;  // Unique in the process.
   std::shared_ptr<const Program> program;
-  Graph graph;
+  std::shared_ptr<const Routine> routine;
+  const Graph& graph = routine->graph;
 
   Cut cut = Cut::kAnywhere;
-  bool mergeable = false;     // Requests may share a batch.
-  bool reads_tables = false;  // It needs the SequenceTables.
+  bool mergeable = false;  // Requests may share a batch.
   std::vector<const Node*> admitting;
   int64_t batch_tokens = 1;  // Fewer than the options allow, if its values are large.
   Estimate estimate;
 
-  std::vector<kernels::Matrix> weights;
   std::vector<std::string> versions;
   std::string weights_version;  // A digest of those. Empty without weights.
   std::vector<uint64_t> residencies;

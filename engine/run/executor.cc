@@ -16,19 +16,22 @@ constexpr int64_t kSharedBytes = kMirrorBytes + sizeof(kernels::IndexFault);
 // Fewer kernels are launched about as fast as a graph of them.
 constexpr size_t kMinGraphSteps = 4;
 
+// Most mixes of programs pass too soon to repay a recording, and their launches hide behind the
+// kernels. Only one that has lasted this many batches gets a graph.
+constexpr int64_t kRunsBeforeRecordingAMix = 16;
+
 // Timing each kernel keeps them from overlapping, and can double a batch's time. So after a timed
 // batch, the device computes this many times as long before it times another.
 constexpr double kSampleSpacing = 100;
 
 // Several kernels of one op are reported as one.
-std::vector<OpTiming> ByOp(const Program& program, const LaunchPlan& plan,
+std::vector<OpTiming> ByOp(const Routine& routine, const LaunchPlan& plan,
                            std::span<const double> kernel_seconds) {
   std::vector<OpTiming> timings;
   for (size_t i = 0; i < plan.sources.size(); ++i) {
     const Node& node = *plan.sources[i].node;
     if (timings.empty() || timings.back().index != node.origin) {
-      timings.push_back(
-          {.index = node.origin, .op = FindOp(program.statements()[node.origin].op)->name});
+      timings.push_back({.index = node.origin, .op = routine.op_names[node.origin]});
     }
     timings.back().dtype = (node.inputs.empty() ? node.outputs : node.inputs).front().dtype;
     timings.back().seconds += kernel_seconds[i];
@@ -65,7 +68,8 @@ Executor::Executor(Backend& backend, DeviceMemory& memory, HostPool& host_pool,
       host_pool_(host_pool),
       options_(options),
       shared_(shared),
-      plans_(options.max_plans, options.program_cache_bytes / 2) {}
+      plans_(options.max_plans, options.program_cache_bytes / 2),
+      mixer_(options.fusion) {}
 
 Executor::~Executor() { backend_.FreeHost(shared_, kSharedBytes); }
 
@@ -82,23 +86,44 @@ absl::Status Executor::Guarded(Work work) {
   }
 }
 
+bool Executor::Constants::Serve(const Batch& batch) const {
+  return routine == batch.routine()->serial &&
+         std::ranges::equal(batch.shapes(), parties,
+                            [](const auto& shape, bool has) { return has || !shape; });
+}
+
+void Executor::Constants::Add(const Batch& batch) {
+  const PartyShapes& shapes = batch.shapes();
+  if (std::exchange(routine, batch.routine()->serial) != batch.routine()->serial) {
+    parties.assign(shapes.size(), false);
+  }
+  for (size_t i = 0; i < shapes.size(); ++i) parties[i] = parties[i] || shapes[i].has_value();
+}
+
 std::vector<absl::Status> Executor::Run(std::span<const Slice> slices) {
   const Executable& program = *slices.front().job->executable();
   const bool pad = backend_.info().pads_batches && options_.graphs && program.mergeable &&
                    program.graph.nodes.size() - program.graph.folded >= kMinGraphSteps;
-  const absl::Status together = Guarded([&] { return RunBatch(Batch(slices, pad)); });
-  std::vector<absl::Status> statuses(slices.size(), together);
-
-  // A bad index or a want of memory may be another slice's doing, or the padding's. Running a slice
-  // twice is harmless: it writes the same results to the same places.
-  if (!together.ok() && ReasonOf(together) != Reason::kDeviceFailed && (pad || slices.size() > 1)) {
-    for (size_t i = 0; i < slices.size(); ++i) {
-      ReleaseExcess();
-      statuses[i] = Guarded([&] { return RunBatch(Batch(slices.subspan(i, 1), /*pad=*/false)); });
-    }
-  }
-  ReleaseExcess();
+  std::vector<absl::Status> statuses(slices.size());
+  RunOrDivide(slices, pad, statuses);
   return statuses;
+}
+
+// A bad index or a want of memory may be another slice's doing, or the padding's. Running a slice
+// twice is harmless: it writes the same results to the same places.
+void Executor::RunOrDivide(std::span<const Slice> slices, bool pad,
+                           std::span<absl::Status> statuses) {
+  const absl::Status together =
+      Guarded([&] { return RunBatch(Batch(slices, mixer_.Cast(slices), pad)); });
+  ReleaseExcess();
+  if (together.ok() || ReasonOf(together) == Reason::kDeviceFailed ||
+      (!pad && slices.size() == 1)) {
+    std::ranges::fill(statuses, together);
+    return;
+  }
+  const size_t half = slices.size() / 2;
+  if (half > 0) RunOrDivide(slices.first(half), /*pad=*/false, statuses.first(half));
+  RunOrDivide(slices.subspan(half), /*pad=*/false, statuses.subspan(half));
 }
 
 absl::Status Executor::RunTurn(Job& job) {
@@ -118,22 +143,23 @@ RunStats Executor::stats() const {
 
 absl::Status Executor::RunBatch(const Batch& batch) {
   BALLAST_ASSIGN_OR_RETURN(LaunchPlan * plan, PlanFor(batch));
-  const uint64_t serial = batch.executable().serial;
+  Constants constants = std::exchange(constants_, {});  // A batch that fails may have spoilt them.
   // A plan's first run also loads its kernels' code, so it makes a poor sample.
   const Stretch all = {.end = plan->ops.size(),
                        .timed = batch.slices().front().job->request().profile ||
                                 plan->ops.size() == 1 ||
                                 (seconds_until_sample_ <= 0 && plan->runs > 0),
-                       .has_constants = std::exchange(constants_of_, 0) == serial};
+                       .has_constants = constants.Serve(batch)};
   const Clock::time_point start = Clock::now();
   BALLAST_ASSIGN_OR_RETURN(const std::vector<double> intervals, RunStretch(batch, *plan, all));
-  constants_of_ = serial;
+  constants.Add(batch);
+  constants_ = std::move(constants);
   Report(batch, *plan, all.timed, intervals, Clock::now() - start);
   return absl::OkStatus();
 }
 
 absl::Status Executor::ContinueLongSlice(LongSlice& run) {
-  const Batch batch({&run.slice, 1}, /*pad=*/false);
+  const Batch batch({&run.slice, 1}, mixer_.Cast({&run.slice, 1}), /*pad=*/false);
   if (!run.plan) BALLAST_RETURN_IF_ERROR(PlanLongSlice(batch, run));
   if (!run.plan) return absl::OkStatus();
   LaunchPlan& plan = *run.plan;
@@ -177,13 +203,13 @@ absl::StatusOr<std::vector<double>> Executor::RunStretch(const Batch& batch, Lau
     }
     if (stretch.first == 0) BALLAST_RETURN_IF_ERROR(transfer.Send());
     BALLAST_RETURN_IF_ERROR(backend_.Mark());
-    BALLAST_RETURN_IF_ERROR(EnqueueKernels(plan, stretch));
+    BALLAST_RETURN_IF_ERROR(EnqueueKernels(batch, plan, stretch));
     return ends ? transfer.Fetch() : absl::OkStatus();
   }();
   absl::StatusOr<std::vector<double>> intervals = backend_.Finish();
   absl::Status status = intervals.status();
   status.Update(enqueued);
-  status.Update(TakeFault(batch.executable()));
+  status.Update(TakeFault(batch));
   BALLAST_RETURN_IF_ERROR(status);
 
   if (ends) {
@@ -195,8 +221,10 @@ absl::StatusOr<std::vector<double>> Executor::RunStretch(const Batch& batch, Lau
 }
 
 // Leaves a mark after each kernel if it is timed, and otherwise after the last.
-absl::Status Executor::EnqueueKernels(LaunchPlan& plan, const Stretch& stretch) {
-  const bool repeated = stretch.end - stretch.first == plan.ops.size() && plan.runs++ > 0;
+absl::Status Executor::EnqueueKernels(const Batch& batch, LaunchPlan& plan,
+                                      const Stretch& stretch) {
+  const int64_t plain_runs = batch.shapes().size() > 1 ? kRunsBeforeRecordingAMix : 1;
+  const bool repeated = stretch.end - stretch.first == plan.ops.size() && plan.runs++ >= plain_runs;
   if (repeated && !stretch.timed && options_.graphs && plan.ops.size() >= kMinGraphSteps) {
     if (!plan.recording) {
       const ProfilerRange range(backend_, "record graph");
@@ -215,10 +243,11 @@ absl::Status Executor::EnqueueKernels(LaunchPlan& plan, const Stretch& stretch) 
   return stretch.timed ? absl::OkStatus() : backend_.Mark();
 }
 
-absl::Status Executor::TakeFault(const Executable& executable) {
+absl::Status Executor::TakeFault(const Batch& batch) {
   const kernels::IndexFault found = std::exchange(fault(), {});
   if (found.raised == 0) return absl::OkStatus();
-  return executable.DescribeFault(found);
+  if (batch.slices().size() > 1) return InvalidArgument("one of a batch's requests is at fault");
+  return batch.slices().front().job->executable()->DescribeFault(found);
 }
 
 // Whatever of `elapsed` was not the kernels' counts as copying. Marks around the copies would add a
@@ -231,7 +260,7 @@ void Executor::Report(const Batch& batch, const LaunchPlan& plan, bool timed,
       sampled ? kSampleSpacing * compute_seconds : seconds_until_sample_ - compute_seconds;
 
   const std::vector<OpTiming> timings =
-      timed ? ByOp(*batch.executable().program, plan, kernels) : std::vector<OpTiming>();
+      timed ? ByOp(*batch.routine(), plan, kernels) : std::vector<OpTiming>();
   for (const Slice& slice : batch.slices()) {
     Reply& reply = slice.job->reply();
     reply.timing.copy_seconds += std::max(elapsed.count() - compute_seconds, 0.0);
@@ -247,16 +276,16 @@ void Executor::Report(const Batch& batch, const LaunchPlan& plan, bool timed,
 }
 
 absl::StatusOr<LaunchPlan*> Executor::PlanFor(const Batch& batch) {
-  const std::shared_ptr<const Executable>& executable = batch.slices().front().job->executable();
-  const std::pair key(executable->serial, batch.shape());
+  const std::shared_ptr<const Routine>& routine = batch.routine();
+  const std::pair key(routine->serial, batch.shapes());
   if (LaunchPlan* plan = plans_.Find(key)) return plan;
-  plans_.EraseIf([](const LaunchPlan& plan) { return plan.executable.expired(); });
+  plans_.EraseIf([](const LaunchPlan& plan) { return plan.routine.expired(); });
 
-  BALLAST_ASSIGN_OR_RETURN(ArenaLayout layout, ArenaLayout::Make(executable->graph, batch.shape(),
-                                                                 executable->reads_tables));
+  BALLAST_ASSIGN_OR_RETURN(ArenaLayout layout,
+                           ArenaLayout::Make(routine->graph, batch.shapes(), routine->tabled));
   BALLAST_RETURN_IF_ERROR(Reserve(arena_, layout.bytes()));
   LaunchPlan plan = LaunchPlan::Make(
-      executable, batch.shape(), std::move(layout),
+      routine, std::move(layout),
       {backend_.info(), arena_.data(), &fault(), std::numeric_limits<double>::infinity()});
   BALLAST_RETURN_IF_ERROR(ReserveScratch(plan.folded));
   BALLAST_RETURN_IF_ERROR(ReserveScratch(plan.ops));
@@ -267,9 +296,9 @@ absl::StatusOr<LaunchPlan*> Executor::PlanFor(const Batch& batch) {
 // Long slices that are under way hold a quarter of the budget at most, unless there is just one.
 // Leaves it without a plan if it must wait for them.
 absl::Status Executor::PlanLongSlice(const Batch& batch, LongSlice& run) {
-  const std::shared_ptr<const Executable>& executable = run.slice.job->executable();
-  BALLAST_ASSIGN_OR_RETURN(ArenaLayout layout, ArenaLayout::Make(executable->graph, batch.shape(),
-                                                                 executable->reads_tables));
+  const std::shared_ptr<const Routine>& routine = batch.routine();
+  BALLAST_ASSIGN_OR_RETURN(ArenaLayout layout,
+                           ArenaLayout::Make(routine->graph, batch.shapes(), routine->tabled));
   const int64_t held = memory_.usage().scratch_bytes - arena_.bytes() - scratch_.bytes();
   if (held > 0 && held + layout.bytes() > backend_.info().budget_bytes / 4) return absl::OkStatus();
   absl::StatusOr<DeviceBuffer> arena = memory_.Allocate(MemoryKind::kScratch, layout.bytes());
@@ -280,7 +309,7 @@ absl::Status Executor::PlanLongSlice(const Batch& batch, LongSlice& run) {
   }
   BALLAST_ASSIGN_OR_RETURN(run.arena, std::move(arena));
   run.plan =
-      LaunchPlan::Make(executable, batch.shape(), std::move(layout),
+      LaunchPlan::Make(routine, std::move(layout),
                        {backend_.info(), run.arena.data(), &fault(), options_.turn_time.count()});
   return absl::OkStatus();
 }
@@ -302,7 +331,7 @@ absl::Status Executor::Reserve(DeviceBuffer& buffer, int64_t bytes) {
 
 void Executor::Release(DeviceBuffer& buffer) {
   plans_.Clear();
-  constants_of_ = 0;
+  constants_ = {};
   buffer = {};
 }
 

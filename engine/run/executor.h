@@ -14,6 +14,7 @@
 #include "engine/base/lru_cache.h"
 #include "engine/run/batch.h"
 #include "engine/run/launch_plan.h"
+#include "engine/run/mixer.h"
 #include "engine/run/options.h"
 
 namespace ballast {
@@ -27,8 +28,8 @@ class Executor {
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
 
-  // Runs slices of one executable, and returns each one's own status: if they fail together, each
-  // is run again alone.
+  // Runs slices that Mixer::Cast() takes, and returns each one's own status: if they fail together,
+  // each half is run again, down to the one at fault.
   std::vector<absl::Status> Run(std::span<const Slice> slices);
 
   // Runs a job that needs more than one turn, for one. It may do nothing, if it must wait for the
@@ -50,14 +51,24 @@ class Executor {
     bool has_constants = false;  // They are in the arena already.
   };
 
+  // The constants that are in the arena: those that some of a routine's parties need.
+  struct Constants {
+    uint64_t routine = 0;
+    std::vector<bool> parties;
+
+    bool Serve(const Batch& batch) const;
+    void Add(const Batch& batch);
+  };
+
   template <class Work>
   absl::Status Guarded(Work work);
+  void RunOrDivide(std::span<const Slice> slices, bool pad, std::span<absl::Status> statuses);
   absl::Status RunBatch(const Batch& batch);
   absl::Status ContinueLongSlice(LongSlice& run);
   absl::StatusOr<std::vector<double>> RunStretch(const Batch& batch, LaunchPlan& plan,
                                                  const Stretch& stretch);
-  absl::Status EnqueueKernels(LaunchPlan& plan, const Stretch& stretch);
-  absl::Status TakeFault(const Executable& executable);
+  absl::Status EnqueueKernels(const Batch& batch, LaunchPlan& plan, const Stretch& stretch);
+  absl::Status TakeFault(const Batch& batch);
   void Report(const Batch& batch, const LaunchPlan& plan, bool timed,
               std::span<const double> kernels, Seconds elapsed);
 
@@ -82,8 +93,9 @@ class Executor {
   // Plans have these two's addresses in them, so moving either drops every plan.
   DeviceBuffer arena_;
   DeviceBuffer scratch_;
-  LruCache<std::pair<uint64_t, BatchShape>, LaunchPlan> plans_;
-  uint64_t constants_of_ = 0;  // The executable whose constants the arena holds, if any.
+  LruCache<std::pair<uint64_t, PartyShapes>, LaunchPlan> plans_;
+  Constants constants_;
+  Mixer mixer_;
 
   double seconds_until_sample_ = 0;
 

@@ -65,28 +65,33 @@ void AddLaunches(const Node& node, const Placement& place, const LaunchPlan::Tar
 
 }  // namespace
 
-LaunchPlan LaunchPlan::Make(const std::shared_ptr<const Executable>& executable,
-                            const BatchShape& shape, ArenaLayout layout, const Target& target) {
-  const Graph& graph = executable->graph;
-  LaunchPlan plan = {.executable = executable, .layout = std::move(layout), .arena = target.arena};
+LaunchPlan LaunchPlan::Make(const std::shared_ptr<const Routine>& routine, ArenaLayout layout,
+                            const Target& target) {
+  const Graph& graph = routine->graph;
+  LaunchPlan plan = {.routine = routine, .layout = std::move(layout), .arena = target.arena};
   for (int i = 0; i < std::ssize(graph.buffers); ++i) {
     const Buffer& buffer = graph.buffers[i];
     plan.buffers.push_back(buffer.kind == Buffer::Kind::kWeight
-                               ? static_cast<std::byte*>(executable->weights[buffer.weight].data)
+                               ? static_cast<std::byte*>(routine->weights[buffer.weight].data)
                                : plan.arena + plan.layout.place(i).offset);
   }
-  const Placement place = {.graph = graph,
-                           .shape = shape,
-                           .buffers = plan.buffers,
-                           .weights = executable->weights,
-                           .tables = plan.layout.Tables(plan.arena + plan.layout.constants_end()),
-                           .fault = target.fault};
   plan.ops.reserve(graph.nodes.size() - graph.folded);
-  for (const Node& node : std::span(graph.nodes).first(graph.folded)) {
-    if (HasWork(node, place)) plan.folded.push_back(node.op->bind(node, place));
-  }
-  for (const Node& node : std::span(graph.nodes).subspan(graph.folded)) {
-    AddLaunches(node, place, target, plan);
+  for (int i = 0; i < std::ssize(graph.nodes); ++i) {
+    const Node& node = graph.nodes[i];
+    const std::optional<BatchShape>& shape = plan.layout.shape(node.parties);
+    if (!shape) continue;
+    const Placement place = {
+        .graph = graph,
+        .shape = *shape,
+        .buffers = plan.buffers,
+        .weights = routine->weights,
+        .tables = plan.layout.Tables(node.parties, plan.arena + plan.layout.constants_end()),
+        .fault = target.fault};
+    if (i >= graph.folded) {
+      AddLaunches(node, place, target, plan);
+    } else if (HasWork(node, place)) {
+      plan.folded.push_back(node.op->bind(node, place));
+    }
   }
   return plan;
 }

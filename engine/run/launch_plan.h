@@ -1,4 +1,4 @@
-// The kernels that run one executable at one batch shape, with every address filled in. Nothing
+// The kernels that run one routine at one batch shape, with every address filled in. Nothing
 // else reaches a backend's compute calls.
 #pragma once
 
@@ -26,13 +26,13 @@ struct LaunchPlan {
     double seconds;  // Estimated.
   };
 
-  static LaunchPlan Make(const std::shared_ptr<const Executable>& executable,
-                         const BatchShape& shape, ArenaLayout layout, const Target& target);
+  static LaunchPlan Make(const std::shared_ptr<const Routine>& routine, ArenaLayout layout,
+                         const Target& target);
 
   // Roughly, of host memory, with its recording.
   int64_t bytes() const;
 
-  std::weak_ptr<const Executable> executable;  // Once it has expired, the plan is useless.
+  std::weak_ptr<const Routine> routine;  // Once it has expired, the plan is useless.
   ArenaLayout layout;
   std::byte* arena = nullptr;
   std::vector<std::byte*> buffers;

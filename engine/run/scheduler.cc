@@ -2,12 +2,9 @@
 
 #include <array>
 
+#include "engine/run/batch_maker.h"
+
 namespace ballast {
-namespace {
-
-bool SharesBatches(const Job& job) { return job.executable()->mergeable && !job.request().profile; }
-
-}  // namespace
 
 absl::Status Scheduler::Run(Job& job) {
   do {
@@ -33,7 +30,7 @@ std::vector<absl::Status> Scheduler::Run(std::span<Job* const> jobs) {
       continue;
     }
     Enqueue({call, &ticket});
-    regrouping_.Arrived(ticket.job->executable()->serial, arrival);
+    regrouping_.Arrived(GroupOf(*ticket.job), arrival);
   }
   for (Clock::time_point next_check = arrival + Caller::kPollInterval; call->unfinished > 0;) {
     const Clock::time_point now = Clock::now();
@@ -42,7 +39,7 @@ std::vector<absl::Status> Scheduler::Run(std::span<Job* const> jobs) {
       next_check = Clock::now() + Caller::kPollInterval;
     } else if (busy_) {
       call->wake.wait_until(lock, next_check);
-    } else if (regrouping_.ShouldWait(queue_.front()->job->executable()->serial, now)) {
+    } else if (regrouping_.ShouldWait(GroupOf(*queue_.front()->job), now)) {
       if (timekeeper_ == nullptr) timekeeper_ = call.get();
       call->wake.wait_until(lock, timekeeper_ == call.get() ? regrouping_.until() : next_check);
     } else {
@@ -68,6 +65,13 @@ bool Scheduler::Finish(Ticket& ticket, absl::Status status) {
 int64_t Scheduler::queue_depth() const {
   const std::scoped_lock lock(mutex_);
   return std::ssize(queue_);
+}
+
+// For regrouping, whatever could have been in the last batch counts as that batch's program.
+uint64_t Scheduler::GroupOf(const Job& job) const {
+  const Routine& routine = *job.executable()->routine;
+  const bool mixes = last_ && last_.get() != &routine && last_->MixesWith(routine);
+  return mixes ? last_->serial : routine.serial;
 }
 
 void Scheduler::Enqueue(const std::shared_ptr<Ticket>& ticket) {
@@ -110,9 +114,10 @@ void Scheduler::RunNextBatch(const Call& own, Lock& lock) {
     lock.lock();
     busy_ = false;
 
-    const bool decodes = batching_ && SharesBatches(first) && !first.pages().empty();
+    const bool shares = batching_ && SharesBatches(first);
+    last_ = first.executable()->routine;
     Regrouping::Ended ended = {
-        .program = first.executable()->serial, .others_wait = !queue_.empty(), .elapsed = elapsed};
+        .program = last_->serial, .others_wait = !queue_.empty(), .elapsed = elapsed};
     for (size_t i = 0; i < batch.size(); ++i) {
       Ticket& ticket = *batch[i];
       ticket.running = false;
@@ -122,7 +127,7 @@ void Scheduler::RunNextBatch(const Call& own, Lock& lock) {
       if (statuses[i].ok() && !ticket.job->finished() && !needs_input) {
         Enqueue(batch[i]);
       } else {
-        ended.answered += decodes && statuses[i].ok() ? 1 : 0;
+        ended.answered += shares && !ticket.job->pages().empty() && statuses[i].ok() ? 1 : 0;
         if (Finish(ticket, std::move(statuses[i]))) to_wake.push_back(batch[i]);
       }
     }
@@ -140,8 +145,7 @@ void Scheduler::RunNextBatch(const Call& own, Lock& lock) {
 Scheduler::Tickets Scheduler::TakeBatch(std::vector<Slice>& slices, Tickets& done) {
   const Clock::time_point now = Clock::now();
   Tickets batch;
-  int64_t room = 0;
-  double seconds = 0;
+  BatchMaker maker(slices, turn_seconds_);
   queue_.TakeTurn([&](const std::shared_ptr<Ticket>& ticket) {
     Job& job = *ticket->job;
     if (now >= job.request().caller.deadline) {
@@ -150,20 +154,12 @@ Scheduler::Tickets Scheduler::TakeBatch(std::vector<Slice>& slices, Tickets& don
       }
       return Queue::Verdict::kTake;
     }
-    if (batch.empty()) {
-      room = job.executable()->batch_tokens;
-    } else if (job.executable() != slices.front().job->executable() || !SharesBatches(job) ||
-               job.tokens_left() > room || seconds + job.own_seconds() > turn_seconds_) {
-      return Queue::Verdict::kLeave;
-    }
+    if (!maker.Fits(job)) return Queue::Verdict::kLeave;
     ticket->running = true;
     batch.push_back(ticket);
     if (TakesTurns(job)) return Queue::Verdict::kTakeAndStop;
-    slices.push_back(job.TakeSlice(room));
-    room -= slices.back().tokens();
-    seconds += job.own_seconds();
-    const bool full = room <= 0 || !batching_ || !SharesBatches(job);
-    return full ? Queue::Verdict::kTakeAndStop : Queue::Verdict::kTake;
+    maker.Add(job);
+    return batching_ && maker.has_room() ? Queue::Verdict::kTake : Queue::Verdict::kTakeAndStop;
   });
   return batch;
 }

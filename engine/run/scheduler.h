@@ -5,8 +5,8 @@
 // lone request neither waits for company nor changes threads.
 //
 // Clients are served in turn. A batch is a slice of the first job in line, joined by every waiting
-// job of the same executable that fits in whole. A job with more to do gets in line again. So
-// does one whose slice takes longer than a turn, after each turn.
+// job that shares its backbone and fits in whole. A job with more to do gets in line again. So does
+// one whose slice takes longer than a turn, after each turn.
 #pragma once
 
 #include <condition_variable>
@@ -62,6 +62,7 @@ class Scheduler {
 
   static bool Finish(Ticket& ticket, absl::Status status);  // Whether it was its call's last.
   bool TakesTurns(const Job& job) const { return job.own_seconds() > turn_seconds_; }
+  uint64_t GroupOf(const Job& job) const;
   void Enqueue(const std::shared_ptr<Ticket>& ticket);
   void CheckCallers(const std::shared_ptr<Call>& call, Lock& lock);
   void RunNextBatch(const Call& own, Lock& lock);
@@ -76,7 +77,8 @@ class Scheduler {
   Queue queue_;
   bool busy_ = false;
   Regrouping regrouping_;
-  const Call* timekeeper_ = nullptr;  // While regrouping, the one that wakes when time is up.
+  std::shared_ptr<const Routine> last_;  // That of the last batch's first job.
+  const Call* timekeeper_ = nullptr;     // While regrouping, the one that wakes when time is up.
 };
 
 }  // namespace ballast

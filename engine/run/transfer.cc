@@ -31,7 +31,7 @@ Transfer::Transfer(const Batch& batch, const LaunchPlan& plan, Backend& backend,
 }
 
 absl::Status Transfer::SendLiterals() {
-  const std::vector<Buffer>& buffers = batch_.executable().graph.buffers;
+  const std::vector<Buffer>& buffers = batch_.routine()->graph.buffers;
   for (int i = 0; i < std::ssize(buffers); ++i) {
     if (buffers[i].literal.empty()) continue;
     const auto* bytes = reinterpret_cast<const std::byte*>(buffers[i].literal.data());
@@ -48,7 +48,11 @@ absl::Status Transfer::Send() {
     BALLAST_ASSIGN_OR_RETURN(long_tables_, host_pool_.Acquire(tables_bytes));
     front = long_tables_.data();
   }
-  if (batch_.executable().reads_tables) batch_.WriteTables(layout.Tables(front));
+  for (const int set : batch_.routine()->tabled) {
+    if (const auto& shape = layout.shape(set)) {
+      batch_.WriteTables(set, *shape, layout.Tables(set, front));
+    }
+  }
 
   const int64_t front_bytes = gathered_ ? MirrorOffset(layout.inputs_end()) : tables_bytes;
   if (batch_.padded()) {  // Padding should look like valid indices.

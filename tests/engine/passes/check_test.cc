@@ -143,7 +143,7 @@ TEST(Check, ViewsMakeNoNodes) {
 }
 
 absl::StatusOr<ArenaLayout> LayOut(const Graph& graph, int64_t tokens) {
-  return ArenaLayout::Make(graph, {.tokens = tokens}, /*has_tables=*/false);
+  return ArenaLayout::Make(graph, {BatchShape{.tokens = tokens}});
 }
 
 TEST(Arena, ALongChainReusesTheMemoryOfDeadValues) {

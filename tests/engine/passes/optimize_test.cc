@@ -44,7 +44,7 @@ Graph Optimized(Statements statements, std::vector<std::string> more_outputs = {
                                     {"k", {DType::kF32, {kTokensAxis, 2, 32}}}},
                                    std::move(statements), std::move(more_outputs));
   const std::vector types(program->weights().size(), *TensorType::Make(DType::kQ4_0, {64, 64}));
-  return Optimize(Check(*program, {.weights = types}).value(), /*fuse=*/true, 1 << 20);
+  return Fuse(Simplify(Check(*program, {.weights = types}).value(), /*will_fuse=*/true, 1 << 20));
 }
 
 // The statement that each of a batch's kernels is filed under.
@@ -138,7 +138,8 @@ TEST(Fusion, LeavesBroadcastsAndRoundingsAlone) {
 TEST(Fusion, AKernelsValuesShareNoMemory) {
   const Graph graph = Optimized(
       {Add("x", "x"), Norm("0"), Linear("1", "a"), Linear("1", "b"), SwiGlu("2", "3"), Norm("4")});
-  ASSERT_OK_AND_ASSIGN(const ArenaLayout layout, ArenaLayout::Make(graph, {.tokens = 4}, false));
+  ASSERT_OK_AND_ASSIGN(const ArenaLayout layout,
+                       ArenaLayout::Make(graph, {BatchShape{.tokens = 4}}));
   std::set<int64_t> offsets;
   for (int i = 0; i < std::ssize(graph.buffers); ++i) {
     if (graph.buffers[i].kind == Buffer::Kind::kTemporary) offsets.insert(layout.place(i).offset);
