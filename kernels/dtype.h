@@ -21,6 +21,8 @@ enum class DType : uint8_t {
   kQ4_0 = 64, kQ4_1, kQ5_0, kQ5_1, kQ8_0, kQ8_1, kQ2_K, kQ3_K, kQ4_K, kQ5_K, kQ6_K, kQ8_K,
   kIQ4_NL, kIQ4_XS, kMXFP4, kIQ1_S, kIQ1_M, kIQ2_XXS, kIQ2_XS, kIQ2_S, kIQ3_XXS, kIQ3_S,
   kTQ1_0, kTQ2_0, kNVFP4, kQ1_0, kQ2_0,
+
+  kFP8_G32 = 128, kFP8_G128, kINT8_G32, kINT8_G128, kINT4_G32, kINT4_G32F, kINT4_G128,
 };
 // clang-format on
 
@@ -84,6 +86,13 @@ inline constexpr auto kDTypes = std::to_array<DTypeInfo>({
     {DType::kNVFP4, "nvfp4", 64, 36, 40},
     {DType::kQ1_0, "q1_0", 128, 18, 41},
     {DType::kQ2_0, "q2_0", 64, 18, 42},
+    {DType::kFP8_G32, "fp8_g32", 32, 36},
+    {DType::kFP8_G128, "fp8_g128", 128, 132},
+    {DType::kINT8_G32, "int8_g32", 32, 37},
+    {DType::kINT8_G128, "int8_g128", 128, 133},
+    {DType::kINT4_G32, "int4_g32", 32, 19},
+    {DType::kINT4_G32F, "int4_g32f", 32, 21},
+    {DType::kINT4_G128, "int4_g128", 128, 69},
 });
 
 namespace internal {

@@ -1,6 +1,8 @@
 // How vectorized code walks the groups of a block.
 #pragma once
 
+#include <array>
+#include <bit>
 #include <type_traits>
 
 #include "kernels/cpu/simd.h"
@@ -24,12 +26,19 @@ void ForEachGroup(const typename F::Block& block, Visit visit) {
   }
 }
 
-// Eight codes as floats.
+// Eight codes as floats, less their zero.
 template <class Isa>
 BALLAST_HOST_DEVICE Floats OctetOf(const formats::Group& group, int octet) {
   Floats codes = {};
+  if (group.is_e4m3) {
+    const auto halves = std::bit_cast<std::array<Half, kLanes>>(
+        formats::E4M3Bits(ToShorts(group.codes.octets[octet])));
+    float values[kLanes];
+    Isa::Convert(halves.data(), values);
+    return LoadLanes(values) * formats::kE4M3Factor;
+  }
   Isa::Widen(group.codes.octets[octet], codes);
-  return codes;
+  return codes - group.zero;
 }
 
 }  // namespace ballast::kernels::cpu

@@ -84,14 +84,18 @@ float Max(int64_t count, Term term) {
   return Fold(count, -__builtin_inff(), term, [](float a, float b) { return b > a ? b : a; });
 }
 
+using Shorts = int16_t __attribute__((vector_size(kLanes * sizeof(int16_t))));
+
+BALLAST_HOST_DEVICE Shorts ToShorts(uint64_t signed_bytes) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(std::bit_cast<Bytes>(signed_bytes), Shorts);
+}
+
 // The conversions of kLanes values that compilers do not find the instruction for.
 struct Portable {
   static void Widen(uint64_t signed_bytes, Floats& out) {
-    using Bytes = int8_t __attribute__((vector_size(kLanes)));
-    using Shorts = int16_t __attribute__((vector_size(kLanes * sizeof(int16_t))));
     using Ints = int32_t __attribute__((vector_size(kLanes * sizeof(int32_t))));
-    const Shorts shorts = __builtin_convertvector(std::bit_cast<Bytes>(signed_bytes), Shorts);
-    out = __builtin_convertvector(__builtin_convertvector(shorts, Ints), Floats);
+    out = __builtin_convertvector(__builtin_convertvector(ToShorts(signed_bytes), Ints), Floats);
   }
   static void Convert(const Half* source, float* target) {
     for (int i = 0; i < kLanes; ++i) target[i] = static_cast<float>(source[i]);

@@ -5,6 +5,13 @@
 #include <algorithm>
 
 #include "kernels/dtype.h"
+#include "kernels/formats/fp8_g128.h"
+#include "kernels/formats/fp8_g32.h"
+#include "kernels/formats/int4_g128.h"
+#include "kernels/formats/int4_g32.h"
+#include "kernels/formats/int4_g32f.h"
+#include "kernels/formats/int8_g128.h"
+#include "kernels/formats/int8_g32.h"
 #include "kernels/formats/iq1_m.h"
 #include "kernels/formats/iq1_s.h"
 #include "kernels/formats/iq2_s.h"
@@ -40,9 +47,10 @@ struct List {
   static constexpr bool Contains(DType dtype) { return ((Formats::kDType == dtype) || ...); }
 };
 
-using All = List<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K, IQ4_NL,
-                 IQ4_XS, MXFP4, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, TQ1_0, TQ2_0,
-                 NVFP4, Q1_0, Q2_0>;
+using All =
+    List<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K, IQ4_NL, IQ4_XS,
+         MXFP4, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, TQ1_0, TQ2_0, NVFP4, Q1_0,
+         Q2_0, FP8_G32, FP8_G128, INT8_G32, INT8_G128, INT4_G32, INT4_G32F, INT4_G128>;
 
 static_assert(std::ranges::all_of(kDTypes, [](const DTypeInfo& info) {
   return All::Contains(info.dtype) == IsQuantized(info.dtype);

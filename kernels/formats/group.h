@@ -1,11 +1,11 @@
 // What all quantized formats have in common. A block holds one or more groups of 32 consecutive
 // values, and a value is
 //
-//     scale * code + offset
+//     scale * (code - zero) + offset
 //
-// with a signed 8-bit code, and a scale and an offset that hold for at least 16 values. A format
-// only says where it keeps them. Wherever there is an offset, scale * code is exact in a float, so
-// a fused multiply-add gives the same bits as a separate one.
+// with a code that is a signed byte or an E4M3 float, and the rest holding for at least 16 values.
+// A format only says where it keeps them. Wherever there is an offset, scale * code is exact in a
+// float, so a fused multiply-add gives the same bits as a separate one.
 #pragma once
 
 #include <array>
@@ -122,7 +122,18 @@ struct Group {
   Codes codes;
   Halves scale;
   Halves offset = {};
+  float zero = 0;
+  bool is_e4m3 = false;
 };
+
+// An E4M3 float is this many times the F16 that has its bits as E4M3Bits() places them.
+inline constexpr float kE4M3Factor = 256;
+
+// Of a code, or of a vector of them, extended with its sign to 16 bits or more.
+template <class Signed>
+BALLAST_HOST_DEVICE Signed E4M3Bits(Signed code) {
+  return code * 128 & static_cast<int16_t>(0xbf80);
+}
 
 // Half's own conversion is made for loops. For a lone scale, the compiler's is one instruction.
 BALLAST_HOST_DEVICE float ToFloat(Half value) {
@@ -151,7 +162,11 @@ struct Format {
     memcpy(codes, &parts.codes, kGroupSize);
     for (int half = 0; half < 2; ++half) {
       for (int i = 16 * half; i < 16 * half + 16; ++i) {
-        out[i] = parts.scale.of[half] * static_cast<float>(codes[i]) + parts.offset.of[half];
+        Half bits;
+        bits.bits = static_cast<uint16_t>(E4M3Bits(int{codes[i]}));
+        const float code = parts.is_e4m3 ? static_cast<float>(bits) * kE4M3Factor
+                                         : static_cast<float>(codes[i]) - parts.zero;
+        out[i] = parts.scale.of[half] * code + parts.offset.of[half];
       }
     }
   }

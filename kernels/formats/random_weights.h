@@ -30,6 +30,10 @@ void SetScale(Block& block, float scale) {
   if constexpr (requires { block.sum; }) block.sum = Half(scale);
 }
 
+inline void SetScale(INT4_G32::Block& block, float scale) {
+  block.scale = ShortScale(scale, block.scale.Zero());
+}
+
 inline void SetScale(IQ1_M::Block& block, float scale) {
   for (int i = 0; i < 4; ++i) {
     block.steps[i] = Bits(block.steps[i], 0, 12) | Bits(Half(scale).bits, 4 * i, 4) << 12;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/cpu/cpu.h"
+#include "kernels/formats/checkpoint.h"
 #include "kernels/formats/random_weights.h"
 
 namespace ballast::kernels::formats {
@@ -59,6 +60,66 @@ TEST(FormatsTest, MicroscaledBlocksCoverTheirScalesRange) {
   ExpectBlock(DType::kMXFP4, {{0, 0}, {1, 0x02}}, {{0, 0x1p-127F}});
   ExpectBlock(DType::kNVFP4, {{0, 0x7e}, {1, 0x01}, {2, 0x7f}, {4, 0xa7}, {12, 0x02}, {20, 0x02}},
               {{0, 448 * 6}, {8, -448}, {16, 0x1p-9F}, {32, 0}});
+}
+
+double E4M3(int bits) {
+  const int exponent = bits >> 3 & 15;
+  const double size =
+      exponent == 0 ? std::ldexp(bits & 7, -9) : std::ldexp(8 + (bits & 7), exponent - 10);
+  return bits >= 128 ? -size : size;
+}
+
+std::vector<float> ThroughBlocks(DType dtype, const std::vector<uint8_t>& codes,
+                                 const std::vector<float>& scales,
+                                 const std::vector<uint8_t>& zeros, int64_t group) {
+  std::vector<uint8_t> blocks(ByteSize(dtype, std::ssize(codes)));
+  EncodeRow(dtype, codes, scales, zeros, group, blocks.data());
+  std::vector<float> values(codes.size(), NAN);
+  cpu::Decode(dtype, blocks.data(), std::ssize(values), values.data());
+  return values;
+}
+
+TEST(FormatsTest, CheckpointsKeepEveryValueToTheBit) {
+  constexpr int kColumns = 1920;
+  std::mt19937_64 random(1);
+  std::uniform_real_distribution<float> uniform(-1, 1);
+  for (const CodeType type : {CodeType::kFp8, CodeType::kInt4, CodeType::kInt8}) {
+    const auto draw = [&] {
+      const int code = static_cast<int>(random() % (type == CodeType::kInt4 ? 16 : 256));
+      return static_cast<uint8_t>(type == CodeType::kFp8 && code % 128 == 127 ? code - 1 : code);
+    };
+    for (const DType scale_dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
+      for (const int group : {32, 64, 96, 128, kColumns}) {
+        std::vector<uint8_t> codes(kColumns);
+        std::vector<uint8_t> zeros(kColumns / group);
+        std::vector<float> scales(kColumns / group);
+        std::ranges::generate(codes, draw);
+        std::ranges::generate(zeros, draw);
+        std::ranges::generate(scales, [&] {
+          const float scale = std::ldexp(uniform(random), -static_cast<int>(random() % 24));
+          return WithFloatType(scale_dtype,
+                               [&]<class X>(X) { return static_cast<float>(X(scale)); });
+        });
+        std::vector<float> want(kColumns);
+        for (int i = 0; i < kColumns; ++i) {
+          const double code = type == CodeType::kFp8 ? E4M3(codes[i]) : codes[i] - zeros[i / group];
+          want[i] = static_cast<float>(code * scales[i / group]);
+        }
+        const DType dtype = CheckpointFormat(type, group, scale_dtype).value_or(DType::kF32);
+        EXPECT_TRUE(ThroughBlocks(dtype, codes, scales, zeros, group) == want)
+            << Info(dtype).name << ", " << Info(scale_dtype).name << " scales for " << group;
+      }
+    }
+    EXPECT_EQ(CheckpointFormat(type, 48, DType::kF16), std::nullopt);
+  }
+}
+
+TEST(FormatsTest, NanInAnFp8CheckpointStaysNan) {
+  std::vector<uint8_t> codes(64, 0x38);
+  codes[40] = 0xff;
+  const std::vector<float> values = ThroughBlocks(DType::kFP8_G32, codes, {3}, {}, 64);
+  EXPECT_EQ(values[0], 3);
+  EXPECT_TRUE(std::isnan(values[40]));
 }
 
 // The GPU and the tests' references use Format::Decode, and the CPU kernels their own vector code.

@@ -1,0 +1,13 @@
+// FP8_G128: 128 E4M3 codes and an F32 scale.
+#pragma once
+
+#include "kernels/formats/scaled.h"
+
+namespace ballast::kernels::formats {
+
+struct FP8_G128 : ScaledFp8<FP8_G128, 128> {
+  static constexpr DType kDType = DType::kFP8_G128;
+};
+static_assert(kHasDeclaredSize<FP8_G128>);
+
+}  // namespace ballast::kernels::formats
