@@ -53,6 +53,7 @@ class Connection:
         answered: Whether a call has ever succeeded.
         inherited: Whether this is a forked child's copy, which cannot be used.
         workspaces: The ids of those that closing it deletes.
+        prefixes: Those of the private weights that closing it deletes. Each ends in "/".
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Connection:
         self.answered = False
         self.inherited = False
         self.workspaces: set[str] = set()
+        self.prefixes: set[str] = set()
         self._unwanted: deque[str] = deque()
         self._deleting = runtime.lock()
         self._timeout = settings.timeout
@@ -84,7 +86,7 @@ class Connection:
         self._closed = True
         self._watchdog.stop()
         self._streams.discard_all()
-        self._unwanted.extend(self.workspaces.copy())
+        self._unwanted.extend(self.workspaces | self.prefixes)
         self._delete_unwanted()  # Without the lock, since the garbage collector may be calling.
         self._channel.close()
 
@@ -104,10 +106,10 @@ class Connection:
             message = "a workspace, or a call under way, stays with the parent of a forked process"
             raise Error(grpc.StatusCode.FAILED_PRECONDITION, message, "forked")
 
-    def let_go(self, workspace: str) -> None:
-        """Has it deleted soon. This never waits, so the garbage collector may call it."""
-        if workspace in self.workspaces:
-            self._unwanted.append(workspace)
+    def let_go(self, name: str) -> None:
+        """Has a workspace or a prefix deleted soon. The garbage collector may call this."""
+        if name in self.workspaces or name in self.prefixes:
+            self._unwanted.append(name)
 
     def delete_unwanted(self) -> None:
         """It also waits for those that another thread is deleting."""
@@ -115,13 +117,22 @@ class Connection:
             self._delete_unwanted()
 
     def _delete_unwanted(self) -> None:
-        """If the server cannot be reached, they are left to expire."""
+        """If the server cannot be reached, they are left there. Workspaces expire."""
         with suppress(IndexError, Error):
             while True:
-                request = compute_pb2.DeleteWorkspaceRequest(id=self._unwanted.popleft())
-                with suppress(_errors.WorkspaceLostError):
-                    self.call(request, compute_pb2.DeleteWorkspaceResponse, _CLEANUP_SECONDS)
-                self.workspaces.discard(request.id)
+                name = self._unwanted.popleft()
+                (self._delete_prefix if name.endswith("/") else self._delete_workspace)(name)
+
+    def _delete_workspace(self, name: str) -> None:
+        request = compute_pb2.DeleteWorkspaceRequest(id=name)
+        with suppress(_errors.WorkspaceLostError):
+            self.call(request, compute_pb2.DeleteWorkspaceResponse, _CLEANUP_SECONDS)
+        self.workspaces.discard(name)
+
+    def _delete_prefix(self, prefix: str) -> None:
+        request = weights_pb2.DeleteWeightsRequest(selector={"prefix": prefix})
+        self.call(request, weights_pb2.DeleteWeightsResponse, _CLEANUP_SECONDS)
+        self.prefixes.discard(prefix)
 
     def call(
         self, request: Message, response: type[_Response], timeout: float | None = None

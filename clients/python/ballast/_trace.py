@@ -8,6 +8,8 @@ Nothing here needs PyTorch. In a call's arguments, a dict of one key stands for 
     {"array": 0}           one of the trace's arrays
     {"axis": "length"}     the size of an open axis
     {"size": [f, a, b]}    arithmetic on sizes
+
+A decoder's trace also has calls of "layer_output", which only its `perform` knows.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ import base64
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,6 +52,14 @@ class Step(NamedTuple):
     part: int | None = None  # Which result, of a method that has several.
 
 
+Perform: TypeAlias = Callable[[Program, Step, list[Any], dict[str, Any]], Any]
+"""Makes a step's call, given what its arguments and options stand for."""
+
+
+def call(p: Program, step: Step, args: list[Any], options: dict[str, Any]) -> Any:
+    return getattr(p, step.method)(*args, **options)
+
+
 @dataclass
 class Trace:
     """`inputs` has dtypes and shapes. A dimension is a number, TOKENS or an axis's name."""
@@ -72,7 +82,11 @@ class Trace:
         }
 
     def add_to(
-        self, p: Program, inputs: Mapping[str, Value], weight: Callable[[str], str]
+        self,
+        p: Program,
+        inputs: Mapping[str, Value],
+        weight: Callable[[str], str],
+        perform: Perform = call,
     ) -> list[Value]:
         """Adds the ops to `p`, and returns the outputs. `weight` gives a name on the server."""
         results: list[Value] = []
@@ -97,9 +111,10 @@ class Trace:
                 return meanings[kind](content)
             return [*map(resolve, argument)] if isinstance(argument, list | tuple) else argument
 
-        for method, args, options, part in self.steps:
-            result = getattr(p, method)(*resolve(args), **{k: resolve(options[k]) for k in options})
-            results.append(result if part is None else result[part])
+        for step in self.steps:
+            options = {name: resolve(option) for name, option in step.options.items()}
+            result = perform(p, step, resolve(step.args), options)
+            results.append(result if step.part is None else result[step.part])
         return [resolve(output) for output in self.outputs]
 
     def to_json(self) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Cuts a decoder's program between layers, into programs that hand one value on to the next.
 
 It goes by data flow alone, so built-in and traced models are cut alike. A layer is an attention
-with a KV cache. What does not depend on the tokens is computed by each piece that needs it.
+with a KV cache. What does not depend on the tokens is computed by each piece that needs it, and
+an output is returned by the piece in which it is made.
 """
 
 from __future__ import annotations
@@ -26,21 +27,23 @@ class Layers:
     def __init__(self, program: Program) -> None:
         self._whole = program._to_proto()
         self._ops = [(op, set(_values_read(op))) for op in self._whole.ops]
-        self._ops = self._needed(self._whole.outputs, None)
-        inputs = {each.name for each in self._whole.inputs}
+        self._ops = self._needed(range(len(self._ops)), self._whole.outputs, None)
+        inputs = {each.name for each in self._whole.inputs if TOKENS in each.type.shape}
         last_reader = {name: i for i, (_, reads) in enumerate(self._ops) for name in reads}
-        last_reader |= dict.fromkeys(self._whole.outputs, len(self._ops))
         self.count = 0
         self.cuts: dict[int, str] = {}
+        self._ends: dict[int, int] = {}  # How many ops lie before each cut.
         live: set[str] = set()
         for index, (op, reads) in enumerate(self._ops):
-            self.count += op.attention.HasField("cache")
+            self.count += _is_layer(op)
             if reads & (inputs | live):
                 live.update(op.outputs)
             live = {name for name in live if last_reader.get(name, index) > index}
             if len(live) == 1:
                 (self.cuts[self.count],) = live
+                self._ends[self.count] = index + 1
         self.cuts = {layers: name for layers, name in self.cuts.items() if 0 < layers < self.count}
+        self._ends |= {0: 0, self.count: len(self._ops)}
 
     def weights(self, start: int, stop: int) -> set[str]:
         """Those that the layers from `start` up to `stop` use."""
@@ -49,10 +52,11 @@ class Layers:
     def piece(self, start: int, stop: int, types: Mapping[int, TensorType]) -> Program:
         """Its input and output at a cut are named "hidden.LAYERS", and have the tokens axis first.
 
-        `types` are those of the values in `cuts`. Without that at `stop`, it is output as it is.
+        `types` are those of the values in `cuts`. Without that at `stop`, it alone is output.
         """
         whole, ops = self._whole, self._between(start, stop)
-        read = {name for _, reads in ops for name in reads}
+        outputs = self._outputs(start, stop)
+        read = {name for _, reads in ops for name in reads}.union(outputs)
         inputs = [each for each in whole.inputs if each.name in read]
         message = program_pb2.Program(inputs=inputs, sizes=whole.sizes, max_length=whole.max_length)
 
@@ -64,10 +68,12 @@ class Layers:
             message.inputs.add(name=name, type=wire_type(kind.dtype, _as_rows(kind)))
             reshape(name, kind.shape, self.cuts[start])
         message.ops.extend(op for op, _ in ops)
-        message.outputs[:] = self._outputs(stop)
+        message.outputs[:] = outputs
         if stop in types:
-            message.outputs[0] = f"hidden.{stop}"
-            reshape(self.cuts[stop], _as_rows(types[stop]), message.outputs[0])
+            message.outputs.append(f"hidden.{stop}")
+            reshape(self.cuts[stop], _as_rows(types[stop]), message.outputs[-1])
+        elif stop in self.cuts:
+            message.outputs[:] = [self.cuts[stop]]
         return Program.parse(message.SerializeToString())
 
     def even_cuts(self, pieces: int, sizes: Mapping[str, int]) -> list[int]:
@@ -83,21 +89,32 @@ class Layers:
             chosen.append(min((abs(totals[i] * pieces - total * done), i) for i in free)[1])
         return [places[index] for index in chosen[1:]]
 
-    def _outputs(self, stop: int) -> Sequence[str]:
-        return self._whole.outputs if stop == self.count else [self.cuts[stop]]
+    def _outputs(self, start: int, stop: int) -> list[str]:
+        ops = self._ops[self._ends[start] : self._ends[stop]]
+        made = {name for op, _ in ops for name in op.outputs}
+        made.update(each.name for each in self._whole.inputs if not start)
+        return [name for name in self._whole.outputs if name in made]
 
     def _between(self, start: int, stop: int) -> list[tuple[program_pb2.Op, set[str]]]:
-        return self._needed(self._outputs(stop), self.cuts.get(start))
+        outputs = [*self._outputs(start, stop), *filter(None, [self.cuts.get(stop)])]
+        own = range(self._ends[start], self._ends[stop])
+        return self._needed(own, outputs, self.cuts.get(start))
 
     def _needed(
-        self, outputs: Collection[str], given: str | None
+        self, own: range, outputs: Collection[str], given: str | None
     ) -> list[tuple[program_pb2.Op, set[str]]]:
+        """For these outputs, and for the caches of the ops in `own`."""
         wanted, ops = set(outputs), []
-        for op, reads in reversed(self._ops):
-            if not wanted.isdisjoint(op.outputs):
+        for index in reversed(range(own.stop)):
+            op, reads = self._ops[index]
+            if not wanted.isdisjoint(op.outputs) or (index in own and _is_layer(op)):
                 wanted |= reads - {given}
                 ops.append((op, reads))
         return ops[::-1]
+
+
+def _is_layer(op: program_pb2.Op) -> bool:
+    return op.attention.HasField("cache")
 
 
 def _as_rows(kind: TensorType) -> tuple[int, int]:

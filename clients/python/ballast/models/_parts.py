@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ballast._errors import invalid
 from ballast._program import Program, Value
 from ballast.models._architecture import Architecture
+from ballast.models._edits import HEAD, Edits, Update, update_product
 from ballast.models._file import ModelFile
 from ballast.models._settings import Settings
 
@@ -21,13 +22,15 @@ class Part:
     bias: str | None = None
     scale: str | None = None
     """Multiplies the product, before the bias. NVFP4's blocks are relative to it."""
+    updates: tuple[Update, ...] = ()
 
 
 class Tensors:
     """Finds each part's tensors and checks their shapes. `finish` refuses those left over."""
 
-    def __init__(self, file: ModelFile, architecture: Architecture) -> None:
+    def __init__(self, file: ModelFile, architecture: Architecture, edits: Edits) -> None:
         self._file = file
+        self._edits = edits
         self._architecture = architecture
         self._ledger = Settings({**file.shapes, **file.skipped}, file.path)
         self._ledger.ignore(*architecture.idle_tensors)
@@ -48,7 +51,7 @@ class Tensors:
             found = f"{tensor!r} of {self._file.path} has shape {list(shape)}"
             raise invalid(f"{found}, but the model's settings make it {list(shapes[0])}")
         self._ledger.get(tensor, object)
-        return weight
+        return self._edits.replacements.get(tensor, weight)
 
     def norm(self, part: str, layer: int, size: int) -> Part:
         return Part(self.take(f"{self.name(part, layer)}.weight", (size,)))
@@ -57,11 +60,24 @@ class Tensors:
         name = self.name(part, layer)
         bias, scale = f"{name}.bias", f"{name}.scale"
         has_scale = self._architecture.biased is None and self.has(scale)
-        return Part(
-            self.take(f"{name}.weight", (rows, columns)),
+        self.take(f"{name}.weight", (rows, columns))
+        return self.matrix(
+            part,
+            layer,
             self.take(bias, (rows,)) if self.has_bias(part, bias) else None,
             self.take(scale, (1,), (), (rows,)) if has_scale else None,
         )
+
+    def matrix(
+        self, part: str, layer: int = 0, bias: str | None = None, scale: str | None = None
+    ) -> Part:
+        """One that has been taken, as the edits leave it."""
+        tensor = f"{self.name(part, layer)}.weight"
+        key = HEAD if part == "output" else tensor
+        updates = self._edits.updates.get(key, ())
+        if key in self._edits.replacements:
+            return Part(self._edits.replacements[key], bias, None, updates)
+        return Part(self._file.weight(tensor), bias, scale, updates)
 
     def feed_forward(self, layer: int, hidden: int, stem: str = "") -> dict[str, Part]:
         """The parts of a gated network. `stem` goes before their names in the table."""
@@ -77,6 +93,10 @@ class Tensors:
 
 
 def linear(p: Program, x: Value, part: Part, dtype: str | None) -> Value:
+    return update_product(p, x, _product(p, x, part, dtype), part.updates, dtype)
+
+
+def _product(p: Program, x: Value, part: Part, dtype: str | None) -> Value:
     if part.scale is None:
         return p.linear(x, part.weight, part.bias, dtype=dtype)
     # Before its scale, the product may be beyond F16's range.

@@ -9,12 +9,13 @@ from __future__ import annotations
 import functools
 import itertools
 import numbers
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
 from ballast._client import Client
+from ballast._compute import weights_of
 from ballast._errors import invalid
 from ballast._op import Kept, Operand, Options
 from ballast._program import Program
@@ -35,6 +36,9 @@ class Placement(Protocol):
 
     def workspace(self, program: Program) -> Workspace:
         """For a program that `bind` gave."""
+
+    def shares(self, program: Program) -> list[tuple[Place, Collection[str]]]:
+        """The weights that a step of the whole model uses in each place."""
 
 
 def places_of(client: Client | Sequence[Client], device: str | Sequence[str] | None) -> list[Place]:
@@ -60,6 +64,9 @@ class Whole:
     def workspace(self, program: Program) -> Workspace:
         return self._place.client.workspace(program, device=self._place.device)
 
+    def shares(self, program: Program) -> list[tuple[Place, Collection[str]]]:
+        return [(self._place, weights_of(program))]
+
 
 class Split:
     """Making one shares the file's weights out, so it comes before the file is loaded.
@@ -83,20 +90,33 @@ class Split:
         file.share_out([*zip(places, weights, strict=True)])
 
     def bind(self, program: Program) -> Program:
-        layers, stages = Layers(program), []
+        layers, stages = self._layers(program), []
         types: dict[int, TensorType] = {}
         for (client, device), (start, stop) in zip(self._places, self._spans, strict=True):
-            weights = layers.weights(start, stop)
+            weights = layers.weights(start, stop) & self._file.sizes().keys()
             if stop < layers.count:
                 draft = self._file.bind(layers.piece(start, stop, types), weights)
                 check = functools.partial(client.register, draft, device=device)
                 (types[stop],) = self._file.retrying(check).values()
             stages.append(self._file.bind(layers.piece(start, stop, types), weights))
-        return SplitProgram(stages)
+        return SplitProgram(program, stages)
 
     def workspace(self, program: Program) -> Workspace:
         assert isinstance(program, SplitProgram)
         return SplitWorkspace(self._places, program)
+
+    def shares(self, program: Program) -> list[tuple[Place, Collection[str]]]:
+        layers = self._layers(program)
+        spans = zip(self._places, self._spans, strict=True)
+        return [(place, layers.weights(*span)) for place, span in spans]
+
+    def _layers(self, program: Program) -> Layers:
+        layers = Layers(program)
+        *cuts, count = (stop for _, stop in self._spans)
+        if layers.count != count or not layers.cuts.keys() >= set(cuts):
+            why = "a hook may have no KV cache, and pass nothing but its result to a later stage"
+            raise unsupported(f"{self._file.path} is split, so {why}")
+        return layers
 
 
 def _cuts(file: ModelFile, layers: Layers, stages: int, counts: Sequence[int] | None) -> list[int]:
@@ -121,10 +141,10 @@ def _cuts(file: ModelFile, layers: Layers, stages: int, counts: Sequence[int] | 
 class SplitProgram(Program):
     """A step of a split model. Each of its `stages` takes the output of the one before."""
 
-    def __init__(self, stages: Sequence[Program]) -> None:
+    def __init__(self, whole: Program, stages: Sequence[Program]) -> None:
         super().__init__()
         self.stages = tuple(stages)
-        self._inputs, self._outputs = stages[0]._inputs, stages[-1]._outputs
+        self._inputs, self._outputs = whole._inputs, whole._outputs
 
     def _to_proto(self) -> program_pb2.Program:
         raise invalid("a split model runs only in a workspace from its own workspace()")
@@ -167,7 +187,8 @@ class SplitWorkspace(Workspace):
                 given = {name: values[name] for name in stage._inputs}
                 lengths = options.get("lengths")
                 values |= workspace.run(stage, given, position=position, lengths=lengths)
-            return super().run(last, {name: values[name] for name in last._inputs}, **options)
+            values |= super().run(last, {name: values[name] for name in last._inputs}, **options)
+        return {name: values[name] for name in program._outputs}
 
     def info(self) -> WorkspaceInfo:
         """The last stage's, with the memory of all."""

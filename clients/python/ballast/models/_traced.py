@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from ballast._errors import invalid
 from ballast._program import Program, Value
-from ballast._trace import Trace
+from ballast._trace import Perform, Trace, call
 from ballast.models._file import ModelFile, unsupported
 
 _PACKAGE = Path(__file__).parents[1]
@@ -50,6 +50,8 @@ class TracedModel:
     positions: How many tokens its config gives it positions for, if it says.
     has_long_rope: Whether the recipe with `long_rope` serves longer texts.
     output_shape: The output's dimensions after those of the inputs.
+    aliases: The folder's tensors by the model's names for them, where those differ, and by `HEAD`.
+    marked_layers: Those whose outputs the trace marks, in its order.
     """
 
     def __init__(self, file: ModelFile, traced: Mapping[str, Any]) -> None:
@@ -61,6 +63,8 @@ class TracedModel:
         self.positions: int | None = traced["positions"]
         self.has_long_rope: bool = traced["has_long_rope"]
         self.output_shape: tuple[int, ...] = tuple(traced["output_shape"])
+        self.aliases: dict[str, str] = traced["aliases"]
+        self.marked_layers = [s.args[1] for s in self._body.steps if s.method == "layer_output"]
         steps = [step for trace in (self._body, *self._head) for step in trace.steps]
         operands = [x for step in steps if step.method in _MATRIX_METHODS for x in step.args]
         operands += [x for step in steps if step.method == "routed_linear" for x in step.args[1]]
@@ -70,12 +74,12 @@ class TracedModel:
         """Gives `p` the model's inputs."""
         return self._body.declare(p)
 
-    def add_to(self, p: Program, inputs: Mapping[str, Value]) -> Value:
+    def add_to(self, p: Program, inputs: Mapping[str, Value], perform: Perform = call) -> Value:
         """Adds the model to `p`. With a KV cache, it stops before the head."""
-        return self._body.add_to(p, inputs, self._file.weight)[0]
+        return self._body.add_to(p, inputs, self._file.weight, perform)[0]
 
-    def add_head_to(self, p: Program, hidden: Value) -> Value:
-        return self._head[0].add_to(p, {"hidden": hidden}, self._file.weight)[0]
+    def add_head_to(self, p: Program, hidden: Value, perform: Perform) -> Value:
+        return self._head[0].add_to(p, {"hidden": hidden}, self._file.weight, perform)[0]
 
 
 def trace_model(file: ModelFile, recipe: Recipe) -> TracedModel:

@@ -19,7 +19,8 @@ import torch
 
 from ballast._errors import Error, invalid
 from ballast._trace import Trace
-from ballast.models import _traced_attention, _traced_skeleton
+from ballast.models import _traced_attention, _traced_layers, _traced_skeleton
+from ballast.models._edits import HEAD
 from ballast.models._file import ModelFile, unsupported
 from ballast.models._traced import Recipe
 from ballast.torch import _build as b
@@ -99,6 +100,7 @@ class _Tracer:
         self._name = f"{type(model).__name__} of {file.path}"
         if layout == "cached":
             _refuse_recurrence(model.config.get_text_config(), self._name)
+            _traced_layers.install(model)
         is_base = recipe.output == "last_hidden_state"
         weights = _traced_skeleton.find_weights(model, file, allows_head=is_base)
         self._weights = {f"module.{path}": node for path, node in weights.items()}
@@ -132,8 +134,19 @@ class _Tracer:
             "positions": self._positions,
             "has_long_rope": self._has_long_rope,
             "output_shape": [n for n in outputs[0].shape[1:] if not is_open(n)],
+            "aliases": self._aliases(),
             "traces": [trace.to_json() for trace in traces],
         }
+
+    def _aliases(self) -> dict[str, str]:
+        """The folder's tensors by the model's names for them, where those differ."""
+        weights = {path.removeprefix("module."): node for path, node in self._weights.items()}
+        tensors = {path: node["name"] for path, node in weights.items() if node.op == "weight"}
+        head = self._model.get_output_embeddings()
+        for path, module in self._model.named_modules():
+            if module is head and f"{path}.weight" in tensors:
+                tensors[HEAD] = tensors[f"{path}.weight"]
+        return {path: name for path, name in tensors.items() if path != name or path == HEAD}
 
     def _choose_attention(self) -> None:
         if self._layout != "padded":

@@ -10,6 +10,7 @@ import numpy as np
 from ballast._op import Operand
 from ballast._program import TOKENS, Program, Value
 from ballast.models._architecture import Architecture, Layer
+from ballast.models._edits import HEAD, Edits, update_rows
 from ballast.models._experts import Experts, exact_tensors
 from ballast.models._file import ModelFile
 from ballast.models._parts import Part, Tensors, cut, feed_forward, linear
@@ -40,17 +41,27 @@ class Transformer:
     """A `Decoder`. Making one accounts for every tensor of the file."""
 
     def __init__(
-        self, file: ModelFile, architecture: Architecture, cache_dtype: str, dtype: str
+        self,
+        file: ModelFile,
+        architecture: Architecture,
+        cache_dtype: str,
+        dtype: str,
+        edits: Edits | None = None,
     ) -> None:
+        self._file = file
+        self._edits = edits or Edits()
         self._architecture = a = architecture
         self._cache_dtype = cache_dtype
         self._dtype = None if dtype == "f32" else dtype
         file.keep(*file.shapes.keys() & exact_tensors(a))
-        tensors = Tensors(file, a)
+        tensors = Tensors(file, a, self._edits)
         table = f"{tensors.name('embeddings')}.weight"
         self.vocabulary_size = (*file.shapes.get(table, ()), 0)[0]
         self.trained_length = a.trained_length
-        self._embeddings = tensors.take(table, (self.vocabulary_size, a.width))
+        self.layer_count = len(a.layers)
+        self.aliases = {HEAD: f"{tensors.name('output')}.weight"}
+        tensors.take(table, (self.vocabulary_size, a.width))
+        self._embeddings = tensors.matrix("embeddings")
         self._layers = [_layer_parts(tensors, a, index) for index in range(len(a.layers))]
         self._experts = {
             index: Experts(tensors, a, a.mixture, index)
@@ -58,8 +69,9 @@ class Transformer:
             if a.mixture and layer.routed
         }
         self._output_norm = tensors.norm("output_norm", 0, a.width)
-        self._output = Part(self._embeddings)
-        if a.names["output"] != a.names["embeddings"]:
+        if a.names["output"] == a.names["embeddings"]:
+            self._output = tensors.matrix("output")
+        else:
             self._output = tensors.linear("output", 0, self.vocabulary_size, a.width)
         self._factor_weights = {
             factors: tensors.take(factors, (layer.rope.size // 2,))
@@ -69,11 +81,16 @@ class Transformer:
         }
         tensors.finish()
 
+    def edited(self, edits: Edits) -> Transformer:
+        dtypes = self._cache_dtype, self._dtype or "f32"
+        return Transformer(self._file, self._architecture, *dtypes, self._edits.then(edits))
+
     def hidden(self, p: Program, tokens: Value) -> Value:
         a = self._architecture
         distinct = dict.fromkeys(layer.rope.factors for layer in a.layers)
         factors = {each: self._factors(p, each) for each in distinct}
-        x = p.gather(tokens, self._embeddings, dtype=self._dtype)
+        x = p.gather(tokens, self._embeddings.weight, dtype=self._dtype)
+        x = update_rows(p, tokens, x, self._embeddings.updates, self._dtype)
         if a.family.scales_embeddings:
             x = x * math.sqrt(a.width)
         for index, (layer, parts) in enumerate(zip(a.layers, self._layers, strict=True)):
@@ -82,6 +99,7 @@ class Transformer:
             x = x + self._norm(p, y, parts.get("attention_post_norm"))
             y = self._feed_forward(p, self._norm(p, x, parts["feed_forward_norm"]), index)
             x = x + self._norm(p, y, parts.get("feed_forward_post_norm"))
+            x = self._edits.after_layer(p, index, x, a.width, self._dtype or "f32")
         return x
 
     def logits(self, p: Program, hidden: Value) -> Value:

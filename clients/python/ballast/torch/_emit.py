@@ -136,6 +136,10 @@ class Emitter:
             return _Result(
                 self._step("constant", {"array": len(self.trace.arrays) - 1}), node.dtype
             )
+        if "layer" in node.attributes:
+            h, dtype = self._results[node.args[0]]
+            step = self._step("layer_output", h, node["layer"], int(node.shape[-1]), dtype)
+            return _Result(step, dtype)
         if node.op in b.ELEMENTWISE:
             return self._elementwise(node)
         if node.op in b.VIEWS or node.op in ("take_along", "index_select"):

@@ -1,0 +1,80 @@
+"""How one variant of a decoder differs from the model's files: its adapters and its hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias, TypeVar
+
+from ballast._errors import invalid
+from ballast._program import TOKENS, Program, Value
+
+_Key = TypeVar("_Key")
+_Item = TypeVar("_Item")
+
+Hook: TypeAlias = Callable[[Program, Value], Value | None]
+"""Adds ops to the program, and returns the value to go on with, or None for the same one."""
+
+HEAD = "lm_head.weight"
+"""Stands for the matrix that gives the logits, whose tensor may be the embeddings too."""
+
+
+class Update(NamedTuple):
+    """Adds scale (x a^T b^T + bias). For a table, x a^T is rows of `a`. These are weights."""
+
+    a: str
+    b: str
+    scale: float
+    bias: str | None = None
+
+
+@dataclass(frozen=True)
+class Edits:
+    """Tensors go by their names in the model's file, or by `HEAD`."""
+
+    hooks: Mapping[int, tuple[Hook, ...]] = field(default_factory=dict)
+    updates: Mapping[str, tuple[Update, ...]] = field(default_factory=dict)
+    replacements: Mapping[str, str] = field(default_factory=dict)
+    """The weights that stand in for some tensors."""
+
+    def then(self, later: Edits) -> Edits:
+        return Edits(
+            _chained(self.hooks, later.hooks),
+            _chained(self.updates, later.updates),
+            {**self.replacements, **later.replacements},
+        )
+
+    def after_layer(self, p: Program, layer: int, h: Value, width: int, dtype: str) -> Value:
+        """Runs the layer's hooks on `h`, which is [tokens, width]."""
+        for hook in self.hooks.get(layer, ()):
+            result = hook(p, h.reshape(TOKENS, width))
+            if result is None:
+                continue
+            if not isinstance(result, Value):
+                kind = type(result).__name__
+                raise invalid(f"the hook of layer {layer} returned a {kind}, not a value or None")
+            h = p.reshape(result, (TOKENS, width)).astype(dtype)
+        return h
+
+
+def update_product(
+    p: Program, x: Value, y: Value, updates: tuple[Update, ...], dtype: str | None
+) -> Value:
+    """`y` is a product of `x`, with that dtype. The server knows this form, and batches it."""
+    for a, b, scale, bias in updates:
+        y = y + p.linear(p.linear(x, a, dtype=dtype), b, bias, dtype=dtype) * scale
+    return y
+
+
+def update_rows(
+    p: Program, indices: Value, rows: Value, updates: tuple[Update, ...], dtype: str | None
+) -> Value:
+    for a, b, scale, bias in updates:
+        rows = rows + p.linear(p.gather(indices, a, dtype=dtype), b, bias) * scale
+    return rows
+
+
+def _chained(
+    first: Mapping[_Key, tuple[_Item, ...]], second: Mapping[_Key, tuple[_Item, ...]]
+) -> dict[_Key, tuple[_Item, ...]]:
+    return {key: first.get(key, ()) + second.get(key, ()) for key in {**first, **second}}
