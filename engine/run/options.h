@@ -18,13 +18,13 @@ struct RunOptions {
   Seconds turn_time{0.2};
   // A device that leaves a call unanswered for this long has failed.
   Seconds device_timeout{60};
-  bool batching = true;  // Run waiting requests for the same program together.
+  bool batching = true;  // Run waiting requests together, if they share a backbone.
   bool graphs = true;    // Record programs that repeat, and replay them.
   bool fusion = true;    // Compute neighbouring ops in one kernel, where the device can.
   int max_plans = 256;   // Plans, with their graphs, that a device keeps.
   // Host memory for stored programs, for a device's graphs of them, and for its plans: a quarter, a
   // quarter and a half.
-  int64_t program_cache_bytes = int64_t{256} << 20;
+  int64_t program_cache_bytes = int64_t{2} << 30;
   // Optional. Called after each batch, while the device waits: be quick.
   std::function<void(const BatchReport&)> on_batch;
 };
