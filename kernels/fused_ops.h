@@ -1,13 +1,14 @@
 // Runs of the ops in ops.h that a device may compute in fewer kernels.
 //
 // A fused op gives what its members would give in order, but for rounding. It may leave its *inner*
-// arrays unwritten: they are F32, and only the members that are said to below read them. What one
-// member writes overlaps nothing else that any member names.
+// arrays unwritten: they are floats, in a mixture F32, and only the members that are said to below
+// read them. What one member writes overlaps nothing else that any member names.
 #pragma once
 
 #include <optional>
 #include <vector>
 
+#include "kernels/low_rank.h"
 #include "kernels/ops.h"
 #include "kernels/sample.h"
 
@@ -19,18 +20,43 @@ constexpr bool IsJoin(Function function) {
          function == Function::kGeGlu || function == Function::kGeGluTanh;
 }
 
+// Whether a product can apply it to its results alone.
+constexpr bool IsActivation(Function function) {
+  return function == Function::kRelu || function == Function::kSilu ||
+         function == Function::kGelu || function == Function::kGeluTanh;
+}
+
 // Linears of one x, with the norm that makes x and the function that takes their results.
 struct FusedLinears {
   std::optional<Normalize> norm;  // Its out is inner, and is the linears' x.
   std::vector<Linear> linears;    // At least one, and with a join at most two.
-  // An IsJoin() function of two dense F32 arrays. The linears' ys are inner: b is the last one's,
-  // and if there are two, a is the first one's.
+  // An IsJoin() function of two dense arrays. The linears' ys are inner: b is the last one's, and
+  // if there are two, a is the first one's. Or an IsActivation() of the y of a lone linear.
   std::optional<Elementwise> join;
 
   template <class Visit>
   void ForEachMember(Visit visit) const {
     if (norm) visit(*norm);
     for (const Linear& linear : linears) visit(linear);
+    if (join) visit(*join);
+  }
+};
+
+// Linears of one x, then updates of that x for some of them, and the function that takes those.
+struct AdaptedLinears {
+  static constexpr size_t kMostUpdates = 3;
+
+  FusedLinears base;  // With no norm and no join.
+  // At least one. The y of each is a Linear's, and they differ in no table but `adapters`.
+  std::vector<LowRank> updates;
+  // An IsJoin() function of two dense arrays. The updates' outs are inner: b is the last one's, and
+  // if there are two, a is the first one's. There are no more.
+  std::optional<Elementwise> join;
+
+  template <class Visit>
+  void ForEachMember(Visit visit) const {
+    base.ForEachMember(visit);
+    for (const LowRank& update : updates) visit(update);
     if (join) visit(*join);
   }
 };
@@ -81,6 +107,7 @@ struct RotateAndAppend {
   }
 };
 
-using Op = OpOr<Sample, FusedLinears, RoutedFeedForward, TopKAndSoftmax, RotateAndAppend>;
+using Op = OpOr<Sample, LowRank, FusedLinears, AdaptedLinears, RoutedFeedForward, TopKAndSoftmax,
+                RotateAndAppend>;
 
 }  // namespace ballast::kernels

@@ -10,8 +10,8 @@ const std::map<std::string_view, const OpDef*>& AllOps() {
   static const auto all = [] {
     std::map<std::string_view, const OpDef*> by_name;
     for (const auto family :
-         {AttentionOps(), FusedOps(), IndexOps(), MapOps(), NormOps(), ProductOps(), ReduceOps(),
-          RopeOps(), RoutedOps(), SampleOps(), ViewOps()}) {
+         {AttentionOps(), FusedOps(), IndexOps(), LowRankOps(), MapOps(), NormOps(), ProductOps(),
+          ReduceOps(), RopeOps(), RoutedOps(), SampleOps(), ViewOps()}) {
       for (const OpDef& op : family) by_name.emplace(op.name, &op);
     }
     return by_name;

@@ -44,6 +44,8 @@ struct SequenceTables {
   int32_t* positions = nullptr;
   int32_t* token_sequences = nullptr;
   void** pages = nullptr;
+  kernels::Adapter* adapters = nullptr;  // [sequences, adapter_stride]
+  int64_t adapter_stride = 0;
 };
 
 inline int64_t PagesPerSequence(const BatchShape& shape) {
@@ -109,6 +111,7 @@ Work Touching(const View& view, const BatchShape& shape, int times = 1);
 std::span<const OpDef> AttentionOps();
 std::span<const OpDef> FusedOps();
 std::span<const OpDef> IndexOps();
+std::span<const OpDef> LowRankOps();
 std::span<const OpDef> MapOps();
 std::span<const OpDef> NormOps();
 std::span<const OpDef> ProductOps();

@@ -68,26 +68,64 @@ bool IsWorthSplitting(const Node& linear, std::span<const Band> bands) {
          });
 }
 
-Node LinearOfBand(Graph& graph, Node linear, Band band, std::span<View* const> reads) {
-  const View whole = linear.outputs[0];
-  const int64_t width = whole.columns();
-  const int64_t own_width = band.end - band.first;
-  Dims shape = whole.shape;
-  shape.back() = {own_width};
-  linear.outputs[0] = graph.AddBuffer(Buffer::Kind::kTemporary, whole.dtype, std::move(shape));
-  linear.attributes.Set("first_row", linear.attributes.Whole("first_row") + band.first);
-  if (View& bias = linear.inputs[2]; bias.present()) bias = bias.Sliced(0, band.first, own_width);
+// Makes a Linear, or its low-rank update, compute one band alone.
+Node NodeOfBand(Graph& graph, Node node, Band band) {
+  View& y = node.outputs[0];
+  y.shape.back() = {band.end - band.first};
+  y = graph.AddBuffer(Buffer::Kind::kTemporary, y.dtype, y.shape);
+  node.attributes.Set("first_row", node.attributes.Whole("first_row") + band.first);
+  if (node.Is("linear") && node.inputs[2].present()) {
+    node.inputs[2] = node.inputs[2].Sliced(0, band.first, y.columns());
+  }
+  return node;
+}
 
+// Points the reads of a band of `whole` at `part`. The bands before it have been done.
+void RedirectReads(std::span<View* const> reads, const View& whole, Band band, const View& part) {
+  const int64_t width = whole.columns();
   for (View* read : reads) {
     const int64_t column = read->offset % width;
     if (read->buffer != whole.buffer || column >= band.end) continue;
-    read->buffer = linear.outputs[0].buffer;
-    read->offset = read->offset / width * own_width + column - band.first;
+    read->buffer = part.buffer;
+    read->offset = read->offset / width * part.columns() + column - band.first;
     for (int64_t& stride : read->strides) {
-      if (stride % width == 0) stride = stride / width * own_width;
+      if (stride % width == 0) stride = stride / width * part.columns();
     }
   }
-  return linear;
+}
+
+// A Linear, and the updates of its x that its result goes through. Empty if one is an output.
+std::vector<int> LinearAndUpdates(const Graph& graph, const Flow& flow, int linear) {
+  for (std::vector<int> chain = {linear};;) {
+    const View& y = graph.nodes[chain.back()].outputs[0];
+    if (graph.buffers[y.buffer].kind != Buffer::Kind::kTemporary) return {};
+    const std::vector<int>& readers = flow.Readers(y);
+    if (readers.size() != 1 || !graph.nodes[readers[0]].Is("low_rank") ||
+        graph.nodes[readers[0]].inputs != std::vector{graph.nodes[linear].inputs[1], y}) {
+      return chain;
+    }
+    chain.push_back(readers[0]);
+  }
+}
+
+// Appends what stands for the Linear at `index` to `nodes`, unless it is better left whole.
+bool SplitLinear(Graph& graph, const Flow& flow, int index, std::vector<Node>& nodes) {
+  const std::vector<int> chain = LinearAndUpdates(graph, flow, index);
+  if (chain.empty()) return false;
+  const View whole = graph.nodes[chain.back()].outputs[0];
+  const std::vector<View*> reads = ReadsOf(graph, flow, whole);
+  const std::vector<Band> bands = BandsOf(reads, whole.columns());
+  if (!IsWorthSplitting(graph.nodes[index], bands)) return false;
+  for (const Band band : bands) {
+    for (const int member : chain) {
+      Node node = NodeOfBand(graph, graph.nodes[member], band);
+      if (member != index) node.inputs[1] = nodes.back().outputs[0];
+      nodes.push_back(std::move(node));
+    }
+    RedirectReads(reads, whole, band, nodes.back().outputs[0]);
+  }
+  for (const int member : chain) graph.nodes[member] = {};
+  return true;
 }
 
 }  // namespace
@@ -95,20 +133,11 @@ Node LinearOfBand(Graph& graph, Node linear, Band band, std::span<View* const> r
 Graph SplitLinears(Graph graph) {
   const Flow flow(graph);
   std::vector<Node> nodes;
-  for (size_t i = 0; i < graph.nodes.size(); ++i) {
-    Node node = std::move(graph.nodes[i]);
-    std::vector<View*> reads;
-    std::vector<Band> bands;
-    if (node.Is("linear") && node.outputs[0].elements().count > 0 &&
-        graph.buffers[node.outputs[0].buffer].kind == Buffer::Kind::kTemporary) {
-      reads = ReadsOf(graph, flow, node.outputs[0]);
-      bands = BandsOf(reads, node.outputs[0].columns());
-    }
-    if (bands.empty() || !IsWorthSplitting(node, bands)) {
-      nodes.push_back(std::move(node));
-      continue;
-    }
-    for (const Band band : bands) nodes.push_back(LinearOfBand(graph, node, band, reads));
+  for (int i = 0; i < std::ssize(graph.nodes); ++i) {
+    Node& node = graph.nodes[i];
+    if (IsHole(node)) continue;
+    const bool multiplies = node.Is("linear") && node.outputs[0].elements().count > 0;
+    if (!multiplies || !SplitLinear(graph, flow, i, nodes)) nodes.push_back(std::move(node));
   }
   graph.nodes = std::move(nodes);
   return graph;

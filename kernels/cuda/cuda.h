@@ -32,7 +32,9 @@ int64_t ScratchBytes(const Convolution& op, const Context& context);
 int64_t ScratchBytes(const TopK& op, const Context& context);
 int64_t ScratchBytes(const Sample& op, const Context& context);
 int64_t ScratchBytes(const Attention& op, const Context& context);
+int64_t ScratchBytes(const LowRank& op, const Context& context);
 int64_t ScratchBytes(const FusedLinears& op, const Context& context);
+int64_t ScratchBytes(const AdaptedLinears& op, const Context& context);
 int64_t ScratchBytes(const RoutedFeedForward& op, const Context& context);
 int64_t ScratchBytes(const TopKAndSoftmax& op, const Context& context);
 template <class OtherOp>
