@@ -18,15 +18,17 @@ absl::Status Scheduler::Run(Job& job) {
 std::vector<absl::Status> Scheduler::Run(std::span<Job* const> jobs) {
   const Clock::time_point arrival = Clock::now();
   const auto call = std::make_shared<Call>();
-  for (Job* job : jobs) call->tickets.push_back({.call = call.get(), .job = job});
+  for (Job* job : jobs) {
+    call->tickets.push_back({.call = call.get(), .job = job, .slow = IsSlow(*job)});
+  }
   call->unfinished = jobs.size();
 
   Lock lock(mutex_);
   for (Ticket& ticket : call->tickets) {
-    if (!ticket.job->started() && queue_.size() >= max_queue_) {
+    if (!ticket.job->started() && waiting() >= max_queue_) {
       Finish(ticket,
              Error(Reason::kOverloaded, "",
-                   Cat(queue_.size(), " requests are waiting, and --max_queue is ", max_queue_)));
+                   Cat(waiting(), " requests are waiting, and --max_queue is ", max_queue_)));
       continue;
     }
     Enqueue({call, &ticket});
@@ -39,11 +41,14 @@ std::vector<absl::Status> Scheduler::Run(std::span<Job* const> jobs) {
       next_check = Clock::now() + Caller::kPollInterval;
     } else if (busy_) {
       call->wake.wait_until(lock, next_check);
-    } else if (regrouping_.ShouldWait(GroupOf(*queue_.front()->job), now)) {
-      if (timekeeper_ == nullptr) timekeeper_ = call.get();
-      call->wake.wait_until(lock, timekeeper_ == call.get() ? regrouping_.until() : next_check);
+    } else if (const auto [line, start] = NextLine(now); start <= now) {
+      RunNextBatch(*line, *call, lock);
+    } else if (timekeeper_ == nullptr || timekeeper_ == call.get() || start < alarm_) {
+      timekeeper_ = call.get();
+      alarm_ = start;
+      call->wake.wait_until(lock, start);
     } else {
-      RunNextBatch(*call, lock);
+      call->wake.wait_until(lock, next_check);
     }
   }
   lock.unlock();
@@ -64,7 +69,18 @@ bool Scheduler::Finish(Ticket& ticket, absl::Status status) {
 
 int64_t Scheduler::queue_depth() const {
   const std::scoped_lock lock(mutex_);
-  return std::ssize(queue_);
+  return static_cast<int64_t>(waiting());
+}
+
+// Whether most of its time goes on something other than multiplying its tokens by its weights and
+// attending, and that takes a fair part of a turn.
+bool Scheduler::IsSlow(const Job& job) const {
+  constexpr double kTimesItsWeights = 4;
+  if (job.own_seconds() < turn_seconds_ / 8) return false;
+  const Estimate& estimate = job.executable()->estimate;
+  const BatchShape slice = job.LargestSlice();
+  return estimate.Seconds({.tokens = slice.tokens, .sequences = slice.sequences}) >
+         kTimesItsWeights * static_cast<double>(slice.tokens) * estimate.for_weights;
 }
 
 // For regrouping, whatever could have been in the last batch counts as that batch's program.
@@ -75,7 +91,20 @@ uint64_t Scheduler::GroupOf(const Job& job) const {
 }
 
 void Scheduler::Enqueue(const std::shared_ptr<Ticket>& ticket) {
-  queue_.Push(ticket, ticket->job->request().caller.client);
+  LineOf(*ticket).Push(ticket, ticket->job->request().caller.client);
+}
+
+std::pair<Scheduler::Queue*, Clock::time_point> Scheduler::NextLine(Clock::time_point now) {
+  if (!slow_.empty()) {
+    const Clock::time_point start = pacing_.SlowMayStart(/*others_wait=*/!quick_.empty());
+    if (start <= now || quick_.empty()) return {&slow_, start};
+  }
+  const bool waits = regrouping_.ShouldWait(GroupOf(*quick_.front()->job), now);
+  return {&quick_, waits ? regrouping_.until() : now};
+}
+
+const std::shared_ptr<Scheduler::Ticket>& Scheduler::Successor() const {
+  return (quick_.empty() ? slow_ : quick_).front();
 }
 
 void Scheduler::CheckCallers(const std::shared_ptr<Call>& call, Lock& lock) {
@@ -89,18 +118,18 @@ void Scheduler::CheckCallers(const std::shared_ptr<Call>& call, Lock& lock) {
       ticket.abandoned = wanted;
       continue;
     }
-    queue_.Remove({call, &ticket});
+    LineOf(ticket).Remove({call, &ticket});
     if (!Finish(ticket, wanted)) continue;
     if (timekeeper_ == call.get()) timekeeper_ = nullptr;
     // It may have been woken to take over.
-    if (!busy_ && !queue_.empty()) queue_.front()->call->wake.notify_one();
+    if (!busy_ && waiting() > 0) Successor()->call->wake.notify_one();
   }
 }
 
-void Scheduler::RunNextBatch(const Call& own, Lock& lock) {
+void Scheduler::RunNextBatch(Queue& line, const Call& own, Lock& lock) {
   std::vector<Slice> slices;
   Tickets to_wake;
-  const Tickets batch = TakeBatch(slices, to_wake);
+  const Tickets batch = TakeBatch(line, slices, to_wake);
   timekeeper_ = nullptr;
 
   if (!batch.empty()) {
@@ -117,7 +146,7 @@ void Scheduler::RunNextBatch(const Call& own, Lock& lock) {
     const bool shares = batching_ && SharesBatches(first);
     last_ = first.executable()->routine;
     Regrouping::Ended ended = {
-        .program = last_->serial, .others_wait = !queue_.empty(), .elapsed = elapsed};
+        .program = last_->serial, .others_wait = !quick_.empty(), .elapsed = elapsed};
     for (size_t i = 0; i < batch.size(); ++i) {
       Ticket& ticket = *batch[i];
       ticket.running = false;
@@ -132,21 +161,22 @@ void Scheduler::RunNextBatch(const Call& own, Lock& lock) {
       }
     }
     regrouping_.BatchEnded(ended, start + elapsed);
+    pacing_.BatchEnded(/*slow=*/&line == &slow_, elapsed, start + elapsed);
   }
 
   // The successor comes first, since the device is idle until it wakes.
-  if (own.unfinished == 0 && !queue_.empty()) to_wake.insert(to_wake.begin(), queue_.front());
+  if (own.unfinished == 0 && waiting() > 0) to_wake.insert(to_wake.begin(), Successor());
   lock.unlock();
   for (const std::shared_ptr<Ticket>& ticket : to_wake) ticket->call->wake.notify_one();
   lock.lock();
 }
 
 // Jobs whose deadlines have passed are failed, and added to `done`.
-Scheduler::Tickets Scheduler::TakeBatch(std::vector<Slice>& slices, Tickets& done) {
+Scheduler::Tickets Scheduler::TakeBatch(Queue& line, std::vector<Slice>& slices, Tickets& done) {
   const Clock::time_point now = Clock::now();
   Tickets batch;
   BatchMaker maker(slices, turn_seconds_);
-  queue_.TakeTurn([&](const std::shared_ptr<Ticket>& ticket) {
+  line.TakeTurn([&](const std::shared_ptr<Ticket>& ticket) {
     Job& job = *ticket->job;
     if (now >= job.request().caller.deadline) {
       if (Finish(*ticket, absl::DeadlineExceededError("the deadline passed while it was queued"))) {

@@ -6,7 +6,7 @@
 //
 // Clients are served in turn. A batch is a slice of the first job in line, joined by every waiting
 // job that shares its backbone and fits in whole. A job with more to do gets in line again. So does
-// one whose slice takes longer than a turn, after each turn.
+// one whose slice takes longer than a turn, after each turn. Slow jobs have a line of their own.
 #pragma once
 
 #include <condition_variable>
@@ -15,12 +15,14 @@
 #include <mutex>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "engine/run/executor.h"
 #include "engine/run/fair_queue.h"
 #include "engine/run/job.h"
 #include "engine/run/options.h"
+#include "engine/run/pacing.h"
 #include "engine/run/regrouping.h"
 
 namespace ballast {
@@ -45,6 +47,7 @@ class Scheduler {
   struct Ticket {
     Call* call = nullptr;
     Job* job = nullptr;
+    bool slow = false;
     bool running = false;
     std::optional<absl::Status> result;
     absl::Status abandoned;  // Why its caller no longer wants it, if so.
@@ -62,11 +65,17 @@ class Scheduler {
 
   static bool Finish(Ticket& ticket, absl::Status status);  // Whether it was its call's last.
   bool TakesTurns(const Job& job) const { return job.own_seconds() > turn_seconds_; }
+  bool IsSlow(const Job& job) const;
   uint64_t GroupOf(const Job& job) const;
+  size_t waiting() const { return quick_.size() + slow_.size(); }
+  Queue& LineOf(const Ticket& ticket) { return ticket.slow ? slow_ : quick_; }
+  // The line that is served next, and when. Someone must be waiting.
+  std::pair<Queue*, Clock::time_point> NextLine(Clock::time_point now);
+  const std::shared_ptr<Ticket>& Successor() const;
   void Enqueue(const std::shared_ptr<Ticket>& ticket);
   void CheckCallers(const std::shared_ptr<Call>& call, Lock& lock);
-  void RunNextBatch(const Call& own, Lock& lock);
-  Tickets TakeBatch(std::vector<Slice>& slices, Tickets& done);
+  void RunNextBatch(Queue& line, const Call& own, Lock& lock);
+  Tickets TakeBatch(Queue& line, std::vector<Slice>& slices, Tickets& done);
 
   Executor& executor_;
   const size_t max_queue_;
@@ -74,11 +83,15 @@ class Scheduler {
   const bool batching_;
 
   mutable std::mutex mutex_;
-  Queue queue_;
+  Queue quick_;
+  Queue slow_;
   bool busy_ = false;
+  Pacing pacing_;
   Regrouping regrouping_;
   std::shared_ptr<const Routine> last_;  // That of the last batch's first job.
-  const Call* timekeeper_ = nullptr;     // While regrouping, the one that wakes when time is up.
+  // While the device idles on purpose, the one that wakes when time is up, and that time.
+  const Call* timekeeper_ = nullptr;
+  Clock::time_point alarm_;
 };
 
 }  // namespace ballast

@@ -166,6 +166,19 @@ TEST_P(MixedBatchTest, AReplacedWeightIsNotTakenForTheOldOne) {
   }
 }
 
+TEST_P(MixedBatchTest, ASlowHookHoldsUpNobodyElsesBatch) {
+  const DeviceInfo device = Stats().info;
+  options_.run.turn_time = Seconds(4e6 * device.plain_slowdown / device.multiply_adds_per_second);
+  Start();
+  PutModel(64);
+  std::vector<Request> requests;
+  for (const Variant& variant : {Variant{}, {{{3, Variant::kSlow}}}, {{{3, Variant::kScale}}}}) {
+    requests.push_back(StepOf(ProgramOf(variant), NewWorkspace(), 0, {1}));
+  }
+  for (const auto& reply : RunTogether(requests)) EXPECT_OK(reply);
+  EXPECT_THAT(batches_, ::testing::UnorderedElementsAre(BatchSize{2, 2}, BatchSize{1, 1}));
+}
+
 TEST_P(MixedBatchTest, OtherModelsRunApart) {
   PutModel(64);
   Put("w", {64, 64}, Random(int64_t{64} * 64));

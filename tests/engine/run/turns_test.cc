@@ -4,6 +4,7 @@
 #include <string>
 
 #include "engine/run/fair_queue.h"
+#include "engine/run/pacing.h"
 #include "engine/run/regrouping.h"
 
 namespace ballast {
@@ -117,6 +118,22 @@ TEST(Regrouping, ClientsThatComeBackLateAreSeldomWaitedFor) {
     regrouping.Arrived(kProgram, now + 3ms);
   }
   EXPECT_EQ(waits, 3);
+}
+
+TEST(Pacing, SlowWorkAloneNeverWaits) {
+  Pacing pacing;
+  pacing.BatchEnded(/*slow=*/true, 200ms, kStart + 200ms);
+  EXPECT_LE(pacing.SlowMayStart(/*others_wait=*/false), kStart + 200ms);
+}
+
+TEST(Pacing, OthersHaveAsLongAsTheSlowTurnWhileTheyKeepComing) {
+  Pacing pacing;
+  pacing.BatchEnded(/*slow=*/true, 200ms, kStart + 200ms);
+  EXPECT_EQ(pacing.SlowMayStart(/*others_wait=*/true), kStart + 400ms);
+  pacing.BatchEnded(/*slow=*/false, 2ms, kStart + 202ms);
+  EXPECT_EQ(pacing.SlowMayStart(/*others_wait=*/false), kStart + 202ms + Pacing::kLongestLull);
+  pacing.BatchEnded(/*slow=*/false, 2ms, kStart + 399ms);
+  EXPECT_EQ(pacing.SlowMayStart(/*others_wait=*/false), kStart + 400ms);
 }
 
 }  // namespace

@@ -114,6 +114,11 @@ class VariantWriter {
       }
       case Variant::kNan:
         return Sum(x, std::numeric_limits<double>::quiet_NaN());
+      case Variant::kSlow: {
+        std::string y = x;
+        for (int i = 0; i < 200; ++i) y = Norm(Add(ops::Linear(y, "q0")), "norm");
+        return y;
+      }
       default:
         return Sum(x, V(Add(ops::Gather("embedding",
                                         Add(ops::Map(Function::kAdd, {V("x"), int64_t{1000}}))))));

@@ -28,6 +28,7 @@ struct Variant {
     kChanges,  // Their number. The rest are for tests that ask for them.
     kNan,
     kBadIndex,
+    kSlow,
   };
   enum Ending : uint8_t { kLastLogits, kGreedy, kAllLogits, kMeanOfStep, kEndings };
 
