@@ -3,10 +3,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "engine/base/tensor.h"
+#include "engine/io/conversion.h"
 #include "engine/io/file.h"
 
 namespace ballast {
@@ -16,6 +18,7 @@ struct FileTensor {
   TensorType type;
   int64_t offset = 0;    // From the start of the file.
   std::string unusable;  // If not empty, why this server cannot read the tensor.
+  std::shared_ptr<const Conversion> conversion;  // If it is made of others, whose codes are here.
 };
 
 enum class FileFormat : uint8_t { kGguf, kSafetensors, kSafetensorsIndex };

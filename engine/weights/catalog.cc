@@ -160,6 +160,27 @@ absl::StatusOr<std::vector<WeightCache*>> Catalog::Targets(std::span<const std::
   return targets;
 }
 
+absl::Status Catalog::CheckNameIsFree(std::string_view name, bool is_private,
+                                      const Access& access) const {
+  if (is_private && access.token == kNoToken)
+    return InvalidArgument("a private weight needs a token");
+  bool is_own = false;
+  bool is_shared = false;
+  for (const WeightCache* cache : caches_) {
+    const std::optional<WeightCache::Found> held = cache->Find(name, access.token);
+    if (held) (held->info.is_private ? is_own : is_shared) = true;
+  }
+  if (is_private ? is_own || !is_shared : !is_own) return absl::OkStatus();
+  if (!access.may_manage) {
+    return absl::PermissionDeniedError(
+        Cat("weight ", Quote(name),
+            " is shared, and replacing it needs a token with the `manage` role"));
+  }
+  return Error(Reason::kNameTaken, name,
+               Cat("weight ", Quote(name), is_own ? " is private" : " is shared",
+                   " and its replacement is not: delete it first, or use another name"));
+}
+
 absl::Status Catalog::CheckCount(const WeightCache& cache,
                                  std::span<const std::string> names) const {
   const int64_t present = cache.stats().weights;

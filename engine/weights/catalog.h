@@ -39,6 +39,10 @@ class Catalog {
                                                     std::span<const std::string> names,
                                                     TokenId token = kNoToken) const;
 
+  // A token's own names and the shared ones are kept apart, so that it never hides a weight from
+  // itself by accident. Only another token's shared weight can come to have a private one's name.
+  absl::Status CheckNameIsFree(std::string_view name, bool is_private, const Access& access) const;
+
   // RESOURCE_EXHAUSTED if `names` would take `cache` past its number of weights.
   absl::Status CheckCount(const WeightCache& cache, std::span<const std::string> names) const;
 
@@ -48,7 +52,7 @@ class Catalog {
   absl::StatusOr<std::vector<WeightInfo>> Commit(std::vector<StagedChange> changes,
                                                  const StoreDraft* draft = nullptr);
 
-  // The same for the puts of one private weight. It does not wait for the store.
+  // The same for puts of private weights. It does not wait for the store.
   std::vector<WeightInfo> CommitPrivate(TokenId owner, std::vector<StagedChange> puts);
 
   // What the store keeps for devices that this server does not have. It can only be deleted.

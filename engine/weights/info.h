@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/base/caller.h"
 #include "engine/base/tensor.h"
 
 namespace ballast {
@@ -23,6 +24,11 @@ struct WeightInfo {
   std::string sha256;
   std::string version;
   bool is_private = false;
+};
+
+struct Access {
+  TokenId token = kNoToken;
+  bool may_manage = true;  // If not, it may change only its private weights.
 };
 
 struct WeightSelector {

@@ -2,15 +2,13 @@
 
 #include <algorithm>
 #include <array>
-#include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
 #include "engine/weights/checksum.h"
+#include "engine/weights/journal_conversion.h"
 
 namespace ballast {
 namespace {
-
-using Json = nlohmann::json;
 
 constexpr std::array<std::string_view, 4> kKindNames = {"put", "pin", "unpin", "delete"};
 
@@ -46,6 +44,7 @@ Json ToJson(const WeightChange& change) {
     json["inode"] = origin.stamp.inode;
     if (!spec.preloaded) json["by_client"] = true;
     if (origin.quantized_from) json["quantized_from"] = Info(*origin.quantized_from).name;
+    if (origin.conversion) json["conversion"] = ConversionToJson(*origin.conversion);
   }
   return json;
 }
@@ -81,6 +80,10 @@ std::optional<WeightChange> FromJson(const Json& json) {
     json.at("inode").get_to(origin.stamp.inode);
     spec.preloaded = !json.value("by_client", false);
     origin.quantized_from = DTypeFromName(json.value("quantized_from", ""));
+    if (json.contains("conversion")) {
+      origin.conversion = ConversionFromJson(json.at("conversion"));
+      if (!origin.conversion) return std::nullopt;
+    }
   } else {
     json.at("sha256").get_to(spec.sha256);
   }

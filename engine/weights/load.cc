@@ -3,10 +3,11 @@
 #include <algorithm>
 
 #include "engine/base/log.h"
-#include "engine/io/model.h"
+#include "engine/io/checkpoint.h"
 #include "engine/weights/checksum.h"
 #include "engine/weights/device_load.h"
 #include "engine/weights/ownership.h"
+#include "engine/weights/private_load.h"
 #include "engine/weights/selection.h"
 
 namespace ballast {
@@ -52,7 +53,7 @@ class ModelLoad {
             std::vector<WeightSpec> specs, std::vector<WeightCache*> targets, const Caller& caller)
       : catalog_(catalog),
         request_(request),
-        caller_(caller),
+        caller_(SharedOnly(caller)),
         ownership_(catalog, model, request),
         specs_(std::move(specs)),
         targets_(std::move(targets)) {
@@ -162,7 +163,7 @@ class ModelLoad {
 
   Catalog& catalog_;
   const LoadRequest& request_;
-  const Caller& caller_;
+  const Caller caller_;
   Ownership ownership_;
   std::vector<WeightSpec> specs_;
   const std::vector<WeightCache*> targets_;
@@ -174,14 +175,23 @@ class ModelLoad {
 absl::StatusOr<LoadResult> LoadModel(Catalog& catalog, const LoadRequest& request,
                                      const Caller& caller, const LoadProgress& progress) {
   BALLAST_ASSIGN_OR_RETURN(Model model, ReadModel(catalog.roots(), request.path));
+  if (!request.raw)
+    BALLAST_RETURN_IF_ERROR(
+        InContext(Quote(request.path), ConvertCheckpoint(catalog.roots(), model)));
   LoadResult result{.source = model.source};
   BALLAST_RETURN_IF_ERROR(TakeSettings(model, request, result));
   BALLAST_ASSIGN_OR_RETURN(std::vector<WeightSpec> specs,
                            SelectTensors(catalog, model, request, caller, result.skipped));
   std::vector<std::string> names;
   for (const WeightSpec& spec : specs) names.push_back(spec.name);
-  BALLAST_ASSIGN_OR_RETURN(const std::vector<WeightCache*> targets,
-                           catalog.Targets(request.devices, names));
+  BALLAST_ASSIGN_OR_RETURN(
+      const std::vector<WeightCache*> targets,
+      catalog.Targets(request.devices, names, request.is_private ? caller.token : kNoToken));
+  if (request.is_private && !request.validate_only) {
+    BALLAST_ASSIGN_OR_RETURN(result.weights, LoadPrivate(catalog, request, specs, targets, caller));
+    for (const WeightInfo& weight : result.weights) result.total_bytes += weight.type.bytes();
+    return result;
+  }
   ModelLoad load(catalog, model, request, std::move(specs), targets, caller);
   result.total_bytes = load.total_bytes();
   if (request.validate_only) {
@@ -189,6 +199,9 @@ absl::StatusOr<LoadResult> LoadModel(Catalog& catalog, const LoadRequest& reques
     return result;
   }
 
+  for (const std::string& name : names) {
+    BALLAST_RETURN_IF_ERROR(catalog.CheckNameIsFree(name, /*is_private=*/false, {caller.token}));
+  }
   for (const WeightCache* cache : targets) {
     BALLAST_RETURN_IF_ERROR(catalog.CheckCount(*cache, names));
   }

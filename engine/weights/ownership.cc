@@ -15,8 +15,11 @@ bool IsQuantizedAlike(const WeightSpec& held, const WeightSpec& wanted) {
 
 // Of two weights from one model: whether nothing can have changed.
 bool IsSameTensor(const WeightSpec& held, const WeightSpec& wanted) {
-  return held.type == wanted.type && held.origin->stamp == wanted.origin->stamp &&
-         held.origin->offset == wanted.origin->offset;
+  const Origin& a = *held.origin;
+  const Origin& b = *wanted.origin;
+  return held.type == wanted.type && a.stamp == b.stamp && a.offset == b.offset &&
+         (a.conversion && b.conversion ? *a.conversion == *b.conversion
+                                       : a.conversion == b.conversion);
 }
 
 absl::Status NameTaken(const WeightSpec& held, const WeightSpec& wanted) {

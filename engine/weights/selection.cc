@@ -58,7 +58,8 @@ WeightSpec SpecOf(const Catalog& catalog, const LoadRequest& request, const Mode
                            .file = file.path,
                            .stamp = file.stamp,
                            .offset = tensor.offset,
-                           .big_endian = file.contents.big_endian},
+                           .big_endian = file.contents.big_endian,
+                           .conversion = tensor.conversion},
           .preloaded = request.preload};
 }
 
@@ -93,7 +94,7 @@ absl::StatusOr<std::vector<WeightSpec>> SelectTensors(const Catalog& catalog, co
       }
       WeightSpec& spec = specs.emplace_back(SpecOf(catalog, request, file, tensor));
       BALLAST_RETURN_IF_ERROR(CheckWeightName(spec.name));
-      if (request.quantize && !is_kept && IsQuantizable(tensor.type)) {
+      if (request.quantize && !is_kept && !tensor.conversion && IsQuantizable(tensor.type)) {
         spec.origin->quantized_from = tensor.type.dtype();
         BALLAST_ASSIGN_OR_RETURN(spec.type,
                                  TensorType::Make(*request.quantize, tensor.type.shape()));

@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "engine/base/tensor.h"
+#include "engine/io/conversion.h"
 #include "engine/io/file.h"
 
 namespace ballast {
@@ -37,6 +38,7 @@ struct Origin {
   int64_t offset = 0;
   bool big_endian = false;
   std::optional<DType> quantized_from;  // What the file holds, if not the weight's own dtype.
+  std::shared_ptr<const Conversion> conversion;  // If any, `file` has the codes.
 
   bool operator==(const Origin&) const = default;
 };
@@ -48,7 +50,7 @@ struct WeightSpec {
   std::string path;    // That it was loaded by. Empty for an upload.
   std::string sha256;  // Of an upload, if it is known.
   std::optional<Origin> origin;
-  std::optional<uint32_t> crc;  // Of the bytes as they were sent, or as they are in the file.
+  std::optional<uint32_t> crc;  // Of the bytes as sent, as converted, or as they are in the file.
   bool preloaded = false;       // By the server's flags, which may therefore replace it.
   bool doubted = false;         // A change to it may have been lost, so it must not be served.
 

@@ -24,14 +24,20 @@ constexpr int kVersion = 1;
 // The journal is rewritten when it has this many more lines than twice the weights.
 constexpr int64_t kSpareJournalLines = 1000;
 
-// GGUF has every quantized type, and safetensors every other.
+// GGUF has most quantized types, and safetensors every plain one. The rest are stored as bytes.
+TensorType StoredType(const TensorType& type) {
+  if (!IsQuantized(type.dtype()) || Info(type.dtype()).gguf_id != kNotInGguf) return type;
+  return TensorType::Make(DType::kU8, {type.bytes()}).value_or(TensorType());
+}
+
 std::string FileNameOf(const TensorType& type, std::string_view sha256) {
-  return Cat(sha256, IsQuantized(type.dtype()) ? ".gguf" : ".safetensors");
+  return Cat(sha256, IsQuantized(StoredType(type).dtype()) ? ".gguf" : ".safetensors");
 }
 
 std::string HeaderOf(const TensorType& type, std::string_view sha256) {
-  const auto header = IsQuantized(type.dtype()) ? GgufHeader : SafetensorsHeader;
-  return header({"weight", type}, "ballast.sha256", sha256);
+  const TensorType stored = StoredType(type);
+  const auto header = IsQuantized(stored.dtype()) ? GgufHeader : SafetensorsHeader;
+  return header({"weight", stored}, "ballast.sha256", sha256);
 }
 
 std::vector<fs::path> ListFolder(const std::string& folder) {
@@ -81,7 +87,7 @@ absl::Status CheckSizeAndHeader(const File& file, const WeightSpec& upload) {
   }
   BALLAST_ASSIGN_OR_RETURN(const FileFormat format, IdentifyFile(file));
   BALLAST_ASSIGN_OR_RETURN(const TensorFile contents, ReadTensorFile(file, format));
-  if (contents.tensors.size() == 1 && contents.tensors[0].type == upload.type) {
+  if (contents.tensors.size() == 1 && contents.tensors[0].type == StoredType(upload.type)) {
     return absl::OkStatus();
   }
   return absl::DataLossError(Cat("it does not hold one ", upload.type.ToString()));

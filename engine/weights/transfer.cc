@@ -1,6 +1,7 @@
 #include "engine/weights/transfer.h"
 
 #include <algorithm>
+#include <map>
 #include <mutex>
 #include <system_error>
 #include <thread>
@@ -109,8 +110,9 @@ class ParallelFill {
       if (!file.ok()) return Unreadable(*piece.job, file.status());
       open = {&origin, *std::move(file)};
     }
-    const absl::Status read = origin.quantized_from ? ReadAndQuantize(open.file, piece, data)
-                                                    : Read(open.file, piece, piece.offset, data);
+    const absl::Status read = origin.conversion       ? ReadAndConvert(open.file, piece, data)
+                              : origin.quantized_from ? ReadAndQuantize(open.file, piece, data)
+                                                      : Read(open.file, piece, piece.offset, data);
     // After the read, so that it speaks for what was read.
     BALLAST_ASSIGN_OR_RETURN(const FileStamp stamp, open.file.Stamp());
     if (stamp.size != origin.stamp.size) {
@@ -156,6 +158,32 @@ class ParallelFill {
       }
     }
     return absl::OkStatus();
+  }
+
+  absl::Status ReadAndConvert(const File& file, Piece& piece, std::span<std::byte> data) {
+    const WeightSpec& spec = *piece.job->spec;
+    std::map<std::string, std::pair<File, FileStamp>> others;  // With the stamps that they had.
+    const auto read = [&](const StoredTensor& tensor, int64_t offset, std::span<std::byte> bytes) {
+      if (tensor.file.empty()) return file.Read(tensor.offset + offset, bytes);
+      if (!others.contains(tensor.file)) {
+        absl::StatusOr<File> other = spec.origin->source->Open(tensor.file);
+        if (!other.ok()) return Unreadable(*piece.job, other.status());
+        others.try_emplace(tensor.file, *std::move(other), tensor.stamp);
+      }
+      return others.at(tensor.file).first.Read(tensor.offset + offset, bytes);
+    };
+    const absl::Status converted =
+        Convert(*spec.origin->conversion, spec.type, piece.offset, data, read);
+    for (const auto& [path, other] : others) {
+      BALLAST_ASSIGN_OR_RETURN(const FileStamp stamp, other.first.Stamp());
+      if (spec.crc ? stamp.size != other.second.size : stamp != other.second) {
+        return Lost(*piece.job, {}, Cat("goes with ", Quote(path), ", which has been modified"));
+      }
+    }
+    // Its groups were found sound when it was first looked at.
+    if (absl::IsInvalidArgument(converted)) return Lost(*piece.job, {}, "has other contents now");
+    piece.crc = Crc32(data);
+    return converted;
   }
 
   // Being out of descriptors, or a disk's error, says nothing about the file.

@@ -42,26 +42,6 @@ struct DeviceWriter {
   }
 };
 
-// A token's own names and the shared ones are kept apart, so that it never hides a weight from
-// itself by accident. Only a weight that is shared later can have the name of a private one.
-absl::Status CheckNameIsFree(const Catalog& catalog, const UploadHeader& header, TokenId token) {
-  bool is_own = false;
-  bool is_shared = false;
-  for (const WeightCache* cache : catalog.caches()) {
-    if (const auto held = cache->Find(header.name, token))
-      (held->info.is_private ? is_own : is_shared) = true;
-  }
-  if (header.is_private ? is_own || !is_shared : !is_own) return absl::OkStatus();
-  if (!header.may_manage) {
-    return absl::PermissionDeniedError(
-        Cat("weight ", Quote(header.name),
-            " is shared, and replacing it needs a token with the `manage` role"));
-  }
-  return Error(Reason::kNameTaken, header.name,
-               Cat("weight ", Quote(header.name), is_own ? " is private" : " is shared",
-                   " and this upload is not: delete it first, or use another name"));
-}
-
 class SentUpload : public WeightUpload {
  public:
   SentUpload(Catalog& catalog, UploadHeader header)
@@ -69,7 +49,8 @@ class SentUpload : public WeightUpload {
 
   // The devices' room comes last, because making it may evict other weights.
   absl::Status Begin(std::span<WeightCache* const> targets, const Caller& caller) {
-    BALLAST_RETURN_IF_ERROR(CheckNameIsFree(catalog_, header_, caller.token));
+    BALLAST_RETURN_IF_ERROR(catalog_.CheckNameIsFree(header_.name, header_.is_private,
+                                                     {caller.token, header_.may_manage}));
     for (WeightCache* cache : targets) {
       if (!header_.is_private)
         BALLAST_RETURN_IF_ERROR(catalog_.CheckCount(*cache, {&header_.name, 1}));
@@ -248,8 +229,6 @@ absl::StatusOr<std::unique_ptr<WeightUpload>> BeginUpload(Catalog& catalog, Uplo
                            Quote(header.sha256));
   }
   header.is_private = header.is_private || !header.may_manage;
-  if (header.is_private && caller.token == kNoToken)
-    return InvalidArgument("a private weight needs a token");
   BALLAST_ASSIGN_OR_RETURN(std::vector<WeightCache*> targets,
                            catalog.Targets(header.devices, {&header.name, 1}, caller.token));
   if (header.reuse) {

@@ -178,7 +178,7 @@ absl::StatusOr<std::unique_ptr<WeightUpload>> Weights::Upload(UploadHeader heade
 
 absl::StatusOr<LoadResult> Weights::Load(const LoadRequest& request, const Caller& caller,
                                          const LoadProgress& progress) {
-  return LoadModel(*catalog_, request, SharedOnly(caller), progress);
+  return LoadModel(*catalog_, request, caller, progress);
 }
 
 absl::StatusOr<WeightPage> Weights::List(std::string_view prefix, std::string_view device,

@@ -3,8 +3,8 @@
 // that it returns is valid UTF-8. A call that fails changes no weight, though it may have evicted
 // some. With a store, a change is on disk before it is visible.
 //
-// A call with a token also sees that token's private weights, which never reach the store. Loading,
-// pinning, prefetching and evicting concern only the shared ones.
+// A call with a token also sees that token's private weights, which never reach the store. Pinning,
+// prefetching and evicting concern only the shared ones.
 #pragma once
 
 #include <cstddef>
@@ -60,6 +60,9 @@ struct LoadRequest {
   std::vector<std::string> keep;
   bool must_fit = false;
   std::string settings_version;
+  bool raw = false;
+  bool is_private = false;
+  bool may_manage = true;  // If not, a private load is within the PrivateLimits.
 
   // For the server's own flags. It replaces what an earlier preload put, and leaves any other
   // weight of one of its names in place, with a warning.
@@ -110,11 +113,6 @@ class WeightReader {
   // The next piece, valid until the next call; empty at the end. ABORTED if the weight has been
   // replaced or deleted meanwhile.
   virtual absl::StatusOr<std::span<const std::byte>> Next(const Caller& caller) = 0;
-};
-
-struct Access {
-  TokenId token = kNoToken;
-  bool may_manage = true;  // If not, it may change only its private weights.
 };
 
 class Weights {

@@ -15,7 +15,7 @@ struct Limits {
   int max_streams = 4096;
   int max_probe_streams = 1024;
   int64_t max_message_bytes = int64_t{256} << 20;
-  int64_t max_header_bytes = int64_t{4} << 20;
+  int64_t max_header_bytes = int64_t{32} << 20;
   int64_t max_request_bytes = int64_t{4} << 30;
   int max_program_ops = 65536;
   int max_models = 1024;

@@ -114,7 +114,8 @@ absl::Status SendLoadResult(const LoadResult& result, const v1::LoadWeightsRespo
 absl::Status LoadWeights(Weights& weights, Call& call) {
   v1::LoadWeightsRequest proto;
   BALLAST_RETURN_IF_ERROR(call.ReadRequest(proto));
-  if (!proto.validate_only()) BALLAST_RETURN_IF_ERROR(call.Require(Role::kManage));
+  if (!proto.validate_only() && !proto.private_())
+    BALLAST_RETURN_IF_ERROR(call.Require(Role::kManage));
   LoadRequest request{.path = proto.path(),
                       .prefix = proto.prefix(),
                       .tensors = wire::ToVector(proto.tensors()),
@@ -124,7 +125,10 @@ absl::Status LoadWeights(Weights& weights, Call& call) {
                       .replace = proto.replace(),
                       .keep = wire::ToVector(proto.keep()),
                       .must_fit = proto.must_fit(),
-                      .settings_version = proto.settings_version()};
+                      .settings_version = proto.settings_version(),
+                      .raw = proto.raw(),
+                      .is_private = proto.private_(),
+                      .may_manage = AccessOf(call).may_manage};
   if (proto.quantize() != v1::DATA_TYPE_UNSPECIFIED) {
     BALLAST_ASSIGN_OR_RETURN(request.quantize, wire::ToDType(proto.quantize()));
   }
@@ -207,7 +211,7 @@ Service WeightService(Weights& weights) {
   return {"ballast.v1.WeightService",
           {
               {"UploadWeight", Role::kCompute, streaming(UploadWeight)},
-              {"LoadWeights", Role::kCompute, streaming(LoadWeights)},  // To validate only.
+              {"LoadWeights", Role::kCompute, streaming(LoadWeights)},
               {"ListWeights", Role::kCompute, Unary(weights, ListWeights)},
               {"GetWeight", Role::kCompute, Unary(weights, GetWeight)},
               {"ReadWeight", Role::kCompute, streaming(ReadWeight)},

@@ -198,7 +198,7 @@ def test_what_published_files_have_besides_changes_nothing(client, tmp_path):
         ({"rope_scaling": {"rope_type": "spiral"}}, "spiral"),
         ({"rope_scaling": {"rope_type": "linear", "factor": 2, "x": 1}}, "rope_scaling.x"),
         ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"unheard_of": 1}, "unheard_of"),
     ],
 )

@@ -172,7 +172,6 @@ def test_experts_are_quantized_when_asked(client, folder):
 @pytest.mark.parametrize(
     ("model_type", "quoted"),
     [
-        ("gpt_oss", "transposed"),
         ("lfm2", "across tokens"),
         ("bert", "not causal"),
         ("qwen3_next", "linear_attention in layer_types"),

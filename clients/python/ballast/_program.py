@@ -14,6 +14,7 @@ from ballast._op import LISTS, Op, Operand, Options
 from ballast._ops import Ops
 from ballast._records import TensorType
 from ballast._shapes import TOKENS, Extent, Shape, Size, SizeTable, UnknownWeightError, on_wire
+from ballast._sorted_weight import with_sorted_input
 from ballast._tensors import dtype_number, wire_type
 from ballast._value import Value
 from ballast.v1 import program_pb2
@@ -124,6 +125,7 @@ class Program(Ops[Value]):
     def _apply(self, op: Op, options: Options) -> Sequence[Value]:
         if options:
             raise TypeError(f"an op in a program takes no {', '.join(options)}")
+        op = with_sorted_input(self, op)
         fields = op.fields(lambda operand: {"value": self._as_value(operand)._name})
         stem = f"{op.kind}.{len(self._message.ops)}"
         names = [stem] if len(op.results) == 1 else [f"{stem}.{part}" for part in op.results]

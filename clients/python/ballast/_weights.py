@@ -163,6 +163,8 @@ class Weights:
         replace: bool = False,
         quantize: str | None = None,
         keep: str | Sequence[str] | None = None,
+        raw: bool = False,
+        private: bool = False,
         validate_only: bool = False,
         progress: Progress | None = None,
     ) -> Loaded:
@@ -176,6 +178,8 @@ class Weights:
             replace: Take names over from another file or an upload, instead of failing.
             quantize: "q8_0" or "q4_0", for each float matrix whose rows are a multiple of 32.
             keep: Names or patterns of tensors that `quantize` leaves as they are.
+            raw: Take a quantized folder's tensors as they are stored, not as whole weights.
+            private: For this token alone, which may be a `compute` token.
             validate_only: Only report what the file holds.
         """
         request = weights_pb2.LoadWeightsRequest(
@@ -187,6 +191,8 @@ class Weights:
             replace=replace,
             quantize=_tensors.dtype_number(quantize),
             keep=_listed(keep),
+            raw=raw,
+            private=private,
             validate_only=validate_only,
         )
         return self._load(request, progress)

@@ -82,6 +82,9 @@ def load(
     keep: Annotated[
         list[str] | None, typer.Option(help="A name or pattern not to quantize. May be repeated.")
     ] = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Take a quantized folder's tensors as they are stored.")
+    ] = False,
 ) -> None:
     """Load a GGUF file, a safetensors file or a model's folder."""
     with progress_bar(path) as progress:
@@ -94,6 +97,7 @@ def load(
             replace=replace,
             quantize=quantize,
             keep=keep,
+            raw=raw,
             progress=progress,
         )
     notes = [f"Skipped {name!r}: {why}" for name, why in loaded.skipped.items()]

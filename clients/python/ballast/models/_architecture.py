@@ -71,8 +71,8 @@ class Mixture:
     shared_width: int = 0
     """Of an expert that every token goes to."""
     clamp: Clamp | None = None
-    transposed: bool = False
-    """The experts' matrices are [k, n], and the columns of gate and up alternate."""
+    alternating: bool = False
+    """The rows of gate and up alternate in their stack."""
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ class Experts:
     def add_to(self, p: Program, x: Value, dtype: str | None) -> Value:
         m = self._mixture
         scales, chosen = self._route(p, linear(p, x, self._router, "f32"))
-        y = (self._mix_all if m.transposed else self._mix)(p, x, scales, chosen, dtype)
+        y = self._mix(p, x, scales, chosen, dtype)
         if self._shared is None:
             return y
         activation = self._architecture.family.activation
@@ -66,14 +66,14 @@ class Experts:
 
     def _find(self, tensors: Tensors, part: str, layer: int, shape: tuple[int, int]) -> _Matrices:
         m = self._mixture
-        if part != "gate_up" and not m.transposed:
+        if part != "gate_up":
             each = [f"{tensors.name(f'expert_{part}', layer, e)}.weight" for e in range(m.experts)]
             if tensors.has(each[0]):
                 return _Matrices([tensors.take(name, shape) for name in each])
         stack = f"stacked_{part}"
         weight, bias = (tensors.name(stack, layer) + s for s in self._architecture.stack_suffixes)
         return _Matrices(
-            [tensors.take(weight, (m.experts, *(shape[::-1] if m.transposed else shape)))],
+            [tensors.take(weight, (m.experts, *shape))],
             tensors.take(bias, (m.experts, shape[0])) if tensors.has_bias(stack, bias) else None,
         )
 
@@ -99,26 +99,16 @@ class Experts:
             weights, bias = self._matrices[part]
             return p.routed_linear(x, weights, chosen, bias, dtype="f32")
 
-        if "gate_up" in self._matrices:
+        if self._mixture.alternating:
+            both = product("gate_up")
+            gate, up = both[..., ::2], both[..., 1::2]
+        elif "gate_up" in self._matrices:
             gate, up = cut(product("gate_up"), [self._mixture.width] * 2)
         else:
             gate, up = product("gate"), product("up")
         weights, bias = self._matrices["down"]
         hidden = self._activate(p, gate, up)
         return p.routed_linear(hidden, weights, chosen, bias, scales=scales, dtype=dtype)
-
-    def _mix_all(
-        self, p: Program, x: Value, scales: Value, chosen: Value, dtype: str | None
-    ) -> Value:
-        """A routed Linear cannot read [k, n]. So all experts run, and most get a share of zero."""
-        m, width = self._mixture, self._architecture.width
-        ((gate_up,), gate_up_bias), ((down,), down_bias) = self._matrices.values()
-        shares = (_one_hot(p, chosen, m.experts) * scales[..., None]).sum(-2)
-        both = p.matmul(x.astype("f32"), gate_up).permute(1, 0, 2) + gate_up_bias
-        hidden = self._activate(p, both[..., ::2], both[..., 1::2]) * shares[..., None]
-        depth = m.experts * m.width
-        y = hidden.reshape(TOKENS, depth) @ p.reshape(down, (depth, width))
-        return p.elementwise("add", y, shares @ down_bias, dtype=dtype)
 
     def _activate(self, p: Program, gate: Value, up: Value) -> Value:
         if self._mixture.clamp is None:

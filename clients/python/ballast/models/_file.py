@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import os
@@ -15,11 +16,14 @@ from ballast._client import Client
 from ballast._errors import Error, invalid
 from ballast._program import Program
 from ballast._records import Loaded
+from ballast._sorted_weight import SortedWeight
 from ballast._tensors import dtype_number
 from ballast._weights import Progress
 from ballast.v1 import weights_pb2
 
 _Result = TypeVar("_Result")
+
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 
 
 def unsupported(message: str) -> Error:
@@ -45,7 +49,7 @@ class ModelFile:
 
     Attributes:
         metadata: The file's own keys and values.
-        shapes, dtypes: Of each tensor, as the file has it.
+        shapes, dtypes: Of each tensor, as the file has it. A quantized Linear is one, NAME.weight.
         skipped: Why each tensor of an unknown type cannot be used.
         documents: The names of the files beside the weights, such as "1_Pooling/config.json".
         settings_version: A digest of all of those, with the documents' contents.
@@ -70,12 +74,25 @@ class ModelFile:
         self._kept: set[str] = set()
         self._contents = client.load(path, device=device, validate_only=True)
         self.metadata = self._contents.metadata
-        self.shapes = {tensor.name: tensor.shape for tensor in self._contents}
-        self.dtypes = {tensor.name: tensor.dtype for tensor in self._contents}
+        names = {tensor.name for tensor in self._contents}
+        stems = (name.removesuffix("column_order") for name in names)
+        # By the name that a model knows: the matrix with its columns sorted, and their order.
+        self._sorted = {
+            f"{stem}weight": (f"{stem}sorted_weight", f"{stem}column_order")
+            for stem in stems
+            if {f"{stem}sorted_weight", f"{stem}column_order"} <= names
+        }
+        tensors = {tensor.name: tensor for tensor in self._contents}
+        for name, (matrix, order) in self._sorted.items():
+            tensors[name] = tensors.pop(matrix)
+            del tensors[order]
+        self.shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        self.dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
         self.skipped = self._contents.skipped
         self.documents = frozenset(self._contents.files)
         self.settings_version = self._contents.settings_version
         self.versions: dict[str, str] = {}
+        self._orders: dict[tuple[str, str], str] = {}
 
     def data(self, name: str) -> bytes | None:
         """A file from beside the weights, or None."""
@@ -94,7 +111,23 @@ class ModelFile:
             raise invalid(f"{name} of {self.path} is not UTF-8 or UTF-16: {error}") from None
 
     def document(self, name: str) -> Any:
-        """The same as JSON."""
+        """The same as JSON. config.json lacks its quantization, which the server has applied."""
+        document = self._parse(name)
+        if name == "config.json" and isinstance(document, dict):
+            for section in (document, document.get("text_config")):
+                for key in _QUANTIZATION_KEYS:
+                    if isinstance(section, dict):
+                        section.pop(key, None)
+        return document
+
+    @cached_property
+    def has_spare_biases(self) -> bool:
+        """GPTQ gives a Linear a bias of zeros even if the model has none."""
+        config = self._parse("config.json")
+        quantization = config.get(_QUANTIZATION_KEYS[0]) if isinstance(config, dict) else None
+        return isinstance(quantization, dict) and quantization.get("quant_method") == "gptq"
+
+    def _parse(self, name: str) -> Any:
         if (data := self.data(name)) is None:
             return None
         try:
@@ -107,6 +140,7 @@ class ModelFile:
 
     def keep(self, *tensors: str) -> None:
         """Exempts tensors from `quantize`. Weights' names from before it may no longer hold."""
+        tensors = tuple(tensor for tensor in tensors if tensor not in self._sorted)
         if self._quantize and not self._kept.issuperset(tensors):
             if self.versions:
                 raise RuntimeError("keep() must come before load()")
@@ -126,14 +160,19 @@ class ModelFile:
 
     def loaded_dtype(self, tensor: str) -> str:
         """What one of the file's tensors is on the server."""
-        return self._loaded_dtypes[tensor]
+        return self._loaded_dtypes.get(tensor) or self.dtypes[tensor]
 
     def weight(self, tensor: str) -> str:
         """The name on the server of one of the file's tensors."""
         if tensor not in self.shapes:
             why = self.skipped.get(tensor, "there is no such tensor")
             raise invalid(f"the model needs {tensor!r} from {self.path}, but {why}")
-        return self.prefix + tensor
+        if tensor not in self._sorted:
+            return self.prefix + tensor
+        matrix, order = (self.prefix + name for name in self._sorted[tensor])
+        return SortedWeight.of(
+            matrix, self.shapes[tensor][-1], functools.partial(self._order, order)
+        )
 
     def has(self, tensor: str) -> bool:
         return tensor in self.shapes or tensor in self.skipped
@@ -181,6 +220,12 @@ class ModelFile:
                 raise
         self.load()
         return call()
+
+    def _order(self, weight: str) -> str:
+        """Neighbours with equal orders use one, so their input is sorted once and they fuse."""
+        if weight not in self.versions:
+            return weight
+        return self._orders.setdefault((weight.rsplit(".", 2)[0], self.versions[weight]), weight)
 
     @cached_property
     def _planned(self) -> Loaded:

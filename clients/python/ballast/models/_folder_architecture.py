@@ -157,9 +157,13 @@ def _read(file: ModelFile, settings: Settings, kind: ModelType) -> Architecture:
         logit_cap=own("final_logit_softcapping"),
         norms_add_one=is_gemma,
         biased=_biased(settings, kind),
-        idle_tensors=[*_IDLE_TENSORS, *draft_layers(count, drafts, "*layers.{}.*")],
+        idle_tensors=[
+            *_IDLE_TENSORS,
+            *draft_layers(count, drafts, "*layers.{}.*"),
+            *(["*.bias"] if file.has_spare_biases else []),
+        ],
         mixture=mixture,
-        stack_suffixes=("", "_bias"),
+        stack_suffixes=(".T" if kind.family == "gpt-oss" else "", "_bias"),
     )
 
 

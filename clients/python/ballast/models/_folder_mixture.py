@@ -27,7 +27,7 @@ def read_mixture(settings: Settings, family: str, layers: int) -> tuple[Mixture,
     if family == "gpt-oss":
         settings.ignore("experts_per_token", "initial_context_length")  # Copies that are not read.
         clamp = Clamp(*(settings.positive(f"swiglu_{key}", float) for key in ("limit", "alpha")))
-        mixture = replace(mixture, clamp=clamp, transposed=True)
+        mixture = replace(mixture, clamp=clamp, alternating=True)
     elif family == "glm4moe":
         mixture = replace(
             mixture,

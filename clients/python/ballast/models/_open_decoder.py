@@ -44,10 +44,8 @@ def open_decoders(
 
 def _refuse_altered_weights(file: ModelFile) -> None:
     config = Settings(file.document("config.json"), f"config.json of {file.path}")
-    for key in ("quantization_config", "compression_config", "quantization"):
-        if key in config:
-            method = config.section(key).get("quant_method", str, "this method")
-            raise config.refusal(key, f"weights quantized by {method} are not supported")
+    if "quantization" in config:
+        raise config.refusal("quantization", "weights quantized by this method are not supported")
     if "adapter_config.json" in file.documents:
         raise unsupported(f"{file.path} has an adapter_config.json: merge the adapter first")
 

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from transformers.integrations import moe
 
-from ballast.models._file import unsupported
 from ballast.torch import _build as b
 from ballast.torch._graph import CannotLowerError, Node
 from ballast.torch._table import lowers
@@ -31,12 +30,16 @@ torch.library.register_fake(
 )
 
 
-def install(model: Any, source: str) -> None:
-    for path, module in model.named_modules():
+def install(model: Any) -> None:
+    """Stacks of [k, n] become stacks of [n, k], as the server loads them, and are marked so."""
+    for module in model.modules():
         if hasattr(module, "has_gate") and hasattr(module, "is_transposed"):
-            if module.is_transposed:
-                raise unsupported(f"{source} has experts whose matrices are transposed, in {path}")
             module.config._experts_implementation = NAME
+            for name, stack in [*module.named_parameters(recurse=False)]:
+                if module.is_transposed and stack.ndim == 3:
+                    turned = torch.nn.Parameter(stack.mT.contiguous())
+                    turned.is_transposed = True
+                    setattr(module, name, turned)
 
 
 def stacked(lists: Sequence[Sequence[Node]], converter: Any) -> Node | None:

@@ -26,6 +26,7 @@ from ballast.torch._graph import Node
 _CHOICE_OF_CODE = re.compile(r"auto_map|_?(attn|experts)_implementation(_internal)?")
 # Earlier releases of transformers saved these buffers, or a pooler that a head does not use.
 _LEFTOVERS = r"(rotary_emb\.inv_freq|position_ids|\.masked_bias|(^|\.)pooler\.dense\.\w+)$"
+_FLOAT_FORMATS = re.compile(r"f32|f16|bf16|mxfp4|(fp8|int4|int8)_g\w+")
 _NOT_COMPUTED = -(2**15) + 1
 
 
@@ -46,7 +47,7 @@ def build(file: ModelFile, document: Mapping[str, Any], auto_class: str) -> Any:
     except Exception as error:
         said = f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error) else ''}"
         raise unsupported(f"{auto_class} cannot build {kind} from {file.path}: {said}") from error
-    _traced_experts.install(model, file.path)
+    _traced_experts.install(model)
     return model.float().eval()
 
 
@@ -151,12 +152,15 @@ def _by_model_name(model: Any, file: ModelFile, allows_head: bool) -> dict[str, 
     listed = defaultdict(lambda: defaultdict(list))
     for tensor in sorted({*file.shapes, *file.skipped}, key=core_model_loading.dot_natural_key):
         name, pattern = core_model_loading.rename_source_key(
-            tensor, renamings, converters, prefix, known
+            tensor.removesuffix(".T"), renamings, converters, prefix, known
         )
+        if tensor.endswith(".T") != hasattr(known.get(name), "is_transposed"):
+            continue  # It is left over, and so refused.
         if name not in known and tensor in known:
             name, pattern = tensor, None
         is_head = allows_head and name.partition(".")[0] not in own_roots
         ignored = [_LEFTOVERS, *(model._keys_to_ignore_on_load_unexpected or ())]
+        ignored += [r"\.bias$"] * file.has_spare_biases
         if name in known or is_head or _matches(ignored, name):
             ledger.get(tensor, object)
         if name in state:
@@ -176,7 +180,7 @@ def _by_model_name(model: Any, file: ModelFile, allows_head: bool) -> dict[str, 
 def _weight(file: ModelFile, tensor: str, like: Any) -> Node:
     if tensor in file.skipped:
         return Node("missing", (), like.shape, b.dtype_of(like.dtype), {"name": tensor})
-    if like.is_floating_point() and file.dtypes[tensor] not in ("f32", "f16", "bf16"):
+    if like.is_floating_point() and not _FLOAT_FORMATS.fullmatch(file.dtypes[tensor]):
         raise unsupported(f"{tensor} of {file.path} is {file.dtypes[tensor]}, not f32, f16 or bf16")
     return Node("weight", (), file.shapes[tensor], b.dtype_of(like.dtype), {"name": tensor})
 
