@@ -23,7 +23,7 @@ if(BALLAST_HAS_CUDA)
   # One translation unit for each entry of the list in formats.h.
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS formats/formats.h)
   file(READ formats/formats.h formats)
-  string(REGEX REPLACE ".*using All = List<([^>]*)>.*" "\\1" formats "${formats}")
+  string(REGEX REPLACE ".*using All =[ \n]+List<([^>]*)>.*" "\\1" formats "${formats}")
   string(REGEX MATCHALL "[A-Za-z0-9_]+" formats "${formats}")
   foreach(format IN LISTS formats)
     string(TOLOWER ${format} header)
