@@ -2,9 +2,11 @@
 
 #include <deque>
 #include <functional>
+#include <map>
 #include <mutex>
 
 #include "absl/strings/str_join.h"
+#include "engine/backends/host_limits.h"
 #include "engine/backends/watched_backend.h"
 #include "engine/base/lru_cache.h"
 #include "engine/passes/passes.h"
@@ -29,12 +31,13 @@ struct Engine::State {
                                  TokenId token) const;
   // Also borrows the request's workspace, if it has one.
   absl::StatusOr<Device*> Place(const Request& request, WorkspaceTable::Loan& workspace);
-  DeviceMemory::Sharing SharingOf(Device& device);
+  void AddRoom(Backend& backend, Device& device);
 
   const EngineOptions options;
   const std::vector<std::unique_ptr<Backend>> backends;
   HostPool host_pool;
   std::vector<std::unique_ptr<Device>> devices;
+  std::map<const Device*, Room> rooms;
   std::unique_ptr<Weights> weights;
   WorkspaceTable workspaces;
 
@@ -81,18 +84,27 @@ absl::StatusOr<Device*> Engine::State::Place(const Request& request,
   return Named(workspace->device());
 }
 
-DeviceMemory::Sharing Engine::State::SharingOf(Device& device) {
-  return {
+void Engine::State::AddRoom(Backend& backend, Device& device) {
+  const int64_t swap_bytes = options.pages.max_swap_bytes.value_or(
+      std::min(4 * backend.info().budget_bytes, UsableMemoryBytes() / 4 / std::ssize(backends)));
+  Room& room = rooms
+                   .try_emplace(&device, backend, device.memory(), options.pages.prefix_sharing,
+                                swap_bytes, options.weights.room_timeout)
+                   .first->second;
+  device.memory().set_sharing({
       .share = options.client_share,
       .needed_by_weights =
           [&device, keeps_room = options.client_share.fraction < 1](uint64_t client) {
             return device.cache().FixedBytes() +
                    (keeps_room ? device.working_sets().BytesFor(client) : 0);
           },
-      .abandoned_bytes = [this, &device] { return workspaces.AbandonedBytes(device.name()); },
+      .drop_prefixes = [&room](int64_t bytes) { room.pages().DropUnheld(bytes); },
+      .abandoned_bytes = [this, &room] { return workspaces.AbandonedBytes(room); },
       .delete_one_abandoned = [this,
                                &device] { return workspaces.DeleteOneAbandoned(device.name()); },
-  };
+      .spare_bytes = [&room] { return room.SpareBytes(); },
+      .give_up_spare = [&room](int64_t bytes) { return room.GiveUpSpare(bytes); },
+  });
 }
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(
@@ -105,7 +117,7 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(
     BALLAST_ASSIGN_OR_RETURN(state->devices.emplace_back(),
                              Device::Create(*backend, state->host_pool, state->options));
     Device& device = *state->devices.back();
-    device.memory().set_sharing(state->SharingOf(device));
+    state->AddRoom(*backend, device);
     device.cache().set_bytes_in_use(
         std::bind_front(&WorkingSets::BytesFor, &device.working_sets()));
     caches.push_back(&device.cache());
@@ -200,7 +212,11 @@ absl::StatusOr<WorkspaceInfo> Engine::CreateWorkspace(std::string_view device,
                            longest.count(), " s");
   }
   BALLAST_ASSIGN_OR_RETURN(Device * chosen, state_->Choose(device, program, caller.token));
-  return state_->workspaces.Create(chosen->name(), chosen->memory(), timeout, caller);
+  return state_->workspaces.Create(state_->rooms.at(chosen), timeout, caller);
+}
+
+absl::StatusOr<WorkspaceInfo> Engine::ForkWorkspace(std::string_view id, const Caller& caller) {
+  return state_->workspaces.Fork(id, caller);
 }
 
 absl::StatusOr<WorkspaceInfo> Engine::GetWorkspace(std::string_view id, const Caller& caller) {
@@ -231,7 +247,10 @@ absl::Status Engine::SelfTest() {
   return absl::OkStatus();
 }
 
-void Engine::DeleteIdleWorkspaces() { state_->workspaces.DeleteIdle(); }
+void Engine::DeleteIdleWorkspaces() {
+  state_->workspaces.DeleteIdle();
+  for (auto& [device, room] : state_->rooms) room.Trim(state_->options.workspace_idle_timeout);
+}
 
 absl::Status Engine::Health() {
   for (const std::unique_ptr<Backend>& backend : state_->backends) {
@@ -244,6 +263,7 @@ std::vector<DeviceStats> Engine::Stats() {
   std::vector<DeviceStats> all;
   for (const std::unique_ptr<Device>& device : state_->devices) {
     all.push_back(device->Stats());
+    all.back().pages = state_->rooms.at(device.get()).stats();
     all.back().workspaces = state_->workspaces.CountOn(device->name());
   }
   return all;

@@ -16,6 +16,7 @@
 #include "engine/backends/host_pool.h"
 #include "engine/run/options.h"
 #include "engine/run/request.h"
+#include "engine/state/options.h"
 #include "engine/state/workspace_info.h"
 #include "engine/weights/options.h"
 
@@ -26,6 +27,7 @@ class Weights;
 struct EngineOptions {
   WeightsOptions weights;
   RunOptions run;
+  PageOptions pages;
   int64_t max_inflight_bytes = int64_t{8} << 30;  // Host memory for tensors in flight.
   int max_programs = 1024;                        // Beyond it, the least recently used is dropped.
   int max_workspaces = 16384;
@@ -40,6 +42,7 @@ struct DeviceStats {
   PoolUsage pool;
   CacheStats cache;
   RunStats run;
+  PageStats pages;
   int64_t workspaces = 0;
 };
 
@@ -71,6 +74,7 @@ class Engine {
   absl::StatusOr<WorkspaceInfo> CreateWorkspace(std::string_view device, const Program* program,
                                                 std::optional<Seconds> idle_timeout,
                                                 const Caller& caller = {});
+  absl::StatusOr<WorkspaceInfo> ForkWorkspace(std::string_view id, const Caller& caller);
   absl::StatusOr<WorkspaceInfo> GetWorkspace(std::string_view id, const Caller& caller);
   absl::StatusOr<WorkspaceInfo> TruncateWorkspace(std::string_view id,
                                                   std::optional<int64_t> length,
@@ -85,8 +89,8 @@ class Engine {
 
   // Call each several times a second, on separate threads: freeing memory waits for its device,
   // and only Health() finds that a device is stuck.
-  void DeleteIdleWorkspaces();
-  absl::Status Health();  // Reason::kDeviceFailed if a device is beyond use.
+  void DeleteIdleWorkspaces();  // And prefixes that nobody has held for as long.
+  absl::Status Health();        // Reason::kDeviceFailed if a device is beyond use.
 
   std::vector<DeviceStats> Stats();
 

@@ -105,6 +105,11 @@ void SampleDevice(const DeviceStats& device, Sampler& out) {
           {kind("weights", device.memory.weight_bytes),
            kind("workspaces", device.memory.workspace_bytes),
            kind("scratch", device.memory.scratch_bytes)});
+  out.Add("ballast_prefix_cache_bytes", "Device memory of KV pages that no workspace holds.",
+          device.memory.prefix_bytes);
+  out.Add("ballast_swapped_bytes", "Host memory of KV pages that the device has no room for.",
+          device.pages.swapped_bytes);
+  out.Add("ballast_max_swap_bytes", "The limit of that.", device.pages.max_swap_bytes);
   out.Add("ballast_budget_bytes", "The memory budget.", device.info.budget_bytes);
   out.Add("ballast_pool_used_bytes", "Device memory that is allocated.", device.pool.used_bytes);
   out.Add("ballast_pool_reserved_bytes", "Device memory that is allocated or waits to be reused.",
@@ -114,6 +119,14 @@ void SampleDevice(const DeviceStats& device, Sampler& out) {
   out.Add("ballast_weights", "Weights, resident or not.", device.cache.weights);
   out.Add("ballast_workspaces", "Open workspaces.", device.workspaces);
   out.Add("ballast_queue_depth", "Requests that wait for the device.", device.run.queue_depth);
+  out.Add("ballast_steps_waiting", "Steps that wait for room for their KV pages.",
+          device.pages.waiting_steps);
+  out.Add("ballast_appended_tokens_total", "Tokens appended to KV caches.",
+          device.pages.appended_tokens);
+  out.Add("ballast_prefix_hit_tokens_total", "Of those, the tokens that were computed already.",
+          device.pages.prefix_hit_tokens);
+  out.Add("ballast_prefix_hits_total", "Steps that found some of their tokens computed already.",
+          device.pages.prefix_hits);
   out.Add("ballast_cache_hits_total", "Uses of a resident weight.", device.cache.hits);
   out.Add("ballast_cache_misses_total", "Uses of an evicted weight.", device.cache.misses);
   out.Add("ballast_cache_evictions_total", "Weights evicted.", device.cache.evictions);
@@ -124,6 +137,8 @@ void SampleDevice(const DeviceStats& device, Sampler& out) {
   out.Add("ballast_copied_bytes_total", "Bytes copied between the host and the device.",
           {copied("to_device", "weights", device.cache.bytes_to_device),
            copied("from_device", "weights", device.cache.bytes_from_device),
+           copied("to_device", "workspaces", device.pages.bytes_to_device),
+           copied("from_device", "workspaces", device.pages.bytes_from_device),
            copied("to_device", "tensors", device.run.bytes_to_device),
            copied("from_device", "tensors", device.run.bytes_from_device)});
 }

@@ -241,6 +241,13 @@ absl::StatusOr<v1::Workspace> Client::CreateWorkspace(const std::string& program
       *connection_, "/ballast.v1.ComputeService/CreateWorkspace", request));
 }
 
+absl::StatusOr<v1::Workspace> Client::ForkWorkspace(const std::string& id) {
+  v1::ForkWorkspaceRequest request;
+  request.set_id(id);
+  return WorkspaceOf(Call<v1::ForkWorkspaceResponse>(
+      *connection_, "/ballast.v1.ComputeService/ForkWorkspace", request));
+}
+
 absl::StatusOr<v1::Workspace> Client::TruncateWorkspace(const std::string& id, int64_t length) {
   v1::TruncateWorkspaceRequest request;
   request.set_id(id);

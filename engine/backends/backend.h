@@ -71,6 +71,8 @@ class Backend {
   virtual absl::StatusOr<std::byte*> AllocateHost(int64_t bytes) = 0;
   virtual void FreeHost(std::byte* data, int64_t bytes) = 0;
   virtual PoolUsage pool_usage() = 0;
+  // Beside any compute, which must not write to either end. Either may be on the host.
+  virtual absl::Status CopyAside(std::byte* target, const std::byte* source, int64_t bytes) = 0;
 
   // Weights, of any dtype. A piece is the file's bytes from `offset`. It starts at a multiple of
   // the granule, and ends at one or at the weight's end. Pieces may move in any order, several at

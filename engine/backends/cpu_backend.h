@@ -22,6 +22,9 @@ class CpuBackend : public Backend {
   absl::StatusOr<std::byte*> AllocateHost(int64_t bytes) override;
   void FreeHost(std::byte* data, int64_t bytes) override;
   PoolUsage pool_usage() override;
+  absl::Status CopyAside(std::byte* target, const std::byte* source, int64_t bytes) override {
+    return CpuBackend::Copy(target, source, bytes);
+  }
 
   WeightLayout LayoutOf(const TensorType& type) const override;
   absl::Status WriteWeight(const kernels::Matrix& weight, int64_t offset,

@@ -71,6 +71,11 @@ class CudaBackend final : public Backend {
     return {pool_.used_bytes(), pool_.reserved_bytes(), overhead_bytes_};
   }
 
+  absl::Status CopyAside(std::byte* target, const std::byte* source, int64_t bytes) override {
+    const ProfilerRange range(*this, "copy page");
+    return Try("copying a page", [&] { return lanes_.Copy(target, source, bytes); });
+  }
+
   WeightLayout LayoutOf(const TensorType& type) const override {
     if (!IsWeightFormat(type.dtype())) return {type.bytes(), Info(type.dtype()).block_bytes};
     const auto layout = kernels::cuda::LayoutOf(type.dtype(), type.rows(), type.columns());

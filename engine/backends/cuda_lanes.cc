@@ -57,6 +57,12 @@ cudaError_t CudaLanes::Read(const kernels::Matrix& weight, int64_t offset,
   });
 }
 
+cudaError_t CudaLanes::Copy(std::byte* target, const std::byte* source, int64_t bytes) {
+  return OnLane([&](cudaStream_t stream, void* /*staging*/) {
+    return cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, stream);
+  });
+}
+
 cudaError_t CudaLanes::Poll() const {
   const cudaError_t state = cudaStreamQuery(lanes_.front().stream.get());
   return state == cudaErrorNotReady ? cudaSuccess : state;

@@ -1,6 +1,6 @@
-// Moves weights to and from a GPU, repacking them on the way. Each of a few lanes has a stream and
-// a staging buffer, so that one piece is copied while another is repacked, and neither waits for
-// compute. Thread-safe. The GPU must be the calling thread's current one.
+// Moves weights and KV pages to and from a GPU, repacking weights on the way. Each of a few lanes
+// has a stream and a staging buffer, so that one piece is copied while another is repacked, and
+// neither waits for compute. Thread-safe. The GPU must be the calling thread's current one.
 #pragma once
 
 #include <array>
@@ -22,6 +22,7 @@ class CudaLanes {
   cudaError_t Write(const kernels::Matrix& weight, int64_t offset,
                     std::span<const std::byte> piece);
   cudaError_t Read(const kernels::Matrix& weight, int64_t offset, std::span<std::byte> piece);
+  cudaError_t Copy(std::byte* target, const std::byte* source, int64_t bytes);
 
   // Any error that the GPU has had, even while idle.
   cudaError_t Poll() const;

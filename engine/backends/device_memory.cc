@@ -14,6 +14,7 @@ constexpr int64_t kMostLeftForOthers = int64_t{1} << 30;
 
 int64_t& BytesOf(MemoryUsage& usage, MemoryKind kind) {
   if (kind == MemoryKind::kWeights) return usage.weight_bytes;
+  if (kind == MemoryKind::kPrefixes) return usage.prefix_bytes;
   return kind == MemoryKind::kWorkspaces ? usage.workspace_bytes : usage.scratch_bytes;
 }
 
@@ -21,64 +22,59 @@ int64_t& BytesOf(MemoryUsage& usage, MemoryKind kind) {
 
 void DeviceBuffer::Release::operator()(std::byte* data) const {
   memory->backend_.Free(data, bytes);
-  memory->Refund(kind, bytes, client);
+  memory->Refund(kind, bytes);
+}
+
+void DeviceBuffer::Refile(MemoryKind kind) {
+  Release& charge = data_.get_deleter();
+  const std::scoped_lock lock(charge.memory->mutex_);
+  BytesOf(charge.memory->usage_, std::exchange(charge.kind, kind)) -= charge.bytes;
+  BytesOf(charge.memory->usage_, kind) += charge.bytes;
 }
 
 int64_t DeviceMemory::Charge(int64_t bytes) {
   return RoundUp(std::max<int64_t>(bytes, 1), kGranule);
 }
 
-absl::StatusOr<DeviceBuffer> DeviceMemory::Allocate(MemoryKind kind, int64_t bytes,
-                                                    uint64_t client) {
+absl::StatusOr<DeviceBuffer> DeviceMemory::Allocate(MemoryKind kind, int64_t bytes) {
   bytes = Charge(bytes);
   while (true) {
-    const Shortfall lacking = TryCharge(kind, bytes, client);
-    if (lacking.of_share > 0) {
-      BALLAST_RETURN_IF_ERROR(CheckShare(client, bytes));
-      sharing_.delete_one_abandoned();
-      continue;
-    }
-    if (lacking.of_budget > 0) {
-      if (!Reclaim(lacking.of_budget)) return NoRoom(bytes);
+    const auto [charged, before] = TryCharge(kind, bytes);
+    if (!charged) {
+      if (!Reclaim(kind, Lacking(before, kind, bytes), before)) return NoRoom(bytes);
       continue;
     }
     const absl::StatusOr<std::byte*> data = backend_.Allocate(bytes);
-    if (data.ok()) return DeviceBuffer(*data, {this, kind, bytes, client});
-    Refund(kind, bytes, client);
+    if (data.ok()) return DeviceBuffer(*data, {this, kind, bytes});
+    Refund(kind, bytes);
     // The budget had room and the pool had none: its slack is in the way, or another process.
-    if (ReasonOf(data.status()) != Reason::kOverBudget || !Reclaim(bytes)) return data.status();
+    if (ReasonOf(data.status()) != Reason::kOverBudget || !Reclaim(kind, bytes, before)) {
+      return data.status();
+    }
   }
 }
 
-// Returns whether to try again. No workspace is lost for what could not fit anyway.
-bool DeviceMemory::Reclaim(int64_t bytes) {
-  const bool could_fit = bytes <= sharing_.abandoned_bytes() + usage().weight_bytes;
-  return (could_fit && sharing_.delete_one_abandoned()) || (reclaimer_ && reclaimer_(bytes));
+// Returns whether to try again. Nothing is lost for what could not fit anyway.
+bool DeviceMemory::Reclaim(MemoryKind kind, int64_t bytes, const MemoryUsage& seen) {
+  // If there are none by now, another call is freeing them.
+  if (seen.prefix_bytes > 0 && bytes <= capacity()) {
+    sharing_.drop_prefixes(bytes);
+    return true;
+  }
+  const int64_t weights = usage().weight_bytes;
+  if (bytes <= sharing_.abandoned_bytes() + weights && sharing_.delete_one_abandoned()) return true;
+  if (reclaimer_ && reclaimer_(bytes)) return true;
+  // Workspaces move each other by rules of their own.
+  return kind != MemoryKind::kWorkspaces && bytes <= sharing_.spare_bytes() + weights &&
+         sharing_.give_up_spare(bytes);
 }
 
-absl::Status DeviceMemory::CheckShare(uint64_t client, int64_t bytes) const {
-  if (client == 0) return absl::OkStatus();
-  const int64_t weights = sharing_.needed_by_weights(client);
-  const int64_t abandoned = sharing_.abandoned_bytes();
-  const std::scoped_lock lock(mutex_);
-  const int64_t own = by_client_.Of(client);
-  const int64_t share = ShareOf(client, weights, abandoned);
-  if (own + bytes <= share) return absl::OkStatus();
-  const DeviceInfo& info = backend_.info();
-  return Error(
-      Reason::kOverBudget, info.name,
-      Cat(info.name, " has no room for ", ByteCount(bytes), ": this client's workspaces take ",
-          ByteCount(own), ", and its --client_share is ", ByteCount(share), ". Of the budget of ",
-          ByteCount(info.budget_bytes), ", weights need ", ByteCount(weights),
-          ", others' workspaces take ", ByteCount(usage_.workspace_bytes - own), " and scratch ",
-          ByteCount(info.scratch_allowance())));
-}
-
-int64_t DeviceMemory::ShareOf(uint64_t client, int64_t needed_by_weights, int64_t abandoned) const {
-  const int64_t others = usage_.workspace_bytes - by_client_.Of(client) - abandoned;
+int64_t DeviceMemory::AllowanceOf(uint64_t client, int64_t needed_by_weights,
+                                  int64_t others) const {
+  if (client == 0) return capacity() - needed_by_weights - others;
   const int64_t share = sharing_.share.Of(capacity() - needed_by_weights, others);
   if (others > 0 || !sharing_.share.lenient) return share;
-  const int64_t free = capacity() - std::max(usage_.weight_bytes, needed_by_weights);
+  const int64_t free = capacity() - std::max(usage().weight_bytes, needed_by_weights);
   return std::max(share, free - std::min(free / 8, kMostLeftForOthers));
 }
 
@@ -87,8 +83,8 @@ int64_t DeviceMemory::capacity() const {
 }
 
 int64_t DeviceMemory::room() const {
-  const int64_t abandoned = sharing_.abandoned_bytes();
-  return capacity() - std::max<int64_t>(usage().workspace_bytes - abandoned, 0);
+  const int64_t yielded = std::max(sharing_.abandoned_bytes(), sharing_.spare_bytes());
+  return capacity() - std::max<int64_t>(usage().workspace_bytes - yielded, 0);
 }
 
 MemoryUsage DeviceMemory::usage() const {
@@ -96,27 +92,24 @@ MemoryUsage DeviceMemory::usage() const {
   return usage_;
 }
 
-DeviceMemory::Shortfall DeviceMemory::TryCharge(MemoryKind kind, int64_t bytes, uint64_t client) {
-  const int64_t weights = client == 0 ? 0 : sharing_.needed_by_weights(client);
-  const std::scoped_lock lock(mutex_);
-  MemoryUsage next = usage_;
-  BytesOf(next, kind) += bytes;
-  const Shortfall lacking = {
-      .of_share = client == 0 ? 0 : by_client_.Of(client) + bytes - ShareOf(client, weights, 0),
-      .of_budget = next.weight_bytes + next.workspace_bytes +
-                   std::max(next.scratch_bytes, backend_.info().scratch_allowance()) -
-                   backend_.info().budget_bytes};
-  if (lacking.of_share <= 0 && lacking.of_budget <= 0) {
-    by_client_.Add(client, bytes);
-    usage_ = next;
-  }
-  return lacking;
+int64_t DeviceMemory::Lacking(MemoryUsage usage, MemoryKind kind, int64_t bytes) const {
+  BytesOf(usage, kind) += bytes;
+  return usage.weight_bytes + usage.workspace_bytes + usage.prefix_bytes +
+         std::max(usage.scratch_bytes, backend_.info().scratch_allowance()) -
+         backend_.info().budget_bytes;
 }
 
-void DeviceMemory::Refund(MemoryKind kind, int64_t bytes, uint64_t client) {
+std::pair<bool, MemoryUsage> DeviceMemory::TryCharge(MemoryKind kind, int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  const MemoryUsage before = usage_;
+  const bool fits = Lacking(before, kind, bytes) <= 0;
+  if (fits) BytesOf(usage_, kind) += bytes;
+  return {fits, before};
+}
+
+void DeviceMemory::Refund(MemoryKind kind, int64_t bytes) {
   const std::scoped_lock lock(mutex_);
   BytesOf(usage_, kind) -= bytes;
-  by_client_.Add(client, -bytes);
 }
 
 absl::Status DeviceMemory::NoRoom(int64_t bytes) const {

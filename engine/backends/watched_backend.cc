@@ -32,6 +32,10 @@ class WatchedBackend final : public Backend {
     const Watch watch(*this, "freeing host memory");
     real_->FreeHost(data, bytes);
   }
+  absl::Status CopyAside(std::byte* target, const std::byte* source, int64_t bytes) override {
+    const Watch watch(*this, "copying a page");
+    return real_->CopyAside(target, source, bytes);
+  }
   absl::Status WriteWeight(const kernels::Matrix& weight, int64_t offset,
                            std::span<const std::byte> piece) override {
     const Watch watch(*this, "writing a weight");

@@ -33,7 +33,7 @@ absl::StatusOr<std::vector<const TensorType*>> FindInputs(const Request& request
     BALLAST_RETURN_IF_ERROR(NeedWorkspace(workspace, "an input is a kept tensor"));
     BALLAST_ASSIGN_OR_RETURN(const Workspace::Tensor* kept,
                              workspace->Find(std::get<KeptName>(found.mapped()->source).name));
-    endpoints.push_back({kept->buffer.data(), false});
+    endpoints.push_back(kept->endpoint());
     types.push_back(&kept->type);
   }
   if (given.empty()) return types;

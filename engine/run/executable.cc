@@ -111,15 +111,18 @@ absl::StatusOr<std::shared_ptr<const Executable>> Executable::Make(
   BALLAST_RETURN_IF_ERROR(CheckVersions(*program, leases));
   std::vector<TensorType> types;
   std::vector<PlacedWeight> weights;
+  std::vector<uint64_t> generations;
   for (const WeightLease& lease : leases) {
     types.push_back(lease.type());
     weights.push_back({lease.matrix(), lease.residency()});
+    generations.push_back(lease.generation());
   }
 
   // Values get half of the scratch allowance: an eighth of that for constants, and three quarters
   // for what grows with the tokens.
   const int64_t value_bytes = device.scratch_allowance() / 2;
   BALLAST_ASSIGN_OR_RETURN(Graph graph, Check(*program, {types, arguments.sizes, arguments.shape}));
+  BALLAST_ASSIGN_OR_RETURN(CacheRecipe recipe, RecipeOf(graph, *program, generations));
   graph = Simplify(std::move(graph), options.fusion, value_bytes / 8);
   FillMatrixTables(weights, graph);
   BALLAST_ASSIGN_OR_RETURN(Outline outline, Outline::Make(*program, std::move(graph), weights));
@@ -132,6 +135,7 @@ absl::StatusOr<std::shared_ptr<const Executable>> Executable::Make(
     made->residencies.push_back(lease.residency());
   }
   BALLAST_ASSIGN_OR_RETURN(made->weights_version, DigestOf(made->versions));
+  made->recipe = std::move(recipe);
   ApplyBatchRules(*made);
   BALLAST_ASSIGN_OR_RETURN(const int64_t token_bytes, BytesPerToken(*made));
   made->batch_tokens =

@@ -14,6 +14,7 @@
 #include "engine/graph/graph.h"
 #include "engine/graph/program.h"
 #include "engine/ops/op.h"
+#include "engine/passes/cache_recipe.h"
 #include "engine/run/arguments.h"
 #include "engine/run/options.h"
 #include "engine/run/routine.h"
@@ -66,6 +67,7 @@ struct Executable {
 
   std::vector<std::string> versions;
   std::string weights_version;  // A digest of those. Empty without weights.
+  CacheRecipe recipe;
   std::vector<uint64_t> residencies;
 };
 

@@ -32,6 +32,7 @@ absl::StatusOr<Job> Job::Make(std::shared_ptr<const Executable> executable, cons
   const Executable& program = *job.executable_;
   if (!program.graph.cache.empty()) BALLAST_RETURN_IF_ERROR(job.PrepareAppend());
   BALLAST_RETURN_IF_ERROR(job.PrepareOutputs(host_pool));
+  if (workspace != nullptr) BALLAST_RETURN_IF_ERROR(job.EnterWorkspace());
   job.reply_.weights_version = program.weights_version;
 
   // Up to this many tokens, reading the weights takes the time, and a batch does that once.
@@ -46,6 +47,8 @@ absl::StatusOr<Job> Job::Make(std::shared_ptr<const Executable> executable, cons
 
 BatchShape Job::LargestSlice() const {
   BatchShape shape = arguments_.shape;
+  shape.tokens -= change_.reused;
+  shape.queries -= change_.reused;
   if (executable_->graph.cache.empty()) shape.keys = 0;
   if (executable_->cut == Cut::kNowhere) return shape;
   if (executable_->cut == Cut::kAnywhere)
@@ -60,8 +63,8 @@ absl::Status Job::PrepareAppend() {
   if (!request_->position || arguments_.shape.sequences != 1) {
     return InvalidArgument("a step with a KV cache must state its position, and be one sequence");
   }
-  BALLAST_ASSIGN_OR_RETURN(pages_, workspace_->PrepareAppend(*executable_, *request_->position,
-                                                             arguments_.shape.tokens, change_));
+  BALLAST_RETURN_IF_ERROR(workspace_->PrepareAppend(*executable_, *request_, arguments_, change_));
+  next_token_ = change_.reused;
   return absl::OkStatus();
 }
 
@@ -78,17 +81,25 @@ absl::Status Job::PrepareOutputs(HostPool& host_pool) {
     Reply::Output output = {.name = names[i], .kept = keep != request_->keep.end()};
     HostTensor& tensor = output.tensor;
     BALLAST_ASSIGN_OR_RETURN(tensor.type, TypeIn(arguments_.shape, executable_->graph.outputs[i]));
-    Endpoint endpoint = {.on_host = !output.kept};
     if (output.kept) {
-      BALLAST_ASSIGN_OR_RETURN(endpoint.data,
-                               workspace_->PrepareKeep(keep->second, tensor.type, change_));
+      BALLAST_RETURN_IF_ERROR(workspace_->PrepareKeep(keep->second, tensor.type, change_));
     } else {
       BALLAST_ASSIGN_OR_RETURN(tensor.data,
                                host_pool.Acquire(tensor.type.bytes(), request_->caller));
-      endpoint.data = tensor.data.data();
     }
-    outputs_.push_back(endpoint);
+    outputs_.push_back({.data = tensor.data.data()});
     reply_.outputs.push_back(std::move(output));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Job::EnterWorkspace() {
+  const Clock::time_point start = Clock::now();
+  BALLAST_ASSIGN_OR_RETURN(pages_, workspace_->Enter(*request_, change_));
+  reply_.timing.queue_seconds += Seconds(Clock::now() - start).count();
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    const Reply::Output& output = reply_.outputs[i];
+    if (output.kept) outputs_[i] = change_.tensors.at(request_->keep.at(output.name)).endpoint();
   }
   return absl::OkStatus();
 }

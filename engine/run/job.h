@@ -1,5 +1,6 @@
 // A request that agrees with its program, and has memory for its results. A device runs it as one
-// slice or several. The request, and leases on the weights, must outlive it.
+// slice or several, from the first token that no shared page holds. The request, and leases on the
+// weights, must outlive it.
 #pragma once
 
 #include <cstddef>
@@ -50,7 +51,7 @@ struct LongSlice {
 
 class Job {
  public:
-  // `workspace` may be null.
+  // `workspace` may be null. It waits until that has room on the device, if the request may.
   static absl::StatusOr<Job> Make(std::shared_ptr<const Executable> executable,
                                   const Request& request, Arguments arguments, Workspace* workspace,
                                   HostPool& host_pool);
@@ -67,7 +68,7 @@ class Job {
   double own_seconds() const { return own_seconds_; }
 
   int64_t tokens_left() const { return arguments_.shape.tokens - next_token_; }
-  bool started() const { return next_token_ > 0; }
+  bool started() const { return next_token_ > change_.reused; }
   bool finished() const { return !has_slices_left() && !long_slice_; }
 
   // For a request with `await_input`: returns once the next slice has all that it reads.
@@ -99,6 +100,7 @@ class Job {
 
   absl::Status PrepareAppend();
   absl::Status PrepareOutputs(HostPool& host_pool);
+  absl::Status EnterWorkspace();
 
   std::shared_ptr<const Executable> executable_;
   const Request* request_;

@@ -7,17 +7,49 @@
 
 namespace ballast {
 
-int64_t Workspace::resident_bytes() const {
-  int64_t bytes = pages_.empty() ? 0 : std::ssize(pages_) * pages_.front().bytes();
-  for (const auto& [name, tensor] : tensors_) bytes += tensor.buffer.bytes();
-  return bytes;
+using kernels::kPageTokens;
+
+Endpoint Workspace::Tensor::endpoint() const {
+  if (page) return {.data = page->on_device.data(), .on_host = false};
+  return {.data = indices.data(), .on_host = true};
+}
+
+Workspace::Workspace(std::string id, Room& room, Seconds idle_timeout, size_t max_tensors)
+    : id_(std::move(id)), room_(room), idle_timeout_(idle_timeout), max_tensors_(max_tensors) {
+  room_.Register(tenant_);
+}
+
+Workspace::Workspace(std::string id, const Workspace& parent, uint64_t client)
+    : id_(std::move(id)),
+      room_(parent.room_),
+      idle_timeout_(parent.idle_timeout_),
+      max_tensors_(parent.max_tensors_),
+      length_(parent.length_),
+      filler_(parent.filler_) {
+  ChargeTo(client);
+  room_.Register(tenant_, &parent.tenant_);
+  KvPages& pages = room_.pages();
+  for (const KvPages::Ref& page : parent.pages_) pages_.push_back(pages.Share(tenant_, page));
+  for (const auto& [name, kept] : parent.tensors_) {
+    tensors_[name] = {kept.type, kept.page ? pages.Share(tenant_, kept.page) : KvPages::Ref(),
+                      kept.indices, kept.digest};
+  }
+}
+
+Workspace::~Workspace() { ShortenTo(0); }
+
+// From the end, so that a prefix outlasts what follows it.
+void Workspace::ShortenTo(size_t pages) {
+  while (pages_.size() > pages) pages_.pop_back();
 }
 
 WorkspaceInfo Workspace::Describe() const {
+  const KvPages::Holdings held = holdings();
   WorkspaceInfo info = {.id = id_,
-                        .device = device_,
+                        .device = device(),
                         .length = length_,
-                        .resident_bytes = resident_bytes(),
+                        .resident_bytes = held.device_bytes,
+                        .swapped_bytes = held.host_bytes,
                         .idle_timeout = idle_timeout_};
   for (const auto& [name, tensor] : tensors_) info.tensors.push_back({name, tensor.type});
   return info;
@@ -31,50 +63,64 @@ absl::StatusOr<const Workspace::Tensor*> Workspace::Find(const std::string& name
   return &found->second;
 }
 
-absl::StatusOr<std::vector<void*>> Workspace::PrepareAppend(const Executable& appender,
-                                                            int64_t position, int64_t tokens,
-                                                            Change& change) const {
-  if (position != length_) {
+absl::Status Workspace::PrepareAppend(const Executable& appender, const Request& request,
+                                      const Arguments& arguments, Change& change) {
+  if (*request.position != length_) {
     return Error(Reason::kWrongPosition, id_,
-                 Cat("the step is at position ", position, ", but the workspace holds ", length_,
-                     " tokens"));
+                 Cat("the step is at position ", *request.position, ", but the workspace holds ",
+                     length_, " tokens"));
   }
   BALLAST_RETURN_IF_ERROR(CheckAppender(appender));
-
-  const int64_t pages = CeilDiv(length_ + tokens, kernels::kPageTokens);
+  const int64_t end = length_ + arguments.shape.tokens;
+  const int64_t count = CeilDiv(end, kPageTokens);
   const int64_t page_bytes = appender.graph.cache.page_bytes;
-  if (pages > memory_.capacity() / page_bytes) {  // Refused before it evicts anything in vain.
-    return Error(Reason::kOverBudget, device_,
-                 Cat(length_ + tokens, " tokens take ", pages, " pages of ", ByteCount(page_bytes),
-                     ", and ", device_, " has ", ByteCount(memory_.capacity()), " in all"));
-  }
-  if (const int64_t added = pages - std::ssize(pages_); added > 1) {  // Likewise.
-    BALLAST_RETURN_IF_ERROR(memory_.CheckShare(client_, added * DeviceMemory::Charge(page_bytes)));
-  }
-  std::vector<void*> addresses;
-  addresses.reserve(pages);
-  for (const DeviceBuffer& page : pages_) addresses.push_back(page.data());
-  while (std::ssize(addresses) < pages) {
-    BALLAST_ASSIGN_OR_RETURN(change.pages.emplace_back(),
-                             memory_.Allocate(MemoryKind::kWorkspaces, page_bytes, client_));
-    addresses.push_back(change.pages.back().data());
+  if (const int64_t capacity = room_.memory().capacity(); count > capacity / page_bytes) {
+    return Error(Reason::kOverBudget, device(),
+                 Cat(end, " tokens take ", count, " pages of ", ByteCount(page_bytes), ", and ",
+                     device(), " has ", ByteCount(capacity), " in all"));
   }
   change.appender = &appender;
-  change.tokens = tokens;
-  return addresses;
+  change.tokens = arguments.shape.tokens;
+  change.pages_kept = pages_.size();
+  if (change.tokens == 0) return absl::OkStatus();
+
+  const int64_t first = length_ / kPageTokens;
+  change.labels.resize(count - first);
+  if (CanTrace(appender)) {
+    BALLAST_ASSIGN_OR_RETURN(const StepOrigins origins, OriginsOf(appender, request, arguments));
+    BALLAST_RETURN_IF_ERROR(Trace(origins, change));
+  }
+  KvPages& pages = room_.pages();
+  // The last token is computed, for the outputs, and so is the rest of its page.
+  for (int64_t index = first; appender.recipe.skips && index < count - 1; ++index) {
+    KvPages::Ref found = pages.Find(tenant_, change.labels[index - first].key);
+    if (!found) break;
+    change.pages.push_back(std::move(found));
+    change.reused = (index + 1) * kPageTokens - length_;
+  }
+  // A listed page is worth a copy, unless there is no room for one.
+  const bool in_place = change.reused == 0 && first < std::ssize(pages_) &&
+                        (pages.MakeWritable(pages_.back(), /*unlist=*/false) ||
+                         (!room_.HasFree(tenant_.client, (count - first) * pages_.back()->bytes) &&
+                          pages.MakeWritable(pages_.back(), /*unlist=*/true)));
+  if (!in_place) change.pages_kept = first;
+  while (std::cmp_less(change.pages_kept + change.pages.size(), count)) {
+    change.pages.push_back(pages.New(tenant_, page_bytes, /*movable=*/true));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Workspace::CheckAppender(const Executable& appender) const {
-  if (length_ == 0 || appender.serial == last_appender_) return absl::OkStatus();
-  if (appender.graph.cache != layout_) {
-    return absl::FailedPreconditionError(Cat("the program's ", appender.graph.cache.layers.size(),
-                                             " cache(s) differ from the ", layout_.layers.size(),
-                                             " that the workspace holds, in name, dtype or shape"));
+  if (length_ == 0 || appender.serial == filler_.last_appender) return absl::OkStatus();
+  if (appender.graph.cache != filler_.layout) {
+    return absl::FailedPreconditionError(
+        Cat("the program's ", appender.graph.cache.layers.size(), " cache(s) differ from the ",
+            filler_.layout.layers.size(), " that the workspace holds, in name, dtype or shape"));
   }
   const std::vector<std::string>& names = appender.program->weights();
   for (size_t i = 0; i < names.size(); ++i) {
-    const auto known = versions_.find(names[i]);
-    if (known != versions_.end() && known->second != appender.versions[i]) {
+    const auto known = filler_.versions.find(names[i]);
+    if (known != filler_.versions.end() && known->second != appender.versions[i]) {
       return Error(Reason::kWeightReplaced, names[i],
                    Cat("weight ", Quote(names[i]),
                        " was replaced after the workspace's caches were filled: truncate it to 0"));
@@ -83,8 +129,8 @@ absl::Status Workspace::CheckAppender(const Executable& appender) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::byte*> Workspace::PrepareKeep(const std::string& name, const TensorType& type,
-                                                  Change& change) const {
+absl::Status Workspace::PrepareKeep(const std::string& name, const TensorType& type,
+                                    Change& change) {
   if (name.empty() || change.tensors.contains(name)) {
     return InvalidArgument("the name to keep, ", Quote(name), ", is empty or given twice");
   }
@@ -94,24 +140,61 @@ absl::StatusOr<std::byte*> Workspace::PrepareKeep(const std::string& name, const
     return absl::ResourceExhaustedError(
         Cat("the workspace is full: --max_kept_tensors is ", max_tensors_));
   }
-  BALLAST_ASSIGN_OR_RETURN(DeviceBuffer buffer,
-                           memory_.Allocate(MemoryKind::kWorkspaces, type.bytes(), client_));
-  std::byte* data = buffer.data();
-  change.tensors.emplace(name, Tensor{type, std::move(buffer)});
-  return data;
+  Tensor& tensor = change.tensors[name] = {.type = type};
+  if (!IsIndex(type.dtype()) || type.bytes() > std::ssize(tensor.indices)) {
+    tensor.page = room_.pages().New(tenant_, type.bytes(), /*movable=*/false);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<void*>> Workspace::Enter(const Request& request, Change& change) {
+  std::vector<Page*> needed;
+  needed.reserve(pages_.size() + change.pages.size());
+  for (const auto& [name, tensor] : change.tensors) {
+    if (tensor.page) needed.push_back(tensor.page.get());
+  }
+  std::vector<void*> addresses;
+  if (change.appender == nullptr && needed.empty()) return addresses;
+  for (const KvPages::Ref& page : pages_) needed.push_back(page.get());
+  for (const KvPages::Ref& page : change.pages) {
+    // After a truncate, the page that was found can be the one that it replaces.
+    if (pages_.empty() || page != pages_.back()) needed.push_back(page.get());
+  }
+  BALLAST_ASSIGN_OR_RETURN(change.stay,
+                           room_.Enter(tenant_, needed, request.caller, request.may_wait));
+  if (change.appender == nullptr) return addresses;
+
+  if (change.pages_kept < pages_.size() && change.reused == 0) {
+    BALLAST_RETURN_IF_ERROR(room_.backend().CopyAside(change.pages.front()->on_device.data(),
+                                                      pages_.back()->on_device.data(),
+                                                      filler_.layout.page_bytes));
+  }
+  addresses.reserve(change.pages_kept + change.pages.size());
+  for (size_t i = 0; i < change.pages_kept; ++i) addresses.push_back(pages_[i]->on_device.data());
+  for (const KvPages::Ref& page : change.pages) addresses.push_back(page->on_device.data());
+  return addresses;
 }
 
 void Workspace::Commit(Change change) {
   for (auto& [name, tensor] : change.tensors) tensors_.insert_or_assign(name, std::move(tensor));
   if (change.tokens == 0) return;
 
+  ShortenTo(change.pages_kept);
+  for (KvPages::Ref& page : change.pages) pages_.push_back(std::move(page));
+  const int64_t first = length_ / kPageTokens;
+  for (int64_t index = (length_ + change.reused) / kPageTokens; index < std::ssize(pages_);
+       ++index) {
+    Change::Label& label = change.labels[index - first];
+    room_.pages().Label(pages_[index], std::move(label.origins), std::move(label.key));
+  }
   length_ += change.tokens;
-  for (DeviceBuffer& page : change.pages) pages_.push_back(std::move(page));
+  room_.CountAppended(change.tokens, change.reused);
+
   const Executable& appender = *change.appender;
-  if (std::exchange(last_appender_, appender.serial) == appender.serial) return;
-  layout_ = appender.graph.cache;
+  if (std::exchange(filler_.last_appender, appender.serial) == appender.serial) return;
+  filler_.layout = appender.graph.cache;
   for (size_t i = 0; i < appender.versions.size(); ++i) {
-    versions_[appender.program->weights()[i]] = appender.versions[i];
+    filler_.versions[appender.program->weights()[i]] = appender.versions[i];
   }
 }
 
@@ -124,12 +207,8 @@ absl::Status Workspace::Truncate(std::optional<int64_t> length,
   }
   for (const std::string& name : drop_tensors) tensors_.erase(name);
   length_ = wanted;
-  pages_.resize(CeilDiv(length_, kernels::kPageTokens));
-  if (length_ == 0) {
-    layout_ = {};
-    versions_.clear();
-    last_appender_ = 0;
-  }
+  ShortenTo(CeilDiv(length_, kPageTokens));
+  if (length_ == 0) filler_ = {};
   return absl::OkStatus();
 }
 

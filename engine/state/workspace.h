@@ -1,10 +1,11 @@
-// One client's state on a device: paged KV caches and kept tensors. Not thread-safe; the
-// WorkspaceTable lends it to one call at a time.
+// One client's state on a device: paged KV caches and kept tensors. Not thread-safe, but for what
+// says so; the WorkspaceTable lends it to one call at a time.
 //
-// A step changes it in two phases. It first gathers new memory in a Change, and writes only to that
+// A step changes it in two phases. It first gathers new pages in a Change, and writes only to those
 // and to slots past the caches' length. Commit() cannot fail. So a step that fails leaves no trace.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -12,8 +13,8 @@
 #include <string>
 #include <vector>
 
-#include "engine/backends/device_memory.h"
 #include "engine/run/executable.h"
+#include "engine/state/room.h"
 #include "engine/state/workspace_info.h"
 
 namespace ballast {
@@ -23,66 +24,94 @@ inline constexpr int64_t kMaxTokens = int64_t{1} << 30;
 
 class Workspace {
  public:
+  // Never written once it is kept, so forks share it.
   struct Tensor {
+    Endpoint endpoint() const;
+
     TensorType type;
-    DeviceBuffer buffer;
+    // A few indices have no page, and stay on the host. As a rule they are the next step's tokens,
+    // which must be known here, and which travel to the device with their batch at no cost.
+    KvPages::Ref page;
+    mutable std::array<std::byte, 64> indices{};
+    mutable std::string digest;  // Once it has been needed.
   };
 
   struct Change {
+    struct Label {
+      Origins origins;
+      std::string key;
+    };
+
     const Executable* appender = nullptr;
     int64_t tokens = 0;
-    std::vector<DeviceBuffer> pages;
+    int64_t reused = 0;         // The first this many of them are in `pages` already.
+    std::vector<Label> labels;  // For each page that the tokens lie in.
+    size_t pages_kept = 0;      // Of the workspace's. `pages` follow them.
+    std::vector<KvPages::Ref> pages;
     std::map<std::string, Tensor> tensors;
+    Room::Stay stay;
   };
 
-  Workspace(std::string id, std::string device, DeviceMemory& memory, Seconds idle_timeout,
-            size_t max_tensors)
-      : id_(std::move(id)),
-        device_(std::move(device)),
-        memory_(memory),
-        idle_timeout_(idle_timeout),
-        max_tensors_(max_tensors) {}
+  Workspace(std::string id, Room& room, Seconds idle_timeout, size_t max_tensors);
+  // A fork. `client` is who makes it.
+  Workspace(std::string id, const Workspace& parent, uint64_t client);
+  ~Workspace();
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
 
+  // These are thread-safe.
   const std::string& id() const { return id_; }
-  const std::string& device() const { return device_; }
+  const std::string& device() const { return room_.backend().info().name; }
   Seconds idle_timeout() const { return idle_timeout_; }
+  const Tenant& tenant() const { return tenant_; }
+  KvPages::Holdings holdings() const { return room_.pages().HeldBy(tenant_); }
+
   int64_t length() const { return length_; }
-  int64_t resident_bytes() const;
   WorkspaceInfo Describe() const;
 
   // The memory that it takes from now on comes out of this client's share.
-  void ChargeTo(uint64_t client) { client_ = client; }
+  void ChargeTo(uint64_t client) { tenant_.client = client; }
 
   absl::StatusOr<const Tensor*> Find(const std::string& name) const;
 
-  // Makes room for `appender` to write `tokens` more tokens, and returns the address of every page.
-  absl::StatusOr<std::vector<void*>> PrepareAppend(const Executable& appender, int64_t position,
-                                                   int64_t tokens, Change& change) const;
-  // Makes room for a tensor, and returns its address.
-  absl::StatusOr<std::byte*> PrepareKeep(const std::string& name, const TensorType& type,
-                                         Change& change) const;
+  // These add to a change, which has no memory until Enter().
+  absl::Status PrepareAppend(const Executable& appender, const Request& request,
+                             const Arguments& arguments, Change& change);
+  absl::Status PrepareKeep(const std::string& name, const TensorType& type, Change& change);
+
+  // Brings all that the change needs onto the device, which may mean waiting for room. Returns the
+  // address of every page of the caches, as they will be.
+  absl::StatusOr<std::vector<void*>> Enter(const Request& request, Change& change);
+
   void Commit(Change change);
 
   absl::Status Truncate(std::optional<int64_t> length, std::span<const std::string> drop_tensors);
 
  private:
   absl::Status CheckAppender(const Executable& appender) const;
+  bool CanTrace(const Executable& appender) const;
+  absl::StatusOr<StepOrigins> OriginsOf(const Executable& appender, const Request& request,
+                                        const Arguments& arguments) const;
+  absl::Status Trace(const StepOrigins& step, Change& change) const;
+  void ShortenTo(size_t pages);
 
   const std::string id_;
-  const std::string device_;
-  DeviceMemory& memory_;
+  Room& room_;
   const Seconds idle_timeout_;
   const size_t max_tensors_;
-  uint64_t client_ = 0;
+  Tenant tenant_;
 
   std::map<std::string, Tensor> tensors_;
   int64_t length_ = 0;
-  std::vector<DeviceBuffer> pages_;
+  std::vector<KvPages::Ref> pages_;
 
-  // What filled the caches. All three are forgotten when they are emptied.
-  CacheLayout layout_;
-  std::map<std::string, std::string> versions_;
-  uint64_t last_appender_ = 0;
+  // What filled the caches. It is forgotten when they are emptied.
+  struct Filler {
+    CacheLayout layout;
+    std::map<std::string, std::string> versions;
+    uint64_t last_appender = 0;
+  };
+  Filler filler_;
 };
 
 }  // namespace ballast

@@ -16,6 +16,7 @@ struct WorkspaceInfo {
   int64_t length = 0;
   std::vector<NamedTensorType> tensors;
   int64_t resident_bytes = 0;
+  int64_t swapped_bytes = 0;
   Seconds idle_timeout{0};
 };
 
@@ -24,6 +25,7 @@ struct WorkspaceSummary {
   std::string device;
   int64_t length = 0;
   int64_t resident_bytes = 0;
+  int64_t swapped_bytes = 0;
   Seconds idle{0};
   std::string client;
   bool abandoned = false;

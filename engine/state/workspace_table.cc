@@ -28,6 +28,11 @@ absl::Status Lost(std::string_view id) {
                "client was disconnected, or the server restarted");
 }
 
+int64_t BytesHeldBy(const Workspace& workspace) {
+  const KvPages::Holdings held = workspace.holdings();
+  return held.device_bytes + held.host_bytes;
+}
+
 }  // namespace
 
 void WorkspaceTable::Entry::NoteUser(const Caller& caller) {
@@ -45,12 +50,22 @@ bool WorkspaceTable::Entry::IsAbandoned(Clock::time_point now) const {
   });
 }
 
-absl::StatusOr<WorkspaceInfo> WorkspaceTable::Create(const std::string& device,
-                                                     DeviceMemory& memory, Seconds idle_timeout,
+absl::StatusOr<WorkspaceInfo> WorkspaceTable::Create(Room& room, Seconds idle_timeout,
                                                      const Caller& caller) {
   BALLAST_ASSIGN_OR_RETURN(const std::string id, NewId());
-  auto entry = std::make_shared<Entry>(
-      Entry{Workspace(id, device, memory, idle_timeout, max_tensors_), caller.client});
+  return Add(std::make_shared<Entry>(id, room, idle_timeout, max_tensors_), caller);
+}
+
+absl::StatusOr<WorkspaceInfo> WorkspaceTable::Fork(std::string_view id, const Caller& caller) {
+  BALLAST_ASSIGN_OR_RETURN(const Loan parent, Borrow(id, caller));
+  BALLAST_ASSIGN_OR_RETURN(const std::string own_id, NewId());
+  return Add(std::make_shared<Entry>(own_id, *parent, caller.client), caller);
+}
+
+absl::StatusOr<WorkspaceInfo> WorkspaceTable::Add(const std::shared_ptr<Entry>& entry,
+                                                  const Caller& caller) {
+  entry->creator = caller.client;
+  entry->length = entry->workspace.length();
   entry->NoteUser(caller);
   Removed removed;
   const std::scoped_lock lock(mutex_);
@@ -59,7 +74,7 @@ absl::StatusOr<WorkspaceInfo> WorkspaceTable::Create(const std::string& device,
       return CheckPlace(caller.client);
     }
   }
-  entries_.emplace(id, entry);
+  entries_.emplace(entry->workspace.id(), entry);
   by_creator_.Add(caller.client, 1);
   return entry->workspace.Describe();
 }
@@ -91,7 +106,6 @@ absl::StatusOr<WorkspaceTable::Loan> WorkspaceTable::Borrow(std::string_view id,
         entry->lent = false;
         entry->last_used = Clock::now();
         entry->length = workspace->length();
-        entry->bytes = workspace->resident_bytes();
         returned_.notify_all();
       });
     }
@@ -124,21 +138,23 @@ void WorkspaceTable::DeleteIdle() {
   }
 }
 
-int64_t WorkspaceTable::AbandonedBytes(std::string_view device) const {
+int64_t WorkspaceTable::AbandonedBytes(Room& room) const {
   const Clock::time_point now = Clock::now();
   const std::scoped_lock lock(mutex_);
-  int64_t bytes = 0;
+  std::set<const Tenant*> abandoned;
   for (const auto& [id, entry] : entries_) {
-    if (entry->IsAbandoned(now) && entry->workspace.device() == device) bytes += entry->bytes;
+    if (entry->IsAbandoned(now)) abandoned.insert(&entry->workspace.tenant());
   }
-  return bytes;
+  return room.pages().BytesHeldOnlyBy(abandoned);
 }
 
 bool WorkspaceTable::DeleteOneAbandoned(std::string_view device) {
   Removed removed;
   const std::scoped_lock lock(mutex_);
   return RemoveAbandoned(
-      [&](const Entry& entry) { return entry.bytes > 0 && entry.workspace.device() == device; },
+      [&](const Entry& entry) {
+        return entry.workspace.device() == device && BytesHeldBy(entry.workspace) > 0;
+      },
       removed);
 }
 
@@ -158,7 +174,7 @@ bool WorkspaceTable::RemoveAbandoned(const std::function<bool(const Entry&)>& su
     if (oldest == entries_.end() || entry.last_used < oldest->second->last_used) oldest = item;
   }
   if (oldest == entries_.end()) return false;
-  Log(Level::kInfo, "deleting a workspace of ", ByteCount(oldest->second->bytes),
+  Log(Level::kInfo, "deleting a workspace of ", ByteCount(BytesHeldBy(oldest->second->workspace)),
       " to make room: ", oldest->second->users.back()->address, " has gone");
   Remove(oldest, removed);
   return true;
@@ -171,10 +187,12 @@ std::vector<WorkspaceSummary> WorkspaceTable::List(std::string_view after, size_
   for (auto item = entries_.upper_bound(after); item != entries_.end() && listed.size() < count;
        ++item) {
     const Entry& entry = *item->second;
+    const KvPages::Holdings held = entry.workspace.holdings();
     listed.push_back({.id = item->first,
                       .device = entry.workspace.device(),
                       .length = entry.length,
-                      .resident_bytes = entry.bytes,
+                      .resident_bytes = held.device_bytes,
+                      .swapped_bytes = held.host_bytes,
                       .idle = entry.lent ? Seconds(0) : Seconds(now - entry.last_used),
                       .client = entry.users.empty() ? "" : entry.users.back()->address,
                       .abandoned = entry.IsAbandoned(now)});

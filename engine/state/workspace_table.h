@@ -27,8 +27,8 @@ class WorkspaceTable {
   WorkspaceTable(int limit, int max_tensors, Share share)
       : limit_(limit), max_tensors_(max_tensors), share_(share) {}
 
-  absl::StatusOr<WorkspaceInfo> Create(const std::string& device, DeviceMemory& memory,
-                                       Seconds idle_timeout, const Caller& caller);
+  absl::StatusOr<WorkspaceInfo> Create(Room& room, Seconds idle_timeout, const Caller& caller);
+  absl::StatusOr<WorkspaceInfo> Fork(std::string_view id, const Caller& caller);
 
   // Waits for an earlier loan to end, or if it may not, fails with Reason::kOverloaded.
   // Reason::kWorkspaceLost if there is no such workspace.
@@ -37,8 +37,9 @@ class WorkspaceTable {
   absl::Status Delete(std::string_view id);
   void DeleteIdle();
 
-  int64_t AbandonedBytes(std::string_view device) const;
-  // Of those that hold some of `device`'s memory, the longest unused. False if there is none.
+  // What deleting the abandoned ones would free on that room's device.
+  int64_t AbandonedBytes(Room& room) const;
+  // Of those on `device` that hold any memory, the longest unused. False if there is none.
   bool DeleteOneAbandoned(std::string_view device);
 
   // At most `count`, in the order of their ids, from the first after `after`.
@@ -47,6 +48,9 @@ class WorkspaceTable {
 
  private:
   struct Entry {
+    template <class... Arguments>
+    explicit Entry(Arguments&&... arguments) : workspace(std::forward<Arguments>(arguments)...) {}
+
     void NoteUser(const Caller& caller);
     bool IsAbandoned(Clock::time_point now) const;
 
@@ -57,11 +61,12 @@ class WorkspaceTable {
     std::vector<std::shared_ptr<const Presence>> users;  // The latest is last.
     // As its last loan left it, since it cannot be looked at during one.
     int64_t length = 0;
-    int64_t bytes = 0;
   };
   using Entries = std::map<std::string, std::shared_ptr<Entry>, std::less<>>;
   // Freeing waits for the device, so what is removed is destroyed after unlocking.
   using Removed = std::vector<std::shared_ptr<Entry>>;
+
+  absl::StatusOr<WorkspaceInfo> Add(const std::shared_ptr<Entry>& entry, const Caller& caller);
 
   // These need the lock.
   absl::Status CheckPlace(uint64_t client) const;

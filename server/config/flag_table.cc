@@ -32,9 +32,12 @@ std::vector<Flag> FlagsOf(Options& options) {
        "Require bearer tokens. Each line is `compute TOKEN` or `manage TOKEN`."},
       {"reload_interval", &options.reload_interval, "How often TLS and token files are reread."},
 
-      {"batching", &engine.run.batching, "Run waiting requests for the same program together."},
+      {"batching", &engine.run.batching,
+       "Run waiting requests together, if they read the same weights."},
       {"graphs", &engine.run.graphs, "Record programs that repeat, and replay them."},
       {"fusion", &engine.run.fusion, "Compute neighbouring ops in one kernel, on a GPU."},
+      {"prefix_sharing", &engine.pages.prefix_sharing,
+       "Reuse the KV pages of a prefix that was computed before, under the same access token."},
       {"max_batch_tokens", &engine.run.max_batch_tokens,
        "Tokens in a batch. A longer request is cut into slices, if its program allows."},
       {"max_batch_time", &engine.run.max_batch_time,
@@ -49,6 +52,9 @@ std::vector<Flag> FlagsOf(Options& options) {
       {"max_probe_streams", &limits.max_probe_streams, "Health and reflection calls in progress."},
       {"max_queue", &engine.run.max_queue, "Requests that wait for each device."},
       {"max_inflight_bytes", &engine.max_inflight_bytes, "Host memory for all tensors in flight."},
+      {"max_swap_bytes", Flag::SizeOrZero{&engine.pages.max_swap_bytes},
+       "Host memory for the KV pages that each device has no room for. By default four times its "
+       "budget, and for all devices at most a quarter of the host's memory."},
       {"max_request_bytes", &limits.max_request_bytes,
        "The tensors sent with one compute request."},
       {"max_message_bytes", &limits.max_message_bytes, "One gRPC message from a client."},
@@ -72,7 +78,8 @@ std::vector<Flag> FlagsOf(Options& options) {
       {"workspace_idle_timeout", &engine.workspace_idle_timeout,
        "A workspace that is unused for this long is deleted."},
       {"room_timeout", &engine.weights.room_timeout,
-       "How long a weight waits for device memory that running requests hold."},
+       "How long a weight waits for device memory that running requests hold, and a step once "
+       "--max_swap_bytes is reached."},
       {"early_run_bytes", &limits.early_run.least_bytes,
        "A request whose one input is this large starts to run while it is still being received."},
       {"early_run_timeout", &limits.early_run.patience,

@@ -1,6 +1,7 @@
 // Every flag: its name, the option that it sets, and what --help says of it.
 #pragma once
 
+#include <optional>
 #include <string_view>
 #include <variant>
 #include <vector>
@@ -19,12 +20,15 @@ struct Flag {
   struct CountOrZero {
     int* value;
   };
+  struct SizeOrZero {
+    std::optional<int64_t>* value;
+  };
   struct MoreFlags {};
 
   std::string_view name;
   // An int is a count, and an int64_t a size.
   std::variant<std::string*, std::vector<std::string>*, Path, Paths, bool*, int*, CountOrZero,
-               int64_t*, Seconds*, BudgetRequest*, Share*, Level*, MoreFlags>
+               int64_t*, SizeOrZero, Seconds*, BudgetRequest*, Share*, Level*, MoreFlags>
       target;
   std::string_view help;
 };

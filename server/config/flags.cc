@@ -41,6 +41,11 @@ struct Setter {
     return Store(ParseCount(text, 0), count.value);
   }
 
+  absl::Status operator()(Flag::SizeOrZero size) const {
+    BALLAST_ASSIGN_OR_RETURN(*size.value, Trim(text) == "0" ? 0 : ParseSize(text));
+    return absl::OkStatus();
+  }
+
   absl::Status operator()(List* target) const {
     for (const std::string& item : Items()) target->emplace_back(Trim(item));
     return absl::OkStatus();
@@ -74,6 +79,7 @@ struct Shown {
   std::string operator()(Flag::CountOrZero count) const { return Cat(*count.value); }
   std::string operator()(const Seconds* time) const { return Cat(time->count(), "s"); }
   std::string operator()(const BudgetRequest* /*budget*/) const { return "SIZE"; }
+  std::string operator()(Flag::SizeOrZero /*size*/) const { return "SIZE"; }
   std::string operator()(const Level* level) const { return Cat(NameOf(*level)); }
   std::string operator()(Flag::MoreFlags /*file*/) const { return "PATH"; }
 

@@ -117,6 +117,7 @@ absl::StatusOr<Response> Describe(const absl::StatusOr<WorkspaceInfo>& info) {
   workspace.set_length(info->length);
   for (const NamedTensorType& kept : info->tensors) *workspace.add_tensors() = wire::ToProto(kept);
   workspace.set_resident_bytes(info->resident_bytes);
+  workspace.set_swapped_bytes(info->swapped_bytes);
   *workspace.mutable_idle_timeout() = wire::ToProto(info->idle_timeout);
   return response;
 }
@@ -134,6 +135,12 @@ absl::StatusOr<v1::CreateWorkspaceResponse> CreateWorkspace(
   }
   return Describe<v1::CreateWorkspaceResponse>(
       engine.CreateWorkspace(request.device(), program.get(), timeout, call.caller()));
+}
+
+absl::StatusOr<v1::ForkWorkspaceResponse> ForkWorkspace(Engine& engine,
+                                                        const v1::ForkWorkspaceRequest& request,
+                                                        Call& call) {
+  return Describe<v1::ForkWorkspaceResponse>(engine.ForkWorkspace(request.id(), call.caller()));
 }
 
 absl::StatusOr<v1::GetWorkspaceResponse> GetWorkspace(Engine& engine,
@@ -161,6 +168,7 @@ v1::ListedWorkspace ToListed(const WorkspaceSummary& summary) {
   listed.set_device(summary.device);
   listed.set_length(summary.length);
   listed.set_resident_bytes(summary.resident_bytes);
+  listed.set_swapped_bytes(summary.swapped_bytes);
   *listed.mutable_idle() = wire::ToProto(summary.idle);
   listed.set_client(summary.client);
   listed.set_abandoned(summary.abandoned);
@@ -195,6 +203,7 @@ Service ComputeService(Engine& engine) {
               ComputeStream<v1::RunRequest>("Run", engine),
               {"CreateProgram", Role::kCompute, Unary(engine, CreateProgram)},
               {"CreateWorkspace", Role::kCompute, Unary(engine, CreateWorkspace)},
+              {"ForkWorkspace", Role::kCompute, Unary(engine, ForkWorkspace)},
               {"GetWorkspace", Role::kCompute, Unary(engine, GetWorkspace)},
               {"TruncateWorkspace", Role::kCompute, Unary(engine, TruncateWorkspace)},
               {"DeleteWorkspace", Role::kCompute, Unary(engine, DeleteWorkspace)},

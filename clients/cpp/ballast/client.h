@@ -98,6 +98,7 @@ class Client {
   // Returns the program's id.
   absl::StatusOr<std::string> CreateProgram(const v1::Program& program);
   absl::StatusOr<v1::Workspace> CreateWorkspace(const std::string& program_id = "");
+  absl::StatusOr<v1::Workspace> ForkWorkspace(const std::string& id);
   absl::StatusOr<v1::Workspace> TruncateWorkspace(const std::string& id, int64_t length);
   absl::Status DeleteWorkspace(const std::string& id);
 

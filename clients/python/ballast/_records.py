@@ -103,7 +103,10 @@ class WorkspaceInfo:
     length: int
     tensors: dict[str, TensorType]
     resident_bytes: int
+    """On the device, with what it shares with others."""
     idle_timeout: float
+    swapped_bytes: int
+    """In host memory, until its next step."""
 
 
 @dataclass(frozen=True)

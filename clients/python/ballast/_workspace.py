@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -39,12 +40,21 @@ class ListedWorkspace:
     idle_seconds: float
     client: str
     abandoned: bool
+    swapped_bytes: int
 
 
 def listed(address: str, w: compute_pb2.ListedWorkspace) -> ListedWorkspace:
     idle = w.idle.ToTimedelta().total_seconds()
     return ListedWorkspace(
-        w.id, address, w.device, w.length, w.resident_bytes, idle, w.client, w.abandoned
+        w.id,
+        address,
+        w.device,
+        w.length,
+        w.resident_bytes,
+        idle,
+        w.client,
+        w.abandoned,
+        w.swapped_bytes,
     )
 
 
@@ -86,6 +96,19 @@ class Workspace(Compute):
         request = compute_pb2.GetWorkspaceRequest(id=self.id)
         response = self._call(request, compute_pb2.GetWorkspaceResponse)
         return _records.workspace_info(response.workspace)
+
+    def fork(self) -> Workspace:
+        """Another with the same KV caches and kept tensors. They share memory until they differ."""
+        request = compute_pb2.ForkWorkspaceRequest(id=self.id)
+        with self._lock:
+            self._connection.delete_unwanted()  # They may hold the place that this one needs.
+            created = self._call(request, compute_pb2.ForkWorkspaceResponse).workspace
+            self._connection.workspaces.add(created.id)
+            branch = copy.copy(self)
+            Workspace.__init__(branch, self._client, (self._connection, created), self._create)
+            branch._length, branch._unanswered_step = self._length, self._unanswered_step
+            branch._tokens = list(self._tokens)
+        return branch
 
     def truncate(self, length: int) -> None:
         """Shortens the KV caches to `length` tokens."""

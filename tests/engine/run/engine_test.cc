@@ -44,6 +44,9 @@ class ControlledBackend : public Backend {
   void Free(std::byte* data, int64_t bytes) override { real_->Free(data, bytes); }
   void FreeHost(std::byte* data, int64_t bytes) override { real_->FreeHost(data, bytes); }
   PoolUsage pool_usage() override { return real_->pool_usage(); }
+  absl::Status CopyAside(std::byte* target, const std::byte* source, int64_t bytes) override {
+    return real_->CopyAside(target, source, bytes);
+  }
   WeightLayout LayoutOf(const TensorType& type) const override { return real_->LayoutOf(type); }
   absl::Status WriteWeight(const kernels::Matrix& weight, int64_t offset,
                            std::span<const std::byte> piece) override {

@@ -76,6 +76,10 @@ class Workspace(Compute[_workspace.Workspace]):
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
+    def fork(self) -> Opening:
+        """As `ballast.Workspace.fork`. Await the result, or use it in `async with`."""
+        return Opening(self._tasks, self._core.fork)
+
     @property
     def id(self) -> str:
         return self._core.id
