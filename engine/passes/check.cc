@@ -1,6 +1,7 @@
 #include <set>
 
 #include "engine/ops/builder.h"
+#include "engine/passes/adapters.h"
 #include "engine/passes/passes.h"
 
 namespace ballast {
@@ -43,12 +44,12 @@ absl::StatusOr<Graph> Check(const Program& program, const Signature& signature) 
 
 Graph Simplify(Graph graph, bool will_fuse, int64_t most_constant_bytes) {
   graph = DropDead(MergeRepeats(std::move(graph)));
-  if (will_fuse) graph = MergeRepeats(SplitLinears(std::move(graph)));
+  if (will_fuse) graph = MergeRepeats(SplitLinears(FindAdapters(std::move(graph))));
   return FoldConstants(std::move(graph), most_constant_bytes);
 }
 
 Graph Fuse(Graph graph) {
-  return FuseMaps(FuseRotations(FuseMixtures(FuseLinears(std::move(graph)))));
+  return FuseMaps(FuseRotations(FuseMixtures(FuseLinears(FuseAdapters(std::move(graph))))));
 }
 
 }  // namespace ballast

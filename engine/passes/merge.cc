@@ -16,10 +16,15 @@ using BufferKind = Buffer::Kind;
 
 constexpr int kNoBuffer = -1;
 
+bool AllSame(std::span<const int> buffers) {
+  return std::ranges::count(buffers, buffers.front()) == std::ssize(buffers);
+}
+
 class Merger {
  public:
   Merger(std::span<const Outline* const> outlines, std::vector<int> order) {
     merged_.outlines = std::move(order);
+    merged_.adapters.resize(outlines.size());
     graph_.party_sets.clear();
     for (const int index : merged_.outlines) {
       const Outline& outline = *outlines[index];
@@ -37,7 +42,11 @@ class Merger {
     parties.erase(std::unique(parties.begin(), parties.end()), parties.end());
     const int set = SetOf(parties);
     const Outline::Step& first = *step.parts.front().step;
-    for (int i = 0; i < first.end - first.first; ++i) AddNode(step, i, set);
+    if (NodeOf(step.parts.front(), 0).Is("low_rank")) {
+      AddLowRank(step, set);
+    } else {
+      for (int i = 0; i < first.end - first.first; ++i) AddNode(step, i, set);
+    }
     if (first.kind == Outline::Step::Kind::kFolded) {
       graph_.folded = static_cast<int>(graph_.nodes.size());
     }
@@ -116,6 +125,42 @@ class Merger {
     }
   }
 
+  // Where each party's rows of one of a node's inputs are.
+  std::vector<int> SourcesOf(const JointStep& step, int node, size_t input) const {
+    std::vector<int> sources;
+    sources.reserve(step.parts.size());
+    for (const JointStep::Part& part : step.parts) {
+      sources.push_back(parties_[part.party].places[NodeOf(part, node).inputs[input].buffer]);
+    }
+    return sources;
+  }
+
+  // An empty entry changes nothing. So an update runs for all that have the Linear which it
+  // updates, and the two can still be fused.
+  void AddLowRank(const JointStep& step, int set) {
+    const Node& own = NodeOf(step.parts.front(), 0);
+    const std::vector<int> x = SourcesOf(step, 0, 0);
+    const std::vector<int> y = SourcesOf(step, 0, 1);
+    const int wider = graph_.buffers[y.front()].parties;
+    const bool widens = AllSame(x) && AllSame(y) && graph_.buffers[x.front()].parties == wider &&
+                        graph_.buffers[y.front()].kind != BufferKind::kInput &&
+                        own.inputs[1].dtype == own.outputs[0].dtype;
+    const PartySet adapted = graph_.party_sets[set];
+    AddNode(step, 0, widens ? wider : set);
+
+    Node& node = graph_.nodes.back();
+    node.attributes.Set("entry", int64_t{adapter_entries_});
+    for (const JointStep::Part& part : step.parts) {
+      merged_.adapters[part.party][adapter_entries_] =
+          static_cast<int>(NodeOf(part, 0).attributes.Whole("entry"));
+    }
+    ++adapter_entries_;
+    for (const int party : graph_.party_sets[node.parties]) {
+      if (std::ranges::binary_search(adapted, party)) continue;
+      std::ranges::replace(parties_[party].places, y.front(), node.outputs[0].buffer);
+    }
+  }
+
   void AddNode(const JointStep& step, int index, int set) {
     const int lead = step.parts.front().party;
     Node node = NodeOf(step.parts.front(), index);
@@ -136,11 +181,7 @@ class Merger {
         buffer = Place(lead, buffer, set);
         continue;
       }
-      std::vector<int> sources;
-      for (const JointStep::Part& part : step.parts) {
-        sources.push_back(parties_[part.party].places[NodeOf(part, index).inputs[i].buffer]);
-      }
-      buffer = Gathered(set, std::move(sources));
+      buffer = Gathered(set, SourcesOf(step, index, i));
     }
 
     for (size_t i = 0; i < node.outputs.size(); ++i) {
@@ -186,7 +227,7 @@ class Merger {
   // A buffer of `set`, with the rows that each of its parties has in its own source.
   int Gathered(int set, std::vector<int> sources) {
     const int first = sources.front();
-    const bool has_one_source = std::ranges::count(sources, first) == std::ssize(sources);
+    const bool has_one_source = AllSame(sources);
     if (has_one_source && graph_.buffers[first].parties == set) return first;
     const auto [known, is_new] = gathered_.try_emplace({set, sources});
     if (!is_new) return known->second;
@@ -261,7 +302,7 @@ class Merger {
     if (parties.empty()) return;
     const int result = parties_[parties[0]].places[owns[0]];
     int returned = result;
-    if (parties.size() < step.parts.size()) {
+    if (parties != PartiesOf(result)) {
       returned = AddBuffer(graph_.buffers[result], BufferKind::kOutput, SetOf(parties));
       CopyRows(std::vector(parties.size(), result), returned);
     }
@@ -272,6 +313,7 @@ class Merger {
   MergedGraph merged_;
   Graph& graph_ = merged_.graph;
   std::vector<Party> parties_;
+  int adapter_entries_ = 0;
   int origin_ = 0;  // Of the latest node, under which the copies around it are filed.
 
   std::map<PartySet, int> sets_;

@@ -3,6 +3,7 @@
 // differ, the reader gets a window on the rows that it needs, or else a copy of them.
 #pragma once
 
+#include <map>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -16,6 +17,8 @@ struct MergedGraph {
   std::vector<kernels::Matrix> weights;
   std::vector<std::string_view> op_names;  // By the nodes' origins.
   std::vector<int> outlines;               // Which of them each party is.
+  // For each party: which of its program's adapters goes into each entry of its sequences' rows.
+  std::vector<std::map<int, int>> adapters;
 };
 
 // Requests for one program can be one party, unless it has an input without an open axis. Its

@@ -115,6 +115,10 @@ class Outliner {
     if (attributes.Has("cache")) {
       attributes.Set("cache", PlaceName(graph_.cache.layers.at(attributes.Text("cache"))));
     }
+    if (node.Is("low_rank")) {  // Merging numbers the entries anew.
+      AppendWords(whole_, {attributes.Whole("entry")});
+      attributes.Set("entry", int64_t{0});
+    }
     AppendText(text, node.op->name);
     AppendText(text, attributes.ToString());
     AppendWords(text, {std::ssize(node.inputs), std::ssize(node.outputs)});

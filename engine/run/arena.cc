@@ -72,7 +72,7 @@ std::vector<int> LastUses(const Graph& graph) {
 }  // namespace
 
 absl::StatusOr<ArenaLayout> ArenaLayout::Make(const Graph& graph, const PartyShapes& shapes,
-                                              std::span<const int> tabled) {
+                                              std::span<const TableNeeds> tabled) {
   const std::vector<int> last_uses = LastUses(graph);
   ArenaLayout layout;
   for (const PartySet& set : graph.party_sets) layout.shapes_.push_back(Together(set, shapes));
@@ -93,8 +93,9 @@ absl::StatusOr<ArenaLayout> ArenaLayout::Make(const Graph& graph, const PartySha
     }
   }
   layout.constants_end_ = layout.AppendBuffers(graph, Buffer::Kind::kConstant);
-  for (const int set : tabled) {
-    if (const auto& shape = layout.shape(set)) layout.tables_[set] = layout.AppendTables(*shape);
+  for (const auto [set, adapters] : tabled) {
+    const std::optional<BatchShape>& shape = layout.shape(set);
+    if (shape) layout.tables_[set] = layout.AppendTables(*shape, adapters);
   }
   layout.tables_end_ = layout.bytes_;
   layout.inputs_end_ = layout.AppendBuffers(graph, Buffer::Kind::kInput);
@@ -110,7 +111,9 @@ SequenceTables ArenaLayout::Tables(int set, std::byte* first) const {
           .key_starts = reinterpret_cast<int32_t*>(first + offsets.key_starts),
           .positions = reinterpret_cast<int32_t*>(first + offsets.positions),
           .token_sequences = reinterpret_cast<int32_t*>(first + offsets.token_sequences),
-          .pages = reinterpret_cast<void**>(first + offsets.pages)};
+          .pages = reinterpret_cast<void**>(first + offsets.pages),
+          .adapters = reinterpret_cast<kernels::Adapter*>(first + offsets.adapters),
+          .adapter_stride = offsets.adapter_stride};
 }
 
 int64_t ArenaLayout::Append(int64_t bytes) {
@@ -126,7 +129,7 @@ int64_t ArenaLayout::AppendBuffers(const Graph& graph, Buffer::Kind kind) {
   return bytes_;
 }
 
-ArenaLayout::TableOffsets ArenaLayout::AppendTables(const BatchShape& shape) {
+ArenaLayout::TableOffsets ArenaLayout::AppendTables(const BatchShape& shape, int64_t adapters) {
   const auto table = [&](DType dtype, int64_t count) {
     return Append(ByteSize(dtype, count)) - constants_end_;
   };
@@ -134,7 +137,10 @@ ArenaLayout::TableOffsets ArenaLayout::AppendTables(const BatchShape& shape) {
           .key_starts = table(DType::kI32, shape.sequences + 1),
           .positions = table(DType::kI32, shape.tokens),
           .token_sequences = table(DType::kI32, shape.tokens),
-          .pages = table(DType::kI64, shape.sequences * PagesPerSequence(shape))};
+          .pages = table(DType::kI64, shape.sequences * PagesPerSequence(shape)),
+          .adapters = Append(shape.sequences * adapters * int64_t{sizeof(kernels::Adapter)}) -
+                      constants_end_,
+          .adapter_stride = adapters};
 }
 
 void ArenaLayout::PlaceTemporaries(const Graph& graph, std::span<const int> last_uses) {

@@ -18,6 +18,12 @@
 
 namespace ballast {
 
+// A set of parties that needs SequenceTables.
+struct TableNeeds {
+  int set = 0;
+  int64_t adapters = 0;  // For each sequence.
+};
+
 class ArenaLayout {
  public:
   struct Place {
@@ -25,9 +31,9 @@ class ArenaLayout {
     int64_t bytes = 0;  // 0 for a buffer that nothing uses.
   };
 
-  // `shapes` are the parties'. The sets in `tabled` get SequenceTables.
+  // `shapes` are the parties'.
   static absl::StatusOr<ArenaLayout> Make(const Graph& graph, const PartyShapes& shapes,
-                                          std::span<const int> tabled = {});
+                                          std::span<const TableNeeds> tabled = {});
 
   // Of one of the graph's sets of parties.
   const std::optional<BatchShape>& shape(int set) const { return shapes_[set]; }
@@ -49,11 +55,13 @@ class ArenaLayout {
     int64_t positions = 0;
     int64_t token_sequences = 0;
     int64_t pages = 0;
+    int64_t adapters = 0;
+    int64_t adapter_stride = 0;
   };
 
   int64_t Append(int64_t bytes);
   int64_t AppendBuffers(const Graph& graph, Buffer::Kind kind);
-  TableOffsets AppendTables(const BatchShape& shape);
+  TableOffsets AppendTables(const BatchShape& shape, int64_t adapters);
   void PlaceTemporaries(const Graph& graph, std::span<const int> last_uses);
   void PlaceWithinOthers(const Graph& graph, const PartyShapes& shapes);
 

@@ -77,6 +77,7 @@ BatchShape Batch::ShapeOf(std::span<const Slice> slices) const {
 void Batch::WriteTables(int set, const BatchShape& shape, const SequenceTables& tables) const {
   const int64_t width = PagesPerSequence(shape);
   std::fill_n(tables.pages, shape.sequences * width, nullptr);
+  std::fill_n(tables.adapters, shape.sequences * tables.adapter_stride, kernels::Adapter{});
   int32_t row = 0;
   int32_t token = 0;
   uint32_t keys = 0;  // Only differences matter, so it may wrap.
@@ -84,8 +85,12 @@ void Batch::WriteTables(int set, const BatchShape& shape, const SequenceTables& 
     tables.query_starts[row] = token;
     tables.key_starts[row] = static_cast<int32_t>(keys);
   };
-  const auto add_row = [&](const Job& job, Slice::Part part) {
+  const auto add_row = [&](const Routine::Party& party, const Job& job, Slice::Part part) {
     start_row();
+    for (const auto& [entry, own] : party.adapters) {
+      if (entry >= tables.adapter_stride) break;
+      tables.adapters[row * tables.adapter_stride + entry] = job.executable()->adapters[own];
+    }
     for (int64_t i = 0; i < part.tokens; ++i, ++token) {
       tables.positions[token] = static_cast<int32_t>(part.position + i);
       tables.token_sequences[token] = row;
@@ -102,7 +107,7 @@ void Batch::WriteTables(int set, const BatchShape& shape, const SequenceTables& 
   for (const int party : routine_->graph.party_sets[set]) {
     for (const Slice& slice : SlicesOf(party)) {
       for (int64_t sequence = slice.first_sequence; sequence < slice.end_sequence; ++sequence) {
-        add_row(*slice.job, slice.PartOf(sequence));
+        add_row(routine_->parties[party], *slice.job, slice.PartOf(sequence));
       }
     }
   }

@@ -33,6 +33,20 @@ absl::StatusOr<std::string> DigestOf(std::span<const std::string> versions) {
   return digits.substr(0, kDigits);
 }
 
+std::vector<kernels::Adapter> AdaptersOf(const Graph& graph,
+                                         std::span<const PlacedWeight> weights) {
+  std::vector<kernels::Adapter> adapters;
+  for (const AdapterWeights& adapter : graph.adapters) {
+    const kernels::Matrix& a = weights[adapter.a].matrix;
+    adapters.push_back({.a = a.data,
+                        .b = weights[adapter.b].matrix.data,
+                        .scale = adapter.scale,
+                        .rank = static_cast<int16_t>(a.rows),
+                        .dtype = a.dtype});
+  }
+  return adapters;
+}
+
 // Whether a node needs the final value of something that was pooled.
 bool NeedsWholeSequences(const Graph& graph) {
   std::vector<bool> pooled(graph.buffers.size());
@@ -125,6 +139,7 @@ absl::StatusOr<std::shared_ptr<const Executable>> Executable::Make(
   BALLAST_ASSIGN_OR_RETURN(CacheRecipe recipe, RecipeOf(graph, *program, generations));
   graph = Simplify(std::move(graph), options.fusion, value_bytes / 8);
   FillMatrixTables(weights, graph);
+  std::vector<kernels::Adapter> adapters = AdaptersOf(graph, weights);
   BALLAST_ASSIGN_OR_RETURN(Outline outline, Outline::Make(*program, std::move(graph), weights));
 
   static std::atomic<uint64_t> serials = 0;
@@ -136,6 +151,7 @@ absl::StatusOr<std::shared_ptr<const Executable>> Executable::Make(
   }
   BALLAST_ASSIGN_OR_RETURN(made->weights_version, DigestOf(made->versions));
   made->recipe = std::move(recipe);
+  made->adapters = std::move(adapters);
   ApplyBatchRules(*made);
   BALLAST_ASSIGN_OR_RETURN(const int64_t token_bytes, BytesPerToken(*made));
   made->batch_tokens =

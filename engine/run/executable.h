@@ -65,6 +65,7 @@ struct Executable {
   int64_t batch_tokens = 1;  // Fewer than the options allow, if its values are large.
   Estimate estimate;
 
+  std::vector<kernels::Adapter> adapters;  // Data for its routine.
   std::vector<std::string> versions;
   std::string weights_version;  // A digest of those. Empty without weights.
   CacheRecipe recipe;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <set>
 
 #include "engine/ops/op.h"
 #include "engine/passes/merge.h"
@@ -14,23 +13,23 @@ namespace {
 // Programs are merged while the device waits, and the largest models have a third of this.
 constexpr size_t kMostNodesToMix = size_t{1} << 14;
 
-std::shared_ptr<Routine> NewRoutine(Graph graph) {
+std::shared_ptr<Routine> NewRoutine(Graph graph, bool fuse) {
   static std::atomic<uint64_t> serials = 0;
   auto made = std::make_shared<Routine>();
   made->serial = ++serials;
-  std::set<int> tabled;
+  std::map<int, int64_t> tabled;  // From a set of parties to the width of its table of adapters.
   for (const Buffer& buffer : graph.buffers) {
-    if (buffer.kind == Buffer::Kind::kPositions) tabled.insert(buffer.parties);
+    if (buffer.kind == Buffer::Kind::kPositions) tabled.try_emplace(buffer.parties);
     made->counts_sequences = made->counts_sequences || buffer.elements.axis == Axis::kSequences;
   }
   for (const Node& node : graph.nodes) {
-    if (!tabled.contains(node.parties) && node.op->batch(node).reads_tables) {
-      tabled.insert(node.parties);
-    }
+    if (!node.op->batch(node).reads_tables) continue;
+    int64_t& width = tabled[node.parties];
+    if (node.Is("low_rank")) width = std::max(width, node.attributes.Whole("entry") + 1);
   }
-  made->tabled.assign(tabled.begin(), tabled.end());
+  for (const auto& [set, width] : tabled) made->tabled.push_back({set, width});
   made->counts_sequences = made->counts_sequences || !tabled.empty();
-  made->graph = std::move(graph);
+  made->graph = fuse ? Fuse(std::move(graph)) : std::move(graph);
   return made;
 }
 
@@ -62,10 +61,11 @@ int64_t Backbone::ValuesSharedWith(const Backbone& other) const {
 
 std::shared_ptr<const Routine> Routine::Make(Outline outline, bool fuse) {
   const Graph& plain = outline.graph;
-  const std::shared_ptr<Routine> made = NewRoutine(fuse ? Fuse(plain) : plain);
+  const std::shared_ptr<Routine> made = NewRoutine(plain, fuse);
   for (const PlacedWeight& weight : outline.weights) made->weights.push_back(weight.matrix);
   made->op_names = outline.op_names;
-  made->parties.emplace_back();
+  Party& only = made->parties.emplace_back();
+  for (int i = 0; i < std::ssize(plain.adapters); ++i) only.adapters.emplace_back(i, i);
   made->backbone = Backbone(outline);
   const auto is_open = [](const View& view) { return view.elements().open(); };
   made->has_fixed_inputs = !std::ranges::all_of(plain.inputs, is_open);
@@ -81,13 +81,15 @@ std::shared_ptr<const Routine> Routine::Mix(std::span<const Routine* const> rout
   std::vector<const Outline*> outlines;
   for (const Routine* routine : routines) outlines.push_back(&routine->outline.value());
   MergedGraph merged = Merge(outlines);
-  const std::shared_ptr<Routine> made =
-      NewRoutine(ChangeInPlace(fuse ? Fuse(std::move(merged.graph)) : std::move(merged.graph)));
+  const std::shared_ptr<Routine> made = NewRoutine(std::move(merged.graph), fuse);
+  made->graph = ChangeInPlace(std::move(made->graph));
   made->weights = std::move(merged.weights);
   made->op_names = std::move(merged.op_names);
   order = std::move(merged.outlines);
-  Ports next;
+  Party next;
   for (const int index : order) {
+    const std::map<int, int>& adapters = merged.adapters[made->parties.size()];
+    next.adapters.assign(adapters.begin(), adapters.end());
     made->parties.push_back(next);
     next.first_input += routines[index]->graph.inputs.size();
     next.first_output += routines[index]->graph.outputs.size();

@@ -17,6 +17,7 @@
 
 #include "engine/graph/graph.h"
 #include "engine/passes/outline.h"
+#include "engine/run/arena.h"
 
 namespace ballast {
 
@@ -35,10 +36,11 @@ class Backbone {
 };
 
 struct Routine {
-  // Where one party's inputs and outputs begin among the graph's.
-  struct Ports {
-    size_t first_input = 0;
+  struct Party {
+    size_t first_input = 0;  // Among the graph's.
     size_t first_output = 0;
+    // An entry of its sequences' rows of adapters, and which of its executable's goes there.
+    std::vector<std::pair<int, int>> adapters;
   };
 
   static std::shared_ptr<const Routine> Make(Outline outline, bool fuse);
@@ -56,8 +58,8 @@ struct Routine {
   Graph graph;
   std::vector<kernels::Matrix> weights;
   std::vector<std::string_view> op_names;  // By the nodes' origins.
-  std::vector<Ports> parties;
-  std::vector<int> tabled;        // The sets of parties that need SequenceTables.
+  std::vector<Party> parties;
+  std::vector<TableNeeds> tabled;
   bool counts_sequences = false;  // Its plans depend on how the tokens are divided.
 
   // For mixing. The outline is absent where that is ruled out.

@@ -48,7 +48,7 @@ absl::Status Transfer::Send() {
     BALLAST_ASSIGN_OR_RETURN(long_tables_, host_pool_.Acquire(tables_bytes));
     front = long_tables_.data();
   }
-  for (const int set : batch_.routine()->tabled) {
+  for (const auto [set, adapters] : batch_.routine()->tabled) {
     if (const auto& shape = layout.shape(set)) {
       batch_.WriteTables(set, *shape, layout.Tables(set, front));
     }

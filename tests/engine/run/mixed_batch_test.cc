@@ -135,6 +135,22 @@ TEST_P(MixedBatchTest, RequestsWithInputsOfTheirOwnShareTheBackbone) {
   EXPECT_EQ(LaunchesFor({steered, steered, steered}), alone + 2);
 }
 
+TEST_P(MixedBatchTest, OtherAdaptersFewerAndNoneCostNoMoreLaunches) {
+  PutModel(64);
+  const auto adapted = [](int choice, int spacing) {
+    Variant variant;
+    for (int site = 1; site < Variant::kSites; site += spacing) {
+      if (site % Variant::kSitesInALayer == 1 || site % Variant::kSitesInALayer == 2) {
+        variant.hooks.push_back({site, Variant::kLowRank, choice});
+      }
+    }
+    return variant;
+  };
+  const int alone = LaunchesFor({adapted(0, 1)});
+  EXPECT_EQ(LaunchesFor({adapted(0, 1), adapted(1, 1), adapted(2, 1)}), alone);
+  EXPECT_EQ(LaunchesFor({adapted(1, 4), {}, adapted(2, 1), adapted(0, 1)}), alone);
+}
+
 TEST_P(MixedBatchTest, ANanAndABadIndexStayWithTheirRequests) {
   PutModel(64);
   const std::vector<Variant> variants = {{},
