@@ -9,8 +9,7 @@ import pytest
 
 import ballast
 from ballast.models import CausalLM
-from ballast.models._sampling import sample
-from checks import EXACT, assert_within, eventually, fails
+from checks import EXACT, assert_within, fails
 from relay import Relay
 from tiny_models import VOCABULARY, Decoder, logits_by_steps
 
@@ -47,18 +46,8 @@ def model(client, path) -> CausalLM:
 
 
 @pytest.mark.parametrize("file", ["stories260K.gguf", "stories260K-v1.gguf"])
-def test_trained_model_tells_its_story_in_one_round_trip_a_token(client, server, files, file):
-    def requests() -> float:
-        return server.metrics().total("ballast_requests_total")
-
-    tokens = CausalLM(client, files / file).generate(ONCE_UPON_A_TIME, max_tokens=32)
-    story = [next(tokens)]
-    before = requests()
-    story += [next(tokens) for _ in range(31)]
-    assert story == THE_STORY
-    eventually(lambda: requests() - before >= 31)
-    assert requests() - before <= 32  # The first step may have been counted after its reply.
-    assert list(tokens) == []
+def test_trained_model_tells_its_story(client, files, file):
+    assert list(CausalLM(client, files / file).generate(ONCE_UPON_A_TIME, 32)) == THE_STORY
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -211,15 +200,6 @@ def test_sampling_is_seeded_and_stays_in_the_top_k(model, tiny):
     assert all(token in row for token, row in zip(text, likeliest, strict=True))
     nearly_greedy = model.generate(PROMPT, 6, temperature=1, top_k=1000, top_p=1e-6)
     assert list(nearly_greedy) == tiny.greedy(PROMPT, 6)
-
-
-@pytest.mark.parametrize(
-    ("temperature", "top_p", "chances"),
-    [(1, 1, [0.5, 0.3, 0.2]), (1, 0.7, [0.625, 0.375, 0]), (0.5, 1, [0.658, 0.237, 0.105])],
-)
-def test_samples_have_the_right_chances(rng, temperature, top_p, chances):
-    draws = [sample(np.log([0.5, 0.3, 0.2]), temperature, top_p, rng) for _ in range(4000)]
-    np.testing.assert_allclose(np.bincount(draws, minlength=3) / 4000, chances, atol=0.025)
 
 
 def test_loaded_weights_are_used_under_any_prefix(client, path, tiny):

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import pytest
@@ -79,11 +79,13 @@ def test_burst_of_calls_leaves_few_streams_open(start_server):
         program = ballast.Program()
         program.output(y=-program.input("x", "f32", (1,)))
         client.register(program)
-        # Steps that run ahead hold their stream, so these are all in use at once.
+        # A loop holds its stream until it has been read to its end, so these are all in use at once.
         for _ in range(MOST_IDLE_STREAMS + 8):
-            workspace = client.workspace()
-            steps = workspace._run_ahead(program, {"x": workspace.keep("x", ONE)}, {}, 3)
-            assert next(calls.enter_context(closing(steps)))["y"] == -1
+            steps = ballast.run_steps(
+                program, [client.workspace()], {"x": ONE}, loop=ballast.Loop(3)
+            )
+            assert next(steps).outputs["y"] == -1
+            calls.callback(list, steps)
         assert server.metrics().total("ballast_streams") == MOST_IDLE_STREAMS + 8
         calls.close()
         eventually(lambda: server.metrics().total("ballast_streams") == MOST_IDLE_STREAMS)

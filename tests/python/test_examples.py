@@ -1,5 +1,6 @@
 """The manual's Python and `ballast` commands, examples/, and the usual slips in following them."""
 
+import ast
 import io
 import json
 import re
@@ -15,7 +16,7 @@ import ballast
 from ballast import cli
 from ballast.cli import _top
 from checks import fails
-from tiny_models import VOCABULARY, Bert, Decoder
+from tiny_models import VOCABULARY, Bert, Decoder, gguf_vocabulary
 
 PROJECT = Path(__file__).resolve().parents[2]
 PAGES = [
@@ -117,6 +118,20 @@ def test_example_runs(client, server, models, monkeypatch, capsys, example, mode
     monkeypatch.setattr(sys, "argv", [example, *([models[model]] if model else []), server.address])
     runpy.run_path(str(source_of(f"examples/{example}")))
     assert printed in capsys.readouterr().out
+
+
+def test_constrained_json_fits_its_schema(client, server, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("llguidance")
+    pytest.importorskip("tokenizers")
+    letters = ["▁", *map(chr, range(33, 31 + VOCABULARY)), "</s>"]
+    vocabulary = gguf_vocabulary(letters, ["</s>"], eos_token_id=VOCABULARY - 1)
+    path = Decoder(metadata=vocabulary).write(tmp_path / "m.gguf")
+    monkeypatch.setattr(sys, "argv", ["constrained_json.py", str(path), server.address])
+    runpy.run_path(str(source_of("examples/constrained_json.py")))
+    ship = ast.literal_eval(capsys.readouterr().out)
+    assert list(ship) == ["name", "masts", "rig"]
+    assert ship["masts"] in range(1, 8)
+    assert ship["rig"] in ("sloop", "ketch", "barque")
 
 
 def test_a_slip_in_a_call_is_explained(client):

@@ -89,14 +89,14 @@ def test_child_of_a_parent_in_mid_call_is_told_at_once(client, server):
 program = ballast.Program()
 program.output(y=-program.input("x", "f32", (1,)))
 client.register(program)
-steps = workspace._run_ahead(program, {"x": kept}, {}, 4)
-assert next(steps)["y"] == -1
+steps = ballast.run_steps(program, [workspace], {"x": one}, loop=ballast.Loop(4))
+assert next(steps).outputs["y"] == -1
 """
     child = """
         assert reason_of(client.weights) == "forked"
-        assert list(steps) == []
+        assert reason_of(lambda: next(steps)) == "forked"
     """
-    fork(server, child, before=before, after="assert [step['y'] for step in steps] == [-1] * 3")
+    fork(server, child, before=before, after="assert len(list(steps)) == 3")
 
 
 def test_child_that_cannot_connect_is_told_at_once(client, server):

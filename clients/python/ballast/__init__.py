@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from ballast import models
 from ballast._client import Client
 from ballast._errors import Error, WorkspaceLostError
-from ballast._op import Kept
+from ballast._op import Kept, Sampling
 from ballast._program import Program
 from ballast._records import (
     DeviceInfo,
@@ -21,6 +21,7 @@ from ballast._records import (
 )
 from ballast._route import Tls
 from ballast._shapes import SEQUENCES, TOKENS, Size
+from ballast._stepping import Loop, Step, run_steps
 from ballast._value import Value
 from ballast._version import __version__
 from ballast._workspace import ListedWorkspace, Workspace
@@ -44,12 +45,15 @@ __all__ = [
     "Kept",
     "ListedWorkspace",
     "Loaded",
+    "Loop",
     "ModelInfo",
     "OpTime",
     "Program",
     "Reply",
+    "Sampling",
     "ServerInfo",
     "Size",
+    "Step",
     "TensorType",
     "Tls",
     "Value",
@@ -60,4 +64,5 @@ __all__ = [
     "__version__",
     "aio",
     "models",
+    "run_steps",
 ]

@@ -238,13 +238,8 @@ def _one_op_request(op: Op, options: Options) -> Request:
         if name in LISTS:
             return [bind(f"{name}.{i}", part) for i, part in enumerate(operand)]
         inputs[name] = operand
-        packed = (sequenced or op.kind == "pool") and name in (
-            "x",
-            "positions",
-            "indices",
-            "scales",
-        )
-        return declare(program, name, operand, packed)
+        by_token = op.kind == "sample" or name in ("x", "positions", "indices", "scales")
+        return declare(program, name, operand, by_token and (sequenced or op.kind == "pool"))
 
     operands = {name: bind(name, operand) for name, operand in op.operands.items()}
     results = program._apply(op._replace(operands=operands), {})

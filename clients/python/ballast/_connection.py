@@ -187,31 +187,19 @@ class Connection:
         self._streams.give_back(stream)
         return _checked(answer)
 
-    def pipeline(self, kind: str, requests: Iterable[Outgoing]) -> Generator[Answer, None, None]:
-        """As `exchange` for each of `requests`, but sends one ahead, so the server never waits."""
-        stream = self._take_stream(kind)
-        unanswered = False
-        try:
-            for request in requests:
-                stream.send(request)
-                if unanswered:
-                    yield _checked(self._next_answer(stream))
-                    self.check_process()
-                unanswered = True
-        except GeneratorExit:
-            # Waiting for the one request that is out keeps the stream fit for use.
-            with suppress(Error):
-                self._next_answer(stream)
-                self._streams.give_back(stream)
-            raise
-        except BaseException:
-            if not self.inherited:
-                self._streams.discard(stream)
-            raise
-        last = self._next_answer(stream) if unanswered else None
+    def replies(self, kind: str, request: Outgoing) -> Generator[Answer, None, None]:
+        """As `exchange`, for a request with a loop. Closing this early cancels the loop."""
+        stream, answer = self._begin(kind, request)
+        while answer[0].continues:
+            try:
+                yield answer
+            except BaseException:
+                if not self.inherited:
+                    self._streams.discard(stream)
+                raise
+            answer = self._next_answer(stream)
         self._streams.give_back(stream)
-        if last:
-            yield _checked(last)
+        yield _checked(answer)
 
     def _begin(self, kind: str, request: Outgoing) -> tuple[Stream, Answer]:
         """If the server has just retired the pooled stream, the request goes on another."""

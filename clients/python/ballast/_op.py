@@ -17,6 +17,11 @@ Operand: TypeAlias = Any
 LISTS = ("parts", "weights")
 """The fields that hold several operands."""
 
+_SEVERAL_RESULTS = {
+    "top_k": ("values", "indices"),
+    "sample": ("tokens", "log_probabilities", "log_sums"),
+}
+
 
 @dataclass(frozen=True)
 class Kept:
@@ -25,6 +30,25 @@ class Kept:
     name: str
     dtype: str
     shape: tuple[int, ...]
+
+
+class Sampling(NamedTuple):
+    """One row of the `settings` of `sample`. The defaults draw from the plain softmax."""
+
+    temperature: float = 1.0
+    """0 takes the likeliest token."""
+    top_k: int = 0
+    """Keeps so many of the likeliest tokens. 0 keeps all."""
+    top_p: float = 1.0
+    """Of those, keeps the fewest whose chances add up to this."""
+    min_p: float = 0.0
+    """Of those, keeps the ones with at least this share of the likeliest one's chance."""
+    repetition_penalty: float = 1.0
+    """Divides the positive logit of a token that has occurred, and multiplies a negative one."""
+    presence_penalty: float = 0.0
+    """Is taken from the logit of a token that has been written."""
+    frequency_penalty: float = 0.0
+    """Likewise, once for each time."""
 
 
 class Options(TypedDict, total=False):
@@ -53,7 +77,7 @@ class Op(NamedTuple):
 
     @property
     def results(self) -> tuple[str, ...]:
-        return ("values", "indices") if self.kind == "top_k" else ("result",)
+        return _SEVERAL_RESULTS.get(self.kind, ("result",))
 
     def fields(self, source: Callable[[Operand], Mapping[str, object]]) -> dict[str, Any]:
         """The fields of its message. `source` gives those of an operand that is a tensor."""

@@ -273,6 +273,28 @@ class Ops(ABC, Generic[_T]):
         values, indices = self._apply(op, options)
         return values, indices
 
+    def sample(
+        self,
+        x: Operand,
+        settings: Operand,
+        seeds: Operand,
+        *,
+        mask: Operand = None,
+        prompt: Operand = None,
+        written: Operand = None,
+        **options: Unpack[Options],
+    ) -> tuple[_T, _T, _T]:
+        """A token drawn from each row of logits x, its log-probability, and log(sum(exp(row))).
+
+        Each row has F32 `settings`, as in `Sampling`, and an I64 seed. It may have I32 lists of
+        tokens for the penalties, padded with -1, and an I32 `mask` with a bit for each token.
+        """
+        operands = {"x": x, "settings": settings, "seeds": seeds}
+        operands |= {"mask": mask, "prompt": prompt, "written": written}
+        op = Op("sample", operands, {}, lambda of: of(x)[:1])
+        tokens, log_probabilities, log_sums = self._apply(op, options)
+        return tokens, log_probabilities, log_sums
+
     def matmul(
         self, a: Operand, b: Operand, *, dtype: str | None = None, **options: Unpack[Options]
     ) -> _T:

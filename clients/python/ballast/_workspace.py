@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
-from ballast import _compute, _fork, _records
-from ballast._agreement import Names
+from ballast import _fork, _records
 from ballast._channel import Answer
-from ballast._compute import Compute, Request, declare, inline_request, run_request
+from ballast._compute import Compute, Request, declare, inline_request
 from ballast._connection import Connection
 from ballast._errors import Error, UnansweredError, WorkspaceLostError, is_transient
 from ballast._op import Kept, Operand, Options
 from ballast._program import Program
+from ballast._stepping import Loop, Step, step_all
 from ballast._tensors import Array
 from ballast.v1 import compute_pb2
 
@@ -107,14 +107,14 @@ class Workspace(Compute):
             branch = copy.copy(self)
             Workspace.__init__(branch, self._client, (self._connection, created), self._create)
             branch._length, branch._unanswered_step = self._length, self._unanswered_step
-            branch._tokens = list(self._tokens)
+            branch._tokens, branch._band = list(self._tokens), self._band
         return branch
 
     def truncate(self, length: int) -> None:
         """Shortens the KV caches to `length` tokens."""
         with self._lock:
             self._truncate(length, ())
-            self._length, self._unanswered_step = length, False
+            self._length = length
             del self._tokens[length:]
 
     def keep(self, name: str, array: Array) -> Kept:
@@ -160,6 +160,8 @@ class Workspace(Compute):
         self._length = 0
         self._unanswered_step = False  # The server's caches may be longer than `_length`.
         self._tokens: list[int] = []  # What a model has fed it, to feed again if it is lost.
+        self._band = 0  # Which of a model's decoders has read those.
+        self._loop: Generator[Answer, None, None] | None = None  # Replies that are still to come.
         self._let_go = weakref.finalize(self, connection.let_go, self.id)
 
     def _reopen(self) -> None:
@@ -175,6 +177,7 @@ class Workspace(Compute):
             self._adopt(*created)
 
     def _call(self, request: Message, response: type[_Response]) -> _Response:
+        self._halt()
         return self._session.replicas.on_any(lambda c: c.call(request, response), self._connection)
 
     def _truncate(self, length: int | None, drop: Sequence[str]) -> None:
@@ -187,42 +190,48 @@ class Workspace(Compute):
         program.output(tensor=declare(program, "tensor", operand))
         return self._execute(inline_request(program, {"tensor": operand}, options))["tensor"]
 
-    def _run_ahead(
-        self, program: Program, inputs: Mapping[str, Kept], keep: Mapping[str, str], steps: int
-    ) -> Generator[dict[str, Array], None, None]:
-        """Yields the outputs of up to `steps` steps, each of which keeps the next one's inputs.
+    def _site(self) -> Hashable:
+        """Workspaces can step together if this is the same for all."""
+        return self._connection, self.device
 
-        A step is sent before the last is answered, which hides the round trip. Nothing else may
-        use the workspace meanwhile. Trouble ends the steps early, with the kept tensors in doubt:
-        `run`, with its inputs sent afresh, then recovers or raises the error.
-        """
-        request = run_request(program, inputs, {"keep": keep, "device": self.device})
-        request.header["options"].update(workspace=self.id, timeout=self._session.timeout)
-        start, stride = self._length, request.appends or 0
-        requests = (
-            request.outgoing(program_id=program._id, position=start + step * stride)
-            for step in range(steps)
-        )
-        agreement = self._session.replicas.agreement
-        names = _compute.weights_of(program) if agreement.concerns(self._connection) else Names()
-        self._unanswered_step = True
-        try:
-            with closing(self._connection.pipeline(request.kind.__name__, requests)) as answers:
-                for _ in range(steps):
-                    answer = agreement.run(
-                        self._connection, names, answers.__next__, _compute.weights_version
-                    )
-                    self._length += stride
-                    yield self._results(request, self._connection, answer)
-        except Error as error:
-            if error.code is grpc.StatusCode.DEADLINE_EXCEEDED:
-                raise
+    def _step_all(
+        self,
+        program: Program,
+        workspaces: Sequence[Workspace],
+        inputs: Mapping[str, Array],
+        lengths: Sequence[int] | None,
+        loop: Loop,
+    ) -> Generator[Step, None, None]:
+        """`run_steps`, for workspaces of this one's site."""
+        return step_all(program, workspaces, inputs, lengths, loop)
+
+    def _end_loop(self) -> bool:
+        """Returns whether the server may be ahead."""
+        if self._loop is not None:
+            self._connection.check_process()
+            self._loop.close()
+            self._loop, self._unanswered_step = None, True
+        return self._unanswered_step
+
+    def _halt(self) -> None:
+        """Ends its loop, if it has one, and takes back the steps that nobody has seen."""
+        if self._loop is not None:
+            self._end_loop()
+            self._truncate(self._length, ())
+
+    def _step_back(self, length: int) -> object:
+        """As if a loop had taken the steps past `length`, and ended. Returns that loop."""
+        self._end_loop()
+        ended: list[Answer] = []
+        self._length, self._loop = length, (answer for answer in ended)
+        return self._loop
 
     def _deliver(self, request: Request) -> tuple[Connection, Answer]:
         options = request.header["options"]
         options["workspace"] = self.id
         options["device"] = options["device"] or self.device
         with self._lock:
+            self._halt()
             if request.appends is not None:
                 request.header.setdefault("position", self._length)
             replicas = self._session.replicas

@@ -42,6 +42,7 @@ class Compute(Face[_Core]):
     pool = awaited(_compute.Compute.pool)
     argmax = awaited(_compute.Compute.argmax)
     top_k = awaited(_compute.Compute.top_k)
+    sample = awaited(_compute.Compute.sample)
     matmul = awaited(_compute.Compute.matmul)
     convolution = awaited(_compute.Compute.convolution)
     reduce = awaited(_compute.Compute.reduce)

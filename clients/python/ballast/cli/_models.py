@@ -25,8 +25,9 @@ Devices = Annotated[
 ]
 MaxTokens = Annotated[int, typer.Option(min=1, help="The most tokens to write.")]
 Temperature = Annotated[float, typer.Option(min=0, help="0 is greedy.")]
-TopK = Annotated[int, typer.Option(min=1, max=1024, help="Sample from this many tokens.")]
+TopK = Annotated[int, typer.Option(min=0, help="Sample from this many tokens; 0 is all.")]
 TopP = Annotated[float, typer.Option(help="Or from fewer with this much chance.")]
+MinP = Annotated[float, typer.Option(help="Drop those below this share of the best one's chance.")]
 Seed = Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, typer.Option(help="End at this text. May be repeated.")]
 
@@ -62,6 +63,7 @@ def generate(
     temperature: Temperature = 0.0,
     top_k: TopK = 40,
     top_p: TopP = 1.0,
+    min_p: MinP = 0.0,
     seed: Seed = None,
     stop: Stop = None,
     quantize: Quantize = None,
@@ -79,6 +81,7 @@ def generate(
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
+        min_p=min_p,
         seed=seed,
         stop=stop or None,
     )
@@ -107,6 +110,7 @@ def chat(
     temperature: Temperature = 0.0,
     top_k: TopK = 40,
     top_p: TopP = 1.0,
+    min_p: MinP = 0.0,
     seed: Seed = None,
     stop: Stop = None,
     quantize: Quantize = None,
@@ -120,7 +124,7 @@ def chat(
     messages = [] if system is None else [{"role": "system", "content": system}]
     lm.chat_prompt([*messages, {"role": "user", "content": "Hi"}])  # To fail before one has typed.
     choosing: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    choosing |= {"seed": seed, "stop": stop or None}
+    choosing |= {"min_p": min_p, "seed": seed, "stop": stop or None}
     with lm.workspace() as context:
         for line in _lines():
             asked = [*messages, {"role": "user", "content": line}]

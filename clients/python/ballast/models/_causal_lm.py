@@ -1,13 +1,13 @@
-"""Text generation: one round trip a token, with the KV cache in a workspace."""
+"""Text generation, with each text's KV cache in a workspace."""
 
 from __future__ import annotations
 
 import functools
 import numbers
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,39 +18,29 @@ from ballast._errors import invalid
 from ballast._weights import Progress
 from ballast._workspace import Workspace
 from ballast.models._chat import ChatTemplate, Message
+from ballast.models._choosing import Choosing, Each, for_each_text
 from ballast.models._decoding import Decoding
+from ballast.models._drafting import Lookup, Understudy
 from ballast.models._file import ModelFile
 from ballast.models._folder_vocabulary import FolderVocabulary
-from ballast.models._generation import Generation, Writer
+from ballast.models._generation import Generation, Generations, pieces_of, spell, tokens_of
 from ballast.models._gguf_vocabulary import GgufVocabulary
+from ballast.models._heads import ALL_LOGITS, GREEDY, LOGITS
 from ballast.models._open_decoder import is_folder, open_decoders
 from ballast.models._placement import Placement, Split, Whole, places_of
-from ballast.models._sampling import Sampler
-from ballast.models._steps import ALL_LOGITS, GREEDY, Steps, build, text_length
+from ballast.models._rounds import Rounds
+from ballast.models._sampling import Sampler, checked_count
+from ballast.models._steps import Steps, build, shared_length, text_length
 from ballast.models._stopping import StopStrings
+from ballast.models._text import Text
 from ballast.models._tokenizer import Tokenizer
 from ballast.models._vocabulary import Vocabulary
+from ballast.models._writing import write_all
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _FLOATS = ("f32", "f16", "bf16")
-
-
-class Choosing(TypedDict, total=False):
-    """How `generate` and `chat` choose tokens, and when they stop."""
-
-    temperature: float
-    """0, the default, is greedy."""
-    top_k: int
-    """It samples from this many of the likeliest tokens: 40 by default, and 1024 at most."""
-    top_p: float
-    """Those are cut to the fewest whose chances add up to this."""
-    seed: int | None
-    repetition_penalty: float | None
-    """Weakens the logits of the tokens that the text has. By default the model's own, or 1."""
-    stop: str | Collection[int | str] | None
-    """Strings end the text as `end_tokens` do. Token ids, or an empty list, replace those."""
 
 
 class CausalLM:
@@ -66,7 +56,8 @@ class CausalLM:
         quantize: "q8_0" or "q4_0" has the server quantize the matrices as it loads them.
         traced: Whether a folder is traced by PyTorch. By default only if it is not built in.
         tokenizer_style: How a GGUF vocabulary cuts text into words, if its file does not say.
-        chunk_tokens: The most tokens of a prompt that one request carries.
+        chunk_tokens: The most tokens of a prompt that one request carries. By default 8192 on one
+            GPU, and otherwise 512.
         progress: Called while the file loads, with the bytes done and in all.
 
     Attributes:
@@ -88,10 +79,10 @@ class CausalLM:
         quantize: str | None = None,
         traced: bool | None = None,
         tokenizer_style: str | None = None,
-        chunk_tokens: int = 512,
+        chunk_tokens: int | None = None,
         progress: Progress | None = None,
     ) -> None:
-        if chunk_tokens < 1:
+        if chunk_tokens is not None and chunk_tokens < 1:
             raise invalid(f"chunk_tokens is {chunk_tokens}, not positive")
         for name, value in (("dtype", dtype), ("cache_dtype", cache_dtype)):
             if value not in (None, *_FLOATS):
@@ -125,28 +116,83 @@ class CausalLM:
         """An empty context, for `generate`, `chat` and `logits` to continue from call to call."""
         return self._steps.workspace()
 
+    def token_bytes(self) -> list[bytes]:
+        """What each token spells, as grammar libraries want it. A control token spells nothing."""
+        tokenizer, size = self.tokenizer, self._steps.vocabulary_size
+        spelled = [*map(tokenizer._bytes, range(min(size, tokenizer._codec.size)))]
+        return spelled + [b""] * (size - len(spelled))
+
+    @overload
     def generate(
         self,
         tokens: Sequence[int],
-        max_tokens: int = 256,
+        max_tokens: int = ...,
         *,
-        workspace: Workspace | None = None,
+        n: None = None,
+        workspace: Workspace | None = ...,
+        inputs: Mapping[str, Any] | None = ...,
         **choosing: Unpack[Choosing],
-    ) -> Generation[int]:
+    ) -> Generation[int]: ...
+
+    @overload
+    def generate(
+        self,
+        tokens: Sequence[int],
+        max_tokens: Each[int] = ...,
+        *,
+        n: int,
+        workspace: Workspace | None = ...,
+        inputs: Mapping[str, Any] | None = ...,
+        **choosing: Unpack[Choosing],
+    ) -> Generations: ...
+
+    @overload
+    def generate(
+        self,
+        tokens: Sequence[Sequence[int]],
+        max_tokens: Each[int] = ...,
+        *,
+        n: int | None = None,
+        workspace: Workspace | None = ...,
+        inputs: Mapping[str, Any] | None = ...,
+        **choosing: Unpack[Choosing],
+    ) -> Generations: ...
+
+    def generate(
+        self,
+        tokens: Sequence[int] | Sequence[Sequence[int]],
+        max_tokens: Each[int] = 256,
+        *,
+        n: int | None = None,
+        workspace: Workspace | None = None,
+        inputs: Mapping[str, Any] | None = None,
+        **choosing: Unpack[Choosing],
+    ) -> Generation[int] | Generations:
         """Yields the tokens that follow `tokens`, each as soon as it is known.
 
-        An end token is not yielded, nor is a token that holds any part of a stop string.
+        An end token is not yielded, nor is a token that holds any part of a stop string. For a list
+        of prompts, or with `n`, it returns `Generations`: so many samples of each prompt in turn.
 
         Args:
-            workspace: A context to continue. It is left holding the prompt and what was yielded,
-                but for the result's `unread`.
+            workspace: A context to continue. One text leaves it holding the prompt and what was
+                yielded, but for the result's `unread`. Several texts leave it as it was.
+            inputs: For the model's hooks, the same at each step.
         """
-        writer = self._writer(self._prompt(tokens, workspace), max_tokens, workspace, **choosing)
+        given: Any = tokens if isinstance(tokens, str) else list(tokens)
+        several = isinstance(given, list) and bool(given) and _is_list(given[0])
+        prompts = [self._prompt(each, workspace) for each in (given if several else [given])]
+        samples = 1 if n is None else checked_count("n", n, 1)
+        texts = self._texts(prompts, samples, max_tokens, inputs, choosing)
+        rounds = self._rounds(choosing.get("draft"), texts)
 
-        def text() -> str:
-            return "".join(writer.spell(iter(writer.written), self.tokenizer))
+        def spelled(text: Text) -> str:
+            return "".join(spell(text, iter(text.written), self.tokenizer))
 
-        return Generation(writer, writer.tokens(), text)
+        if n is None and not several:
+            return Generation(texts[0], tokens_of(rounds, texts[0], workspace), spelled)
+        for first in range(0, len(texts), samples):
+            texts[first].twins = texts[first + 1 : first + samples]
+        return Generations(texts, write_all(rounds, texts[::samples], workspace), spelled)
 
     def chat(
         self,
@@ -156,6 +202,7 @@ class CausalLM:
         variables: Mapping[str, Any] | None = None,
         template: str | None = None,
         workspace: Workspace | None = None,
+        inputs: Mapping[str, Any] | None = None,
         **choosing: Unpack[Choosing],
     ) -> Generation[str]:
         """Yields the reply to `messages`, piece by piece. Their text is never a control token.
@@ -167,17 +214,19 @@ class CausalLM:
             workspace: Keeps the conversation's cache, so that only what has changed is read.
         """
         prompt = self._prompt(self.chat_prompt(messages, variables=variables, template=template))
-        held = 0 if workspace is None else _shared_length(workspace._tokens, prompt[:-1])
-        writer = self._writer(prompt[held:], max_tokens, workspace, **choosing)
+        held = 0 if workspace is None else shared_length(workspace._tokens, prompt[:-1])
+        (reply,) = self._texts([prompt[held:]], 1, max_tokens, inputs, choosing)
+        rounds = self._rounds(choosing.get("draft"), [reply])
         if workspace is not None and held < text_length(workspace):
             self._steps.rewind(workspace, held)
         tokenizer = self.tokenizer
 
-        def text() -> str:
-            spelled = "".join(writer.spell(iter(writer.written), tokenizer))
-            return spelled.removeprefix(" " if tokenizer._codec.adds_space else "")
+        def spelled(text: Text) -> str:
+            whole = "".join(spell(text, iter(text.written), tokenizer))
+            return whole.removeprefix(" " if tokenizer._codec.adds_space else "")
 
-        return Generation(writer, writer.pieces(tokenizer), text)
+        tokens = tokens_of(rounds, reply, workspace)
+        return Generation(reply, pieces_of(reply, tokens, tokenizer), spelled)
 
     def chat_prompt(
         self,
@@ -190,13 +239,17 @@ class CausalLM:
         return self._chat_template.prompt(messages, variables or {}, template)
 
     def logits(
-        self, tokens: Sequence[int], *, workspace: Workspace | None = None
+        self,
+        tokens: Sequence[int],
+        *,
+        workspace: Workspace | None = None,
+        inputs: Mapping[str, Any] | None = None,
     ) -> NDArray[np.float32]:
         """[tokens, vocabulary]: the scores for what follows each of `tokens`."""
         prompt = self._prompt(tokens, workspace)
         with self.workspace() if workspace is None else nullcontext(workspace) as context:
-            chunks = self._steps.feed(context, ALL_LOGITS, prompt)
-        return np.concatenate([outputs["logits"] for outputs in chunks])
+            chunks = self._steps.feed(context, ALL_LOGITS, prompt, inputs or {})
+        return np.concatenate([outputs[LOGITS] for outputs in chunks])
 
     @functools.cached_property
     def _decoding(self) -> Decoding:
@@ -210,6 +263,8 @@ class CausalLM:
         """`tokens`, checked before any of them can reach a cache."""
         if isinstance(tokens, str):
             raise invalid("a prompt is token ids, not text: use model.tokenizer.encode(text)")
+        if not isinstance(tokens, Iterable):
+            raise invalid(f"a prompt is one or more token ids, not {tokens!r}")
         array = _tensors.as_value(list(tokens), "i32")
         if array.ndim != 1 or array.size == 0:
             raise invalid(f"a prompt is one or more token ids, not an array of shape {array.shape}")
@@ -223,27 +278,39 @@ class CausalLM:
             if not 0 <= token < size:
                 raise invalid(f"token {token} is outside a vocabulary of {size}")
 
-    def _writer(
+    def _texts(
         self,
-        prompt: list[int],
-        max_tokens: int,
-        workspace: Workspace | None,
-        *,
-        temperature: float = 0.0,
-        top_k: int = 40,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        repetition_penalty: float | None = None,
-        stop: str | Collection[int | str] | None = None,
-    ) -> Writer:
-        if not isinstance(max_tokens, numbers.Integral) or max_tokens < 0:
-            raise invalid(f"max_tokens is {max_tokens!r}, not a count")
-        own, size = self._decoding, self._steps.vocabulary_size
-        penalty = own.repetition_penalty if repetition_penalty is None else repetition_penalty
-        sampler = Sampler(size, temperature, top_k, top_p, seed, penalty, own.suppressed)
-        ends, strings = self._stops(stop)
-        finder = StopStrings(strings, self.tokenizer) if strings else None
-        return Writer(self._steps, sampler, prompt, max_tokens, ends, finder, workspace)
+        prompts: Sequence[list[int]],
+        samples: int,
+        max_tokens: Each[int],
+        inputs: Mapping[str, Any] | None,
+        choosing: Choosing,
+    ) -> list[Text]:
+        arguments: dict[str, Any] = {**choosing, "max_tokens": max_tokens}
+        arguments.pop("draft", None)
+        ends, strings = self._stops(arguments.pop("stop", None))
+        texts = []
+        for index, own in enumerate(for_each_text(arguments, len(prompts), samples)):
+            count = checked_count("max_tokens", own.pop("max_tokens"))
+            sampler = Sampler(self._steps.vocabulary_size, self._decoding, **own)
+            finder = StopStrings(strings, self.tokenizer) if strings else None
+            texts.append(
+                Text(sampler, prompts[index // samples], count, ends, finder, inputs or {})
+            )
+        return texts
+
+    def _rounds(self, draft: object, texts: Sequence[Text]) -> Rounds:
+        if draft is None:
+            return Rounds(self._steps)
+        if any(text.sampler.decides for text in texts):
+            raise invalid(
+                "a draft needs the server to choose, and cannot go with a function that does"
+            )
+        if isinstance(draft, CausalLM):
+            return Rounds(self._steps, Understudy(draft._steps))
+        if draft != "lookup":
+            raise invalid(f"draft is {draft!r}, not a CausalLM or 'lookup'")
+        return Rounds(self._steps, Lookup())
 
     def _stops(self, stop: str | Collection[int | str] | None) -> tuple[Collection[int], list[str]]:
         """The tokens and the strings that end a text."""
@@ -261,6 +328,10 @@ class CausalLM:
         return frozenset(tokens), strings
 
 
+def _is_list(item: object) -> bool:
+    return isinstance(item, Sequence) or bool(getattr(item, "ndim", 0))
+
+
 def _own_cache_dtype(file: ModelFile) -> str:
     matrices = {file.dtypes[name] for name, shape in file.shapes.items() if len(shape) == 2}
     return "f32" if is_folder(file) and matrices == {"f32"} else "f16"
@@ -272,8 +343,3 @@ def _vocabulary(file: ModelFile, size: int, style: str | None) -> Vocabulary:
     if style is not None:
         raise invalid(f"tokenizer_style is for GGUF files, and {file.path} is a folder")
     return FolderVocabulary(file, size)
-
-
-def _shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    pairs = enumerate(zip(a, b, strict=False))
-    return next((index for index, (x, y) in pairs if x != y), min(len(a), len(b)))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import numbers
-from collections.abc import Collection, Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
@@ -17,13 +17,15 @@ from typing import TYPE_CHECKING, Protocol
 from ballast._client import Client
 from ballast._compute import weights_of
 from ballast._errors import invalid
-from ballast._op import Kept, Operand, Options
+from ballast._op import Operand, Options
 from ballast._program import Program
 from ballast._records import TensorType, WorkspaceInfo
+from ballast._stepping import Loop, Step
 from ballast._tensors import Array
 from ballast._workspace import Workspace
 from ballast.models._cutting import Layers
 from ballast.models._file import ModelFile, Place, unsupported
+from ballast.models._split_steps import step_stages
 from ballast.v1 import program_pb2
 
 if TYPE_CHECKING:
@@ -192,9 +194,21 @@ class SplitWorkspace(Workspace):
 
     def info(self) -> WorkspaceInfo:
         """The last stage's, with the memory of all."""
-        earlier = sum(workspace.info().resident_bytes for workspace in self._earlier)
-        last = super().info()
-        return replace(last, resident_bytes=last.resident_bytes + earlier)
+        stages = [*(workspace.info() for workspace in self._earlier), super().info()]
+        return replace(
+            stages[-1],
+            resident_bytes=sum(stage.resident_bytes for stage in stages),
+            swapped_bytes=sum(stage.swapped_bytes for stage in stages),
+        )
+
+    def fork(self) -> Workspace:
+        with self._lock, ExitStack() as opened:
+            earlier = [opened.enter_context(workspace.fork()) for workspace in self._earlier]
+            branch = super().fork()
+            opened.pop_all()
+        assert isinstance(branch, SplitWorkspace)
+        branch._earlier = earlier
+        return branch
 
     def truncate(self, length: int) -> None:
         with self._lock:
@@ -214,8 +228,20 @@ class SplitWorkspace(Workspace):
                 workspace._reopen()
             super()._reopen()
 
-    def _run_ahead(
-        self, program: Program, inputs: Mapping[str, Kept], keep: Mapping[str, str], steps: int
-    ) -> Generator[dict[str, Array], None, None]:
-        """No steps, since the next token has to go back to the first stage."""
-        yield from ()
+    def _site(self) -> Hashable:
+        return (*(each._site() for each in self._earlier), super()._site())
+
+    def _step_all(
+        self,
+        program: Program,
+        workspaces: Sequence[Workspace],
+        inputs: Mapping[str, Array],
+        lengths: Sequence[int] | None,
+        loop: Loop,
+    ) -> Generator[Step, None, None]:
+        if not isinstance(program, SplitProgram):
+            return super()._step_all(program, workspaces, inputs, lengths, loop)
+        if len(program.stages) != len(self._earlier) + 1:
+            raise invalid("the workspace is that of a model which is split in another way")
+        chains = [[*w._earlier, w] for w in workspaces if isinstance(w, SplitWorkspace)]
+        return step_stages(program, program.stages, chains, inputs, lengths, loop)

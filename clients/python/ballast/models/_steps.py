@@ -8,34 +8,28 @@ their own, and it cannot be refilled.
 from __future__ import annotations
 
 import functools
-import weakref
+import itertools
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ballast._errors import WorkspaceLostError, invalid
 from ballast._program import TOKENS, Program
+from ballast._stepping import Loop, Step, run_steps
 from ballast._workspace import Workspace
 from ballast.models._decoder import Decoder
 from ballast.models._file import ModelFile
-from ballast.models._placement import Placement
+from ballast.models._heads import ALL_LOGITS, GREEDY, NEXT, Head, is_of_head
+from ballast.models._placement import Placement, Whole
 
 Outputs: TypeAlias = dict[str, Any]
 
-
-class Head(NamedTuple):
-    """What a step returns."""
-
-    kind: str
-    k: int = 0
-
-
-GREEDY, LAST_LOGITS, ALL_LOGITS = Head("greedy"), Head("last_logits"), Head("all_logits")
-_CHAINED = Head("chained")
-
 _LOGITS_CHUNK_BYTES = 64 << 20
+# A request must end within the client's timeout. But only a long one can take a long prefix that
+# the server has already, and a split model sends each chunk's hidden states through the client.
+_SHORT_CHUNK, _LONG_CHUNK = 512, 8192
 
 
 def build(decoder: Decoder, head: Head) -> Program:
@@ -43,21 +37,36 @@ def build(decoder: Decoder, head: Head) -> Program:
     if decoder.trained_length is not None:
         p.limit_length(decoder.trained_length)
     hidden = decoder.hidden(p, p.input("tokens", "i32", (TOKENS,)))
-    logits = decoder.logits(p, hidden if head == ALL_LOGITS else p.pool("last", hidden))
-    if head in (LAST_LOGITS, ALL_LOGITS):
-        p.output(logits=logits)
-    elif head.k:
-        best, candidates = p.top_k(logits, head.k)
-        p.output(logits=best, candidates=candidates)
-    else:
-        p.output(next=(token := p.argmax(logits)))
-        if head == _CHAINED:
-            p.output(copy=token.astype("i32"))  # An output is either returned or kept.
+    logits = decoder.logits(p, hidden if head.each_token else p.pool("last", hidden))
+    head.add_to(p, logits, decoder.vocabulary_size)
     return p
 
 
 def text_length(context: Workspace) -> int:
     return max(context.length, len(context._tokens))
+
+
+def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    size = min(len(a), len(b))
+    differences = np.flatnonzero(np.not_equal(a[:size], b[:size]))
+    return int(differences[0]) if differences.size else size
+
+
+def hide(context: Workspace, count: int) -> object:
+    """Shortens the context's text, and leaves its next call to tell the server."""
+    length = text_length(context) - count
+    del context._tokens[length:]
+    return context._step_back(min(length, context.length))
+
+
+def reveal(context: Workspace, hidden: object, token: int) -> bool:
+    """Undoes `hide` for one token, unless the context has been used since."""
+    if context._loop is not hidden:
+        return False
+    if len(context._tokens) == context.length:
+        context._tokens.append(token)
+    context._length += 1
+    return True
 
 
 class Steps:
@@ -68,14 +77,13 @@ class Steps:
         file: ModelFile,
         decoders: Sequence[Decoder],
         placement: Placement,
-        chunk_tokens: int,
+        chunk_tokens: int | None,
     ) -> None:
         self._file = file
         self._decoders = decoders
         self._placement = placement
         self._chunk_tokens = chunk_tokens
         self._programs: dict[tuple[int, Head], Program] = {}
-        self._filled_by: weakref.WeakKeyDictionary[Workspace, int] = weakref.WeakKeyDictionary()
         self.vocabulary_size = decoders[0].vocabulary_size
         self.trained_length = decoders[-1].trained_length
 
@@ -88,6 +96,15 @@ class Steps:
         program = self.program(GREEDY)
         return self._file.retrying(lambda: self._placement.workspace(program))
 
+    def fork(self, context: Workspace) -> Workspace:
+        try:
+            return context.fork()
+        except WorkspaceLostError:
+            if len(context._tokens) < context.length:
+                raise
+        self._reopen(context, text_length(context))
+        return context.fork()
+
     def band_for(self, length: int) -> int:
         """The index of the decoder for a text of `length` tokens."""
         for band, decoder in enumerate(self._decoders):
@@ -96,20 +113,67 @@ class Steps:
         limit = f"the {self.trained_length} that {self._file.path} was trained for"
         raise invalid(f"a text of {length} tokens is longer than {limit}")
 
+    def band_end(self, band: int) -> int | None:
+        """The longest text that this decoder reads."""
+        return self._decoders[band].trained_length
+
+    def chunk_tokens(self, context: Workspace) -> int:
+        """The most tokens of a prompt in one request."""
+        is_quick = context.device.startswith("cuda") and isinstance(self._placement, Whole)
+        return self._chunk_tokens or (_LONG_CHUNK if is_quick else _SHORT_CHUNK)
+
+    def is_current(self, context: Workspace, band: int) -> bool:
+        """Whether its cache holds its whole text, as the decoder of `band` reads it."""
+        is_whole = len(context._tokens) <= context.length
+        return is_whole and (context._band == band or not context.length)
+
+    def step_together(
+        self,
+        contexts: Sequence[Workspace],
+        band: int,
+        head: Head,
+        chunks: Sequence[Sequence[int]],
+        inputs: Mapping[str, Any],
+        loop: Loop,
+    ) -> Generator[Step, None, None]:
+        """Appends a chunk to each of `contexts`, which are current. It recovers from nothing."""
+        tokens = np.array([*itertools.chain.from_iterable(chunks)], np.int32)
+        program, lengths = self.program(head, band), [*map(len, chunks)]
+        fed = dict(enumerate(chunks))
+        steps = run_steps(
+            program, contexts, {**inputs, "tokens": tokens}, lengths=lengths, loop=loop
+        )
+        with closing(steps):
+            for step in steps:
+                for index in step.stepped:
+                    context = contexts[index]
+                    context._band = band
+                    if len(context._tokens) + len(fed[index]) == context.length:
+                        context._tokens += fed[index]
+                yield step
+                if loop.steps > 1 and step.stepped:
+                    drawn = step.outputs[NEXT][:, None].tolist()
+                    fed = dict(zip(step.stepped, drawn, strict=True))
+
     def feed(
         self,
         context: Workspace,
         head: Head,
         tokens: Sequence[int],
-        keep: Mapping[str, str] | None = None,
+        inputs: Mapping[str, Any],
+        band: int | None = None,
     ) -> list[Outputs]:
-        """Appends `tokens` to the context. Returns the outputs of each chunk."""
+        """Appends `tokens` to the context. Returns the outputs of each chunk.
+
+        `inputs` are the program's others, the same for each chunk. `band` is by default that of
+        the text's new length.
+        """
         start = text_length(context)
-        band = self.band_for(start + len(tokens))
+        band = self.band_for(start + len(tokens)) if band is None else band
 
         def attempt() -> list[Outputs]:
-            self._catch_up(context, band)
-            return list(self._read(context, band, head, tokens, keep))
+            self._catch_up(context, band, inputs)
+            return list(self._read(context, band, head, tokens, inputs))
 
         try:
             return attempt()
@@ -118,6 +182,14 @@ class Steps:
                 raise
         self._reopen(context, start)
         return attempt()
+
+    def empty(self, context: Workspace) -> None:
+        """Frees its cache. Its next step reads the text again."""
+        if len(context._tokens) < context.length:
+            raise invalid("the text must be read again, but a part of it is not known")
+        text = list(context._tokens)
+        context.truncate(0)
+        context._tokens[:] = text
 
     def rewind(self, context: Workspace, length: int) -> None:
         """Shortens the context's text."""
@@ -130,41 +202,19 @@ class Steps:
                 raise
             self._reopen(context, length)
 
-    def greedy_ahead(
-        self, context: Workspace, tokens: Sequence[int], count: int
-    ) -> Generator[int, None, None]:
-        """Greedy steps that each leave their token on the device, so the next need not wait."""
-        keep = {"copy": "token"}
-        while count > 0:
-            first = self.feed(context, _CHAINED, tokens, keep)[-1]
-            band = self.band_for(context.length)
-            room = (self._decoders[band].trained_length or context.length + count) - context.length
-            program, inputs = self.program(_CHAINED, band), {"tokens": first["copy"]}
-            with closing(context._run_ahead(program, inputs, keep, min(count - 1, room))) as later:
-                yield (token := int(first["next"][0]))
-                count -= 1
-                for outputs in later:
-                    context._tokens.append(token)
-                    yield (token := int(outputs["next"][0]))
-                    count -= 1
-            tokens = [token]
-
     def _reopen(self, context: Workspace, length: int) -> None:
         text = context._tokens[:length]
         self._file.retrying(context._reopen)
         context._tokens[:] = text
 
-    def _catch_up(self, context: Workspace, band: int) -> None:
+    def _catch_up(self, context: Workspace, band: int, inputs: Mapping[str, Any]) -> None:
         """Makes the cache hold the context's whole text, as the decoder of `band` reads it."""
-        if context.length and self._filled_by.get(context, 0) != band:
-            if len(context._tokens) < context.length:
-                raise invalid("the text must be read again at this length, but it is not known")
-            text = list(context._tokens)
-            context.truncate(0)
-            context._tokens[:] = text
-        self._filled_by[context] = band
+        if context.length and context._band != band:
+            self.empty(context)
+        context._band = band
         if len(context._tokens) > context.length:
-            list(self._read(context, band, GREEDY, context._tokens[context.length :]))
+            own = {name: value for name, value in inputs.items() if not is_of_head(name)}
+            list(self._read(context, band, GREEDY, context._tokens[context.length :], own))
 
     def _read(
         self,
@@ -172,17 +222,15 @@ class Steps:
         band: int,
         head: Head,
         tokens: Sequence[int],
-        keep: Mapping[str, str] | None = None,
+        inputs: Mapping[str, Any],
     ) -> Iterator[Outputs]:
-        program, size = self.program(head, band), self._chunk_tokens
+        program, size = self.program(head, band), self.chunk_tokens(context)
         if head == ALL_LOGITS:
             size = min(size, max(_LOGITS_CHUNK_BYTES // (4 * self.vocabulary_size), 1))
         for start in range(0, len(tokens), size):
             chunk, position = tokens[start : start + size], context.length
-            inputs = {"tokens": np.array(chunk, np.int32)}
-            outputs = self._file.retrying(
-                functools.partial(context.run, program, inputs, keep=keep)
-            )
+            given = {**inputs, "tokens": np.array(chunk, np.int32)}
+            outputs = self._file.retrying(functools.partial(context.run, program, given))
             if len(context._tokens) == position:
                 context._tokens += chunk
             yield outputs
