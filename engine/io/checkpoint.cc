@@ -73,7 +73,8 @@ class CheckpointReader {
     if (method == Method::kFp8 || method == Method::kCompressedTensors) {
       const bool is_scaled =
           tensors_.contains(name + "_scale") || tensors_.contains(name + "_scale_inv");
-      if (is_scaled || (dtype == DType::kF8_E4M3 && name.ends_with(".weight")))
+      const bool is_fp8 = dtype == DType::kF8_E4M3;
+      if (name.ends_with(".weight") ? is_scaled || is_fp8 : is_scaled && !IsFloat(dtype))
         return FromBytes(name);
     }
     if (config_.has_transposed_experts && IsFloat(dtype) && tensor.type.rank() == 3 &&

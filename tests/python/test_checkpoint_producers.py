@@ -1,4 +1,4 @@
-"""Quantized folders that their producers' own code wrote, against transformers on the same values."""
+"""Quantized folders that their producers' code wrote, against transformers on the same values."""
 
 import importlib.util
 import json
@@ -37,7 +37,11 @@ def rewrite(folder: Path, change, quantization: dict) -> None:
     tensors = {}
     for name, tensor in load_file(folder / "model.safetensors").items():
         tensors |= change(name, tensor.clone())
-    save_file({k: v.contiguous() for k, v in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
+    save_file(
+        {k: v.contiguous() for k, v in tensors.items()},
+        folder / "model.safetensors",
+        {"format": "pt"},
+    )
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
 
@@ -74,11 +78,11 @@ def submodule(name: str, monkeypatch):
     return importlib.import_module(name)
 
 
-def rounded(matrix, groups, bits: int):
+def rounded(matrix, groups, bits: int, least_zero: int = 1):
     """A Linear that its scales and zeros [n, groups] represent exactly, and those."""
     shape, middle = (len(matrix), int(groups.max()) + 1), 1 << (bits - 1)
     scales = ((0.5 + torch.rand(shape)) * 0.3 / middle).half().float()
-    zeros = torch.randint(middle // 2, middle + middle // 2, shape).float()
+    zeros = torch.randint(least_zero, 2 * middle, shape).float()
     codes = (matrix / scales[:, groups] + zeros[:, groups]).round().clamp(0, 2 * middle - 1)
     linear = torch.nn.Linear(*matrix.shape[::-1], bias=False).requires_grad_(False)
     linear.weight.copy_((codes - zeros[:, groups]) * scales[:, groups])
@@ -86,23 +90,14 @@ def rounded(matrix, groups, bits: int):
 
 
 @pytest.mark.parametrize(
-    ("preset", "formats"),
-    [
-        ("FP8", ["fp8_g128"]),
-        ("FP8_DYNAMIC", ["fp8_g128"]),
-        ("FP8_BLOCK", ["fp8_g128"]),
-        ("W8A8", ["int8_g128"]),
-        ("W8A16", ["int8_g128"]),
-        ("W4A16", ["int4_g32f"]),
-        ("W4A16_ASYM", ["int4_g32f"]),
-    ],
+    "preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "W8A16", "W4A16", "W4A16_ASYM"]
 )
-def test_compressed_tensors(client, tmp_path, preset, formats):
+def test_compressed_tensors(client, tmp_path, preset):
     ct = pytest.importorskip("compressed_tensors")
     from compressed_tensors.quantization import lifecycle, utils
 
-    model = models.random_decoder("qwen3", intermediate_size=256, head_dim=32, num_hidden_layers=1)
-    reference = models.random_decoder("qwen3", **{k: getattr(model.config, k) for k in ("intermediate_size", "head_dim", "num_hidden_layers")})
+    sizes = {"intermediate_size": 256, "head_dim": 32, "num_hidden_layers": 1}
+    model, reference = (models.random_decoder("qwen3", **sizes) for _ in range(2))
     ignored = ["lm_head", "re:.*k_proj"]
     config = ct.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=ignored)
     ct.quantization.apply_quantization_config(model, config)
@@ -110,7 +105,9 @@ def test_compressed_tensors(client, tmp_path, preset, formats):
         if hasattr(module, "weight_scale"):
             weights, scale = module.quantization_scheme.weights, module.weight_scale
             peak = module.weight.abs().max() * (0.7 + 0.3 * torch.rand(scale.shape))
-            scales, zeros = utils.calculate_qparams(-peak * (0.6 + 0.4 * torch.rand(scale.shape)), peak, weights)
+            scales, zeros = utils.calculate_qparams(
+                -peak * (0.6 + 0.4 * torch.rand(scale.shape)), peak, weights
+            )
             scale.copy_(scales)
             if hasattr(module, "weight_zero_point"):
                 module.weight_zero_point.copy_(zeros)
@@ -120,7 +117,9 @@ def test_compressed_tensors(client, tmp_path, preset, formats):
     compressor.compress_model(model)
     model.save_pretrained(tmp_path)
     compressor.update_config(tmp_path)
-    check(client, tmp_path, reference, *formats)
+    check(
+        client, tmp_path, reference, {"FP": "fp8", "W8": "int8", "W4": "int4"}[preset[:2]] + "_g128"
+    )
     assert [w.dtype for w in client.weights() if "k_proj" in w.name] == ["f32"]
 
 
@@ -138,7 +137,9 @@ def test_autoawq(client, tmp_path, monkeypatch, kind):
     check(client, tmp_path, model, "int4_g32")
 
 
-@pytest.mark.parametrize(("kind", "bits", "desc_act"), [("qwen3", 8, False), ("qwen3", 4, True), ("qwen3-moe", 4, True)])
+@pytest.mark.parametrize(
+    ("kind", "bits", "desc_act"), [("qwen3", 8, False), ("qwen3", 4, True), ("qwen3-moe", 4, True)]
+)
 def test_auto_gptq(client, tmp_path, monkeypatch, kind, bits, desc_act):
     module = submodule("auto_gptq.nn_modules.qlinear.qlinear_cuda", monkeypatch)
 
@@ -154,6 +155,31 @@ def test_auto_gptq(client, tmp_path, monkeypatch, kind, bits, desc_act):
     config = {"quant_method": "gptq", "bits": bits, "group_size": GROUP, "desc_act": desc_act}
     model = through(models.random_decoder(kind, num_hidden_layers=1), tmp_path, quantize, config)
     check(client, tmp_path, model, f"int{bits}_g32")
+
+
+@pytest.mark.parametrize(("layout", "bits"), [("gptq", 4), ("gptq", 8), ("gptq_v2", 4)])
+def test_gptqmodel(client, tmp_path, layout, bits):
+    gptqmodel = pytest.importorskip("gptqmodel")
+    from gptqmodel.nn_modules.qlinear.torch import TorchLinear
+    from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module
+
+    settings = {"bits": bits, "group_size": GROUP, "sym": False, "desc_act": True}
+    config = gptqmodel.QuantizeConfig(**settings, format=layout, act_group_aware=False)
+    config.meta_set_versionable("quantizer", [f"gptqmodel:{gptqmodel.__version__}"])
+
+    def quantize(matrix):
+        n, k = matrix.shape
+        groups = torch.randperm(k) // GROUP
+        linear, scales, zeros = rounded(matrix, groups, bits, least_zero=0)
+        packed = TorchLinear(**settings, in_features=k, out_features=n, bias=False)
+        packed.pack_original(linear, scales, zeros, groups.int())
+        if layout == "gptq":
+            with torch.inference_mode():
+                convert_gptq_v2_to_v1_format_module(packed, config)
+        return packed.state_dict(), linear.weight
+
+    model = models.random_decoder("qwen3", num_hidden_layers=1)
+    check(client, tmp_path, through(model, tmp_path, quantize, config.to_dict()), f"int{bits}_g32")
 
 
 def test_fp8_of_transformers(client, tmp_path):

@@ -154,7 +154,9 @@ def test_a_config_that_does_not_fit_the_weights_is_refused(client, folder, setti
     assert not client.weights()
 
 
-@pytest.mark.parametrize("model_type", ["olmoe", "granitemoe", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "model_type", ["olmoe", "granitemoe", "deepseek_v3", "gpt_oss", "aria_text"]
+)
 def test_mixture_reaches_the_routed_linear(client, folder, model_type):
     assert check_causal(client, folder, saved(folder, model_type)) <= F32_MODEL
     program = CausalLM(client, folder, cache_dtype="f32").program

@@ -1,4 +1,5 @@
 // Leases, eviction and restoring.
+#include <array>
 #include <future>
 #include <random>
 #include <semaphore>
@@ -60,6 +61,41 @@ TEST_F(CacheTest, SharedLeasesHoldNothingOnceTheirUsersAreDone) {
   share({"c", "b"});
   ASSERT_OK(LoadEach({"d", "e"}));
   EXPECT_EQ(Listing(), "a (b) (c) d e");
+}
+
+TEST_F(CacheTest, ReplacingAPrivateWeightDropsOnlyTheLeasesThatHoldIt) {
+  ASSERT_OK(LoadEach({"base"}));
+  const auto put = [&](TokenId token, const std::string& name, const std::string& data) {
+    const Caller caller = {.token = token};
+    const auto upload =
+        weights_->Upload({.name = name, .type = Bytes(1), .is_private = true}, caller);
+    ASSERT_OK(upload);
+    ASSERT_OK((*upload)->Append(BytesOf(data)));
+    ASSERT_OK((*upload)->Commit(caller));
+  };
+  const auto share = [&](TokenId token, const std::string& name) {
+    return cache().LeaseShared(name, Names{"base", name}, {.token = token}).value();
+  };
+  put(1, "a", "x");
+  put(1, "b", "y");
+  put(2, "a", "z");
+  const std::array before = {share(1, "a"), share(1, "b"), share(2, "a")};
+
+  put(1, "a", "w");
+  EXPECT_EQ(DataIn(before[0]->back()), "x");
+  EXPECT_EQ(DataIn(share(1, "a")->back()), "w");
+  EXPECT_EQ(share(1, "b"), before[1]);
+  EXPECT_EQ(share(2, "a"), before[2]);
+  EXPECT_EQ(DataIn(before[2]->back()), "z");
+  EXPECT_TRUE(FailsWith(cache().LeaseShared("a", Names{"base", "a"}, {}), Reason::kWeightNotFound));
+}
+
+TEST_F(CacheTest, WeightsOfSharedLeasesAreEvictedInTheOrderOfTheirLastUse) {
+  ASSERT_OK(LoadEach({"a", "b", "c"}));
+  for (const char* name : {"a", "b", "c", "a"})
+    ASSERT_OK(cache().LeaseShared(name, Names{name}, {}));
+  ASSERT_OK(LoadEach({"d"}));
+  EXPECT_EQ(Listing(), "a (b) c d");
 }
 
 TEST_F(CacheTest, LeaseIsAllOrNothing) {

@@ -121,6 +121,18 @@ def test_shared_weights_are_out_of_a_compute_tokens_reach(start):
     assert ann.linear(X, "m/late")[0, 0] == 3
 
 
+def test_file_is_loaded_privately_whole_or_not_at_all(start, tmp_path):
+    _, ann, bob, _ = start(max_private_weights=2)
+    _gguf.write(tmp_path / "m.gguf", {"a": matrix(1), "b": matrix(2)}, {})
+    assert all(weight.private for weight in ann.load(tmp_path / "m.gguf", private=True))
+    bob.upload("c", matrix(3))
+    with fails("RESOURCE_EXHAUSTED", "--max_private_weights"):
+        bob.load(tmp_path / "m.gguf", private=True)
+    assert [weight.name for weight in bob.weights()] == ["c"]
+    (tmp_path / "m.gguf").unlink()
+    assert ann.linear(X, "b").tolist() == [[2, 2]]
+
+
 def test_published_model_uses_only_shared_weights(start):
     triton = pytest.importorskip("tritonclient.grpc")
     server, ann, _, admin = start()

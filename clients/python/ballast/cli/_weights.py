@@ -126,6 +126,7 @@ def upload(
     shape: Annotated[str | None, typer.Option(help="Of raw bytes, such as 4096,256.")] = None,
     device: Devices = None,
     pin: Pin = False,
+    private: Annotated[bool, typer.Option("--private", help="For this token alone.")] = False,
 ) -> None:
     """Send a local file as one weight, unless the server has its bytes."""
     if shape is not None and not re.fullmatch(r"\d{1,18}([,x] ?\d{1,18})*", shape):
@@ -134,7 +135,15 @@ def upload(
     data = _read_array(file, is_raw=dtype is not None and file.suffix != ".npy")
     with progress_bar(name) as progress:
         weight = run.client.upload(
-            name, data, dtype, dimensions, pin=pin, device=device, reuse=True, progress=progress
+            name,
+            data,
+            dtype,
+            dimensions,
+            pin=pin,
+            device=device,
+            reuse=True,
+            private=private,
+            progress=progress,
         )
     run.report(weight, _table([weight]))
 

@@ -100,8 +100,6 @@ def _config(file: ModelFile) -> dict[str, Any]:
     config = file.document("config.json")
     if not isinstance(config, dict):
         raise invalid(f"{file.path} has no config.json that describes a model")
-    if config.get("quantization_config"):
-        raise unsupported(f"config.json of {file.path} has a quantization_config")
     if "adapter_config.json" in file.documents:
         raise unsupported(
             f"{file.path} has an adapter_config.json: merge the adapter, and save that"
