@@ -7,7 +7,7 @@
 //   ballast_load ADDRESS upload                               a copy of each weight
 //
 // PROGRAMS are files of serialized programs, with commas between, which the clients take in turn.
-// Each gets "tokens", and its first output is the next token. Any other input NAME of FILE has the
+// Each gets "tokens", and gives the next one as "next". Any other input NAME of FILE has the
 // bytes of FILE.NAME at every step. No two prompts are alike.
 //
 // `hold` is `decode`, but first prints "holding" when the steps are done, and keeps its streams and
@@ -135,7 +135,9 @@ class Decoder {
     inputs_.back().second = Tensor::View(v1::DATA_TYPE_I32, {std::ssize(tokens)}, tokens);
     const auto reply = Require(client_.Run(program_id_, inputs_, workspace_, length_));
     length_ += std::ssize(tokens);
-    next_ = reply.outputs.front().values<int32_t>().front();
+    const auto& named = reply.header.outputs();
+    const auto next = std::ranges::find(named, "next", &v1::ReplyHeader::Output::name);
+    next_ = reply.outputs.at(next - named.begin()).values<int32_t>().front();
   }
 
   Client client_;
