@@ -12,7 +12,9 @@
 #include <vector>
 
 #include "bench/commands.h"
+#include "bench/comparison.h"
 #include "bench/inputs.h"
+#include "bench/peer.h"
 #include "bench/resident.h"
 #include "bench/timing.h"
 #include "kernels/formats/random_weights.h"
@@ -21,7 +23,7 @@ namespace ballast::bench {
 namespace {
 
 using Doubles = std::vector<double>;
-using Step = std::variant<kernels::Linear, kernels::TopKAndSoftmax, kernels::RoutedFeedForward>;
+using Step = std::variant<kernels::Router, kernels::RoutedFeedForward>;
 
 // Those of Qwen3-30B-A3B, gpt-oss-20b and Mixtral 8x7B.
 constexpr char kBlocks[] = "q4_k:128x8x2048x768,mxfp4:32x4x2880x2880,q4_k:8x2x4096x14336";
@@ -93,7 +95,8 @@ class Block {
         down_(device, Stacked(shape.width, shape.hidden), File(2), copies_) {}
 
   // Prints a row of the table.
-  void CheckAndTime(Device& device, const Activations& x, int64_t m) const {
+  void CheckAndTime(Device& device, const Activations& x, int64_t m, Peer* peer,
+                    Comparison& comparison) const {
     std::vector<Buffer> buffers;
     const auto floats = [&](int64_t for_each_token) {
       buffers.push_back(device.Allocate(ByteSize(DType::kF32, m * for_each_token)));
@@ -117,14 +120,16 @@ class Block {
                     .n = shape_.hidden,
                     .y = floats(hidden),
                     .fault = reinterpret_cast<kernels::IndexFault*>(fault.get())};
-    experts.up = experts.down = experts.gate;
-    experts.up.y = floats(hidden);
-    experts.join = {.function = kernels::Function::kSwiGlu,
-                    .shape = {m * hidden},
-                    .a = {.array = {experts.gate.y.data}, .strides = {1}},
-                    .b = {.array = {experts.up.y.data}, .strides = {1}},
-                    .out = floats(hidden)};
-    experts.down.x = {experts.join.out.data};
+    kernels::RoutedLinear& up = experts.up.emplace(experts.down = experts.gate);
+    up.y = floats(hidden);
+    const kernels::Out joined = floats(hidden);
+    experts.activation = kernels::Elementwise{.function = kernels::Function::kSwiGlu,
+                                              .shape = {m * hidden},
+                                              .a = {.array = {experts.gate.y.data}, .strides = {1}},
+                                              .b = {.array = {up.y.data}, .strides = {1}},
+                                              .out = joined};
+    experts.joins = true;
+    experts.down.x = {joined.data};
     experts.down.x_by_choice = true;
     experts.down.n = shape_.width;
     experts.down.scales = {scales.data};
@@ -133,17 +138,18 @@ class Block {
     std::vector<Step> steps;
     std::vector<Step> routing;
     for (int64_t i = 0; i < copies_; ++i) {
-      routing.emplace_back(
-          kernels::Linear{x.operand(), router_.matrices()[i], m, 0, shape_.experts, {}, logits});
-      routing.emplace_back(kernels::TopKAndSoftmax{
-          {{logits.data}, m, shape_.experts, used, top, chosen}, {{top.data}, m, used, 1, scales}});
+      routing.emplace_back(kernels::Router{
+          .scores = {x.operand(), router_.matrices()[i], m, 0, shape_.experts, {}, logits},
+          .choice = {{{logits.data}, m, shape_.experts, used, top, chosen},
+                     {{top.data}, m, used, 1, scales}}});
       experts.gate.weight = gate_.matrices()[i];
-      experts.up.weight = up_.matrices()[i];
+      up.weight = up_.matrices()[i];
       experts.down.weight = down_.matrices()[i];
-      steps.insert(steps.end(), {routing.end()[-2], routing.back(), experts});
+      steps.insert(steps.end(), {routing.back(), experts});
     }
     const double microseconds = device.Time(steps) * kSteps;
-    const double nmse = RowError(device, y, (m - 1) * shape_.width, Expected(x, m - 1));
+    const Doubles want = Expected(x, m - 1);
+    const double nmse = RowError(device, y, (m - 1) * shape_.width, want);
     RequireWithin(1e-5, nmse, shape_.name);
 
     std::vector<int32_t> choices(m * used);
@@ -152,11 +158,20 @@ class Block {
     const double floor =
         Device::FloorMicroseconds(static_cast<double>(busy * shape_.ExpertBytes()),
                                   6 * static_cast<double>(m * used * shape_.MatrixValues()));
-    const std::string sizes = std::to_string(m) + "\t" + std::to_string(busy);
-    std::printf("%s\t%s\t%.1f\t%.1f\t", shape_.name.c_str(), sizes.c_str(), microseconds,
-                device.Time(routing) * (kSteps - 1));
+    const std::string name = shape_.name + "\t" + std::to_string(m);
+    std::printf("%s\t%s\t%.1f\t%.1f\t", name.c_str(), std::to_string(busy).c_str(), microseconds,
+                device.Time(routing));
     if (device.on_gpu()) std::printf("%.2f", floor / microseconds);
-    std::printf("\t%.1e\n", nmse);
+    std::printf("\t%.1e", nmse);
+    if (peer != nullptr) {
+      const auto theirs = peer->Time(ForPeer(x, m), [&](float* result) {
+        const double error = RowError(device, {result}, (m - 1) * shape_.width, want);
+        RequireWithin(kPeerBound, error, "ggml's " + name);
+        return error;
+      });
+      comparison.PrintColumns("M=" + std::to_string(m), name, microseconds, theirs);
+    }
+    std::printf("\n");
     std::fflush(stdout);
   }
 
@@ -170,6 +185,21 @@ class Block {
   // The gate's, up's and down's weights start one matrix apart.
   const uint8_t* File(int weight) const {
     return file_.data() + ByteSize(shape_.format, weight * shape_.MatrixValues());
+  }
+
+  Peer::Experts ForPeer(const Activations& x, int64_t m) const {
+    return {.format = shape_.format,
+            .experts = shape_.experts,
+            .used = shape_.used,
+            .width = shape_.width,
+            .hidden = shape_.hidden,
+            .m = m,
+            .router = router_file_.data(),
+            .gate = File(0),
+            .up = File(1),
+            .down = File(2),
+            .x = x.host.data(),
+            .copies = copies_};
   }
 
   // A token's first outputs, in float64.
@@ -218,14 +248,18 @@ void BenchExperts(Flags& flags) {
   for (const std::string& text : flags.TakeList("m", all ? kTokens : "1,8")) {
     tokens.push_back(ParsePositive(text));
   }
+  const std::unique_ptr<Peer> peer = TakePeer(flags, device);
   flags.RejectUnknown();
 
-  std::printf("block\tm\texperts_in_use\tmicroseconds\trouter_alone\tshare_of_h200_floor\tnmse\n");
+  std::printf("block\tm\texperts_in_use\tmicroseconds\trouter_alone\tshare_of_h200_floor\tnmse%s\n",
+              peer ? Comparison::kColumns : "");
+  Comparison comparison;
   for (const BlockShape& shape : shapes) {
     const Block block(device, shape);
     const Activations x(device, DType::kF32, std::ranges::max(tokens) * shape.width);
-    for (const int64_t m : tokens) block.CheckAndTime(device, x, m);
+    for (const int64_t m : tokens) block.CheckAndTime(device, x, m, peer.get(), comparison);
   }
+  comparison.PrintSummary();
 }
 
 }  // namespace ballast::bench

@@ -19,7 +19,8 @@ struct Command {
 constexpr Command kCommands[] = {
     {"linear", BenchLinear,
      "[--formats=q4_k,f16] [--shapes=NxK,...] [--m=1,512] [--activations=f32] [--peer=CUDA0]"},
-    {"experts", BenchExperts, "[--blocks=FORMAT:EXPERTSxUSEDxWIDTHxHIDDEN,...] [--m=1,512]"},
+    {"experts", BenchExperts,
+     "[--blocks=FORMAT:EXPERTSxUSEDxWIDTHxHIDDEN,...] [--m=1,512] [--peer=CUDA0]"},
     {"attention", BenchAttention,
      "[--cases=BATCHxQUERIESxKEYS,...] [--dtype=f16] [--head_size=128] [--layout=paged|dense] "
      "[--peer=CUDA0]"},

@@ -33,6 +33,22 @@ class Peer {
     int64_t copies;
   };
 
+  // A mixture's block, from its router to its weighted sum. The three weights stack their experts.
+  struct Experts {
+    DType format;
+    int experts;
+    int used;
+    int64_t width;
+    int64_t hidden;
+    int64_t m;
+    const void* router;  // F32, like x.
+    const void* gate;
+    const void* up;
+    const void* down;
+    const void* x;
+    int64_t copies;
+  };
+
   // Causal. Arrays are [batch, tokens, heads, size]; q and the result are F32.
   struct Attention {
     DType dtype;
@@ -61,6 +77,7 @@ class Peer {
 
   // Nothing, if ggml does not have the op for these types on this device.
   virtual std::optional<Timing> Time(const Linear& op, const Check& check) = 0;
+  virtual std::optional<Timing> Time(const Experts& op, const Check& check) = 0;
   virtual std::optional<Timing> Time(const Attention& op, const Check& check) = 0;
 };
 

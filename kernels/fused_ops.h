@@ -6,6 +6,7 @@
 #pragma once
 
 #include <optional>
+#include <variant>
 #include <vector>
 
 #include "kernels/low_rank.h"
@@ -61,31 +62,58 @@ struct AdaptedLinears {
   }
 };
 
-// The experts of a mixture. The three products have the same indices and number of matrices, and
-// each is whole, not a part.
+// The experts of a mixture. The products have the same indices and number of matrices, and each is
+// whole, not a part.
 struct RoutedFeedForward {
-  RoutedLinear gate, up;  // Of one x, with no scales. Their ys are inner, and the join's a and b.
-  Elementwise join;       // An IsJoin() function. Its out is inner, and is the x of `down`.
+  using Activation = std::variant<Elementwise, Map>;
+
+  // Of one x and one n, with no scales. Their ys are inner.
+  RoutedLinear gate;
+  std::optional<RoutedLinear> up;
+  // Makes each slot's row from that slot's ys alone, and treats all slots alike. Its out is inner,
+  // and is the x of `down`.
+  Activation activation;
+  bool joins = false;  // It is an IsJoin() function, and its a and b are the two ys.
   RoutedLinear down;
+  // Only if `down` has scales. A kAdd of two dense F32 arrays, whose b is down's y, which is inner.
+  std::optional<Elementwise> add;
 
   template <class Visit>
   void ForEachMember(Visit visit) const {
     visit(gate);
-    visit(up);
-    visit(join);
+    if (up) visit(*up);
+    std::visit(visit, activation);
     visit(down);
+    if (add) visit(*add);
   }
 };
 
-// The experts that a router picks, and their shares.
+// The experts that a router picks, and their shares. What the first member gives is inner, and is
+// the second one's x, with the same rows.
 struct TopKAndSoftmax {
-  TopK top;  // Its values are inner, and are the softmax's x, with the same rows.
+  TopK top;
   Softmax softmax;
+  bool softmax_first = false;
 
   template <class Visit>
   void ForEachMember(Visit visit) const {
+    if (softmax_first) visit(softmax);
     visit(top);
-    visit(softmax);
+    if (!softmax_first) visit(softmax);
+  }
+};
+
+// From a mixture's input to its choice.
+struct Router {
+  std::optional<Normalize> norm;  // Its out is F32 and the x of `scores`. It is not inner.
+  Linear scores;                  // Its y is inner, and is the choice's x, with the same rows.
+  TopKAndSoftmax choice;
+
+  template <class Visit>
+  void ForEachMember(Visit visit) const {
+    if (norm) visit(*norm);
+    visit(scores);
+    visit(choice);
   }
 };
 
@@ -108,6 +136,6 @@ struct RotateAndAppend {
 };
 
 using Op = OpOr<Sample, LowRank, FusedLinears, AdaptedLinears, RoutedFeedForward, TopKAndSoftmax,
-                RotateAndAppend>;
+                Router, RotateAndAppend>;
 
 }  // namespace ballast::kernels

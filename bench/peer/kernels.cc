@@ -1,4 +1,4 @@
-// The Peer of ballast_bench: a chain of ggml's mul_mat or flash attention, over cold operands.
+// The Peer of ballast_bench: a chain of ggml's products, mixtures or attention, over cold operands.
 #include <algorithm>
 #include <chrono>
 #include <cmath>
@@ -8,6 +8,7 @@
 #include "bench/peer.h"
 #include "bench/peer/attention.h"
 #include "bench/peer/backend.h"
+#include "bench/peer/mixture.h"
 
 namespace ballast::bench {
 namespace peer {
@@ -86,6 +87,39 @@ class Ggml final : public Peer {
     Graph graph(backend_, 2 * op.copies + 1);
     std::vector<ggml_tensor*> chain;
     for (ggml_tensor* weight : weights) chain.push_back(ggml_mul_mat(graph.ops(), weight, x));
+    return CheckAndTime(graph, chain, check);
+  }
+
+  std::optional<Timing> Time(const Experts& op, const Check& check) override {
+    const std::optional<ggml_type> type = TypeOf(op.format);
+    if (!type) return std::nullopt;
+    const ggml_context_ptr tensors = NewTensors(4 * op.copies + 1);
+    ggml_tensor* x = ggml_new_tensor_2d(tensors.get(), GGML_TYPE_F32, op.width, op.m);
+    const auto stack = [&](int64_t n, int64_t k) {
+      return ggml_new_tensor_3d(tensors.get(), *type, k, n, op.experts);
+    };
+    std::vector<Mixture> copies(op.copies);
+    for (Mixture& copy : copies) {
+      copy = {ggml_new_tensor_2d(tensors.get(), GGML_TYPE_F32, op.width, op.experts),
+              stack(op.hidden, op.width), stack(op.hidden, op.width), stack(op.width, op.hidden),
+              op.used};
+    }
+    const ggml_backend_buffer_ptr memory = backend_.Allocate(tensors.get());
+    Fill(x, op.x);
+    for (const auto& [weight, data] : {std::pair(&Mixture::router, op.router),
+                                       {&Mixture::gate, op.gate},
+                                       {&Mixture::up, op.up},
+                                       {&Mixture::down, op.down}}) {
+      Fill(copies[0].*weight, data);
+      for (const Mixture& copy : copies) ggml_backend_tensor_copy(copies[0].*weight, copy.*weight);
+    }
+
+    Graph graph(backend_, (kMostTensorsInMixture + 2 * size_t(op.used)) * op.copies);
+    std::vector<ggml_tensor*> chain;
+    for (const Mixture& copy : copies) {
+      chain.push_back(copy.Apply(graph, x));
+      graph.Add(chain.back());
+    }
     return CheckAndTime(graph, chain, check);
   }
 

@@ -44,16 +44,41 @@ kernels::Op BindFusedLinears(const Node& node, const Placement& place) {
   return fused;
 }
 
+// Its members are gate [up] activation down [add].
 kernels::Op BindRoutedFeedForward(const Node& node, const Placement& place) {
-  return kernels::RoutedFeedForward{KernelOf<kernels::RoutedLinear>(node.members[0], place),
-                                    KernelOf<kernels::RoutedLinear>(node.members[1], place),
-                                    KernelOf<kernels::Elementwise>(node.members[2], place),
-                                    KernelOf<kernels::RoutedLinear>(node.members[3], place)};
+  auto member = node.members.begin();
+  kernels::RoutedFeedForward fused = {.gate = KernelOf<kernels::RoutedLinear>(*member++, place),
+                                      .joins = node.attributes.Whole("joins") != 0};
+  if (member->Is("routed_linear")) fused.up = KernelOf<kernels::RoutedLinear>(*member++, place);
+  const kernels::Op activation = member->op->bind(*member, place);
+  if (const auto* tuned = std::get_if<kernels::Elementwise>(&activation)) {
+    fused.activation = *tuned;
+  } else {
+    fused.activation = std::get<kernels::Map>(activation);
+  }
+  fused.down = KernelOf<kernels::RoutedLinear>(*++member, place);
+  if (++member != node.members.end()) fused.add = KernelOf<kernels::Elementwise>(*member, place);
+  return fused;
+}
+
+// Of its last two members.
+kernels::TopKAndSoftmax ChoiceOf(const Node& node, const Placement& place) {
+  const bool softmax_first = node.members.back().Is("top_k");
+  return {KernelOf<kernels::TopK>(node.members.end()[softmax_first ? -1 : -2], place),
+          KernelOf<kernels::Softmax>(node.members.end()[softmax_first ? -2 : -1], place),
+          softmax_first};
 }
 
 kernels::Op BindTopKAndSoftmax(const Node& node, const Placement& place) {
-  return kernels::TopKAndSoftmax{KernelOf<kernels::TopK>(node.members[0], place),
-                                 KernelOf<kernels::Softmax>(node.members[1], place)};
+  return ChoiceOf(node, place);
+}
+
+kernels::Op BindRouter(const Node& node, const Placement& place) {
+  kernels::Router fused = {.scores = KernelOf<kernels::Linear>(node.members.end()[-3], place),
+                           .choice = ChoiceOf(node, place)};
+  const Node& first = node.members.front();
+  if (first.Is("normalize")) fused.norm = KernelOf<kernels::Normalize>(first, place);
+  return fused;
 }
 
 // Its members are [[norm] rope] [norm] rope append: the queries' first, then the keys'.
@@ -78,6 +103,7 @@ constexpr std::array kFusedOps = {
     OpDef{"fused_linears", NoStatement, BatchOfMembers, CostOfMembers, BindFusedLinears},
     OpDef{"routed_feed_forward", NoStatement, BatchOfMembers, CostOfMembers, BindRoutedFeedForward},
     OpDef{"top_k_and_softmax", NoStatement, BatchOfMembers, CostOfMembers, BindTopKAndSoftmax},
+    OpDef{"router", NoStatement, BatchOfMembers, CostOfMembers, BindRouter},
     OpDef{"rotate_and_append", NoStatement, BatchOfMembers, CostOfMembers, BindRotateAndAppend}};
 
 }  // namespace

@@ -49,7 +49,8 @@ Graph Simplify(Graph graph, bool will_fuse, int64_t most_constant_bytes) {
 }
 
 Graph Fuse(Graph graph) {
-  return FuseMaps(FuseRotations(FuseMixtures(FuseLinears(FuseAdapters(std::move(graph))))));
+  graph = FuseLinears(FuseRouters(FuseAdapters(std::move(graph))));
+  return FuseExperts(FuseMaps(FuseRotations(std::move(graph))));
 }
 
 }  // namespace ballast

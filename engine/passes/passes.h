@@ -38,17 +38,20 @@ Graph SplitLinears(Graph graph);
 // for each batch. Their results take at most `most_bytes`.
 Graph FoldConstants(Graph graph, int64_t most_bytes);
 
+// [[norm] linear] top_k softmax, or with the softmax first: a mixture's choice of experts.
+Graph FuseRouters(Graph graph);
+
 // [norm] linear... [add or gate]: Linears of one x, with what feeds them and what they feed.
 Graph FuseLinears(Graph graph);
-
-// The two chains of a mixture of experts: top_k softmax, and routed routed gate routed.
-Graph FuseMixtures(Graph graph);
 
 // [[norm] rope] [norm] rope append: the queries' and the keys' rotations, and the KV append.
 Graph FuseRotations(Graph graph);
 
 // A chain of elementwise nodes becomes one.
 Graph FuseMaps(Graph graph);
+
+// routed [routed] elementwise routed [add]: a mixture's experts, and the residual.
+Graph FuseExperts(Graph graph);
 
 // The passes after Check(), in the order above. Programs are merged between the two. Without
 // `will_fuse`, each op keeps its own kernels.

@@ -19,6 +19,11 @@ void Run(const TopKAndSoftmax& op, ThreadPool& pool) {
 }
 
 template <>
+void Run(const Router& op, ThreadPool& pool) {
+  op.ForEachMember([&](const auto& member) { Run(member, pool); });
+}
+
+template <>
 void Run(const RotateAndAppend& op, ThreadPool& pool) {
   op.ForEachMember([&](const auto& member) { Run(member, pool); });
 }

@@ -37,6 +37,7 @@ int64_t ScratchBytes(const FusedLinears& op, const Context& context);
 int64_t ScratchBytes(const AdaptedLinears& op, const Context& context);
 int64_t ScratchBytes(const RoutedFeedForward& op, const Context& context);
 int64_t ScratchBytes(const TopKAndSoftmax& op, const Context& context);
+int64_t ScratchBytes(const Router& op, const Context& context);
 template <class OtherOp>
 int64_t ScratchBytes(const OtherOp& /*op*/, const Context& /*context*/) {
   return 0;
@@ -45,5 +46,15 @@ int64_t ScratchBytes(const OtherOp& /*op*/, const Context& /*context*/) {
 // Each alternative of Op specializes it, in that op's own file.
 template <class AnyOp>
 cudaError_t Launch(const AnyOp& op, Context& context, Scratch scratch);
+
+// A fused op, as its members one by one.
+template <class Fused>
+cudaError_t LaunchMembers(const Fused& op, Context& context, Scratch scratch) {
+  cudaError_t error = cudaSuccess;
+  op.ForEachMember([&](const auto& member) {
+    if (error == cudaSuccess) error = Launch(member, context, scratch);
+  });
+  return error;
+}
 
 }  // namespace ballast::kernels::cuda

@@ -200,6 +200,13 @@ BALLAST_DEVICE void CopyAsync(uint32_t target, const void* source, bool valid = 
                : "memory");
 }
 
+// The same, and asks L2 for the rest of the 256 bytes around them.
+BALLAST_DEVICE void CopyAsyncAhead(uint32_t target, const void* source, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
 // 4, 8 or 16 bytes, through L1.
 template <int kBytes>
 BALLAST_DEVICE void CopyAsyncCached(uint32_t target, const void* source) {
@@ -354,24 +361,28 @@ BALLAST_DEVICE void PinRegisters(uint32_t (&values)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(values[i])::"memory");
 }
 
-// d[64 x N] = a[64 x 16] b[16 x N] + (accumulate ? d : 0), for T = Half or BFloat16 and N = 16, 32,
-// 64, 128 or 256, which is twice the length of d. Warp w of the warpgroup holds rows 16w to
-// 16w + 15, in N / 8 fragments like Mma()'s. `a` is a fragment or a descriptor. `b` is a descriptor
-// of N rows that run along k, or with kTransposeB of 16 rows that run along N.
+// d[64 x N] = a[64 x 16] b[16 x N] + (accumulate ? d : 0), for T = Half or BFloat16 and N from 16
+// to 256 as defined below, which is twice the length of d. Warp w of the warpgroup holds rows 16w
+// to 16w + 15, in N / 8 fragments like Mma()'s. `a` is a fragment or a descriptor. `b` is a
+// descriptor of N rows that run along k, or with kTransposeB of 16 rows that run along N.
 //
 // Inline assembly cannot take an array, so macros spell out the operands.
 // clang-format off
 #define BALLAST_D8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
                       "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
 #define BALLAST_D16(i) BALLAST_D8(i), BALLAST_D8(i + 8)
+#define BALLAST_D24(i) BALLAST_D16(i), BALLAST_D8(i + 16)
 #define BALLAST_D32(i) BALLAST_D16(i), BALLAST_D16(i + 16)
+#define BALLAST_D48(i) BALLAST_D32(i), BALLAST_D16(i + 32)
 #define BALLAST_D64(i) BALLAST_D32(i), BALLAST_D32(i + 32)
 #define BALLAST_D128(i) BALLAST_D64(i), BALLAST_D64(i + 64)
 #define BALLAST_TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
 #define BALLAST_NAMES8 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define BALLAST_NAMES16 BALLAST_NAMES8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define BALLAST_NAMES24 BALLAST_NAMES16 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define BALLAST_NAMES30 BALLAST_NAMES8 ",%8,%9" BALLAST_TEN(1) BALLAST_TEN(2)
 #define BALLAST_NAMES32 BALLAST_NAMES30 ",%30,%31"
+#define BALLAST_NAMES48 BALLAST_NAMES30 BALLAST_TEN(3) ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define BALLAST_NAMES60 BALLAST_NAMES30 BALLAST_TEN(3) BALLAST_TEN(4) BALLAST_TEN(5)
 #define BALLAST_NAMES64 BALLAST_NAMES60 ",%60,%61,%62,%63"
 #define BALLAST_NAMES128 BALLAST_NAMES60 BALLAST_TEN(6) BALLAST_TEN(7) BALLAST_TEN(8) BALLAST_TEN(9) \
@@ -405,7 +416,9 @@ BALLAST_DEVICE void PinRegisters(uint32_t (&values)[kCount]) {
 
 BALLAST_DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
 BALLAST_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
+BALLAST_DEFINE_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
 BALLAST_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+BALLAST_DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
 BALLAST_DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
 BALLAST_DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on

@@ -163,36 +163,62 @@ class RoutedTest : public WeightTest {
     ExpectRight(problem.op, problem.want);
   }
 
-  void CheckBlock(const Experts& gate, const Experts& up, const Experts& down,
-                  const Routing& routing) {
+  struct Block {
+    bool joins = true;  // Otherwise the activation is a plain product.
+    bool adds = false;
+  };
+
+  // Without `up`, the gate stands for it too.
+  void CheckBlock(const Experts& gate, const Experts* up, const Experts& down,
+                  const Routing& routing, const Block& block) {
     const Doubles x = Random(routing.m() * gate.k(), kF32, 0.1);
     const Doubles scales = Random(routing.slots());
     const Doubles gates = Multiplied(gate, routing, x, false);
-    Doubles hidden = Multiplied(up, routing, x, false);
-    for (size_t i = 0; i < hidden.size(); ++i) hidden[i] *= gates[i] / (1 + std::exp(-gates[i]));
-    const Doubles want =
+    Doubles hidden = up != nullptr ? Multiplied(*up, routing, x, false) : gates;
+    for (size_t i = 0; i < hidden.size(); ++i) {
+      hidden[i] *= gates[i] / (block.joins ? 1 + std::exp(-gates[i]) : 1);
+    }
+    Doubles want =
         Mixed(Multiplied(down, routing, hidden, true), down.op.n, routing.choices, scales);
 
-    const int64_t count = std::ssize(hidden);
-    RoutedFeedForward op = {Routed(gate, routing), Routed(up, routing), {}, Routed(down, routing)};
-    for (RoutedLinear* linear : {&op.up, &op.down}) {
-      linear->indices = op.gate.indices;
-      linear->fault = op.gate.fault;
-    }
-    op.gate.x = op.up.x = Input(x);
-    op.gate.y = Output(count);
-    op.up.y = Output(count);
-    op.join = {.function = Function::kSwiGlu,
-               .shape = {count},
-               .a = {.array = {op.gate.y.data}, .strides = {1}},
-               .b = {.array = {op.up.y.data}, .strides = {1}},
-               .out = Output(count)};
-    op.down.x = {op.join.out.data};
+    const auto binary = [&](Function function, const void* a, const void* b, int64_t count) {
+      return Elementwise{.function = function,
+                         .shape = {count},
+                         .a = {.array = {a}, .strides = {1}},
+                         .b = {.array = {b}, .strides = {1}},
+                         .out = Output(count)};
+    };
+    RoutedFeedForward op = {.gate = Routed(gate, routing), .joins = block.joins};
+    op.gate.x = Input(x);
+    op.gate.y = Output(std::ssize(hidden));
+    const auto like_gate = [&](const Experts& experts, int64_t count) {
+      RoutedLinear linear = Routed(experts, routing);
+      linear.x = op.gate.x;
+      linear.indices = op.gate.indices;
+      linear.fault = op.gate.fault;
+      linear.y = Output(count);
+      return linear;
+    };
+    if (up != nullptr) op.up = like_gate(*up, std::ssize(hidden));
+    const Elementwise activation =
+        binary(block.joins ? Function::kSwiGlu : Function::kMul, op.gate.y.data,
+               op.up.value_or(op.gate).y.data, std::ssize(hidden));
+    op.activation = activation;
+    op.down = like_gate(down, std::ssize(want));
+    op.down.x = {activation.out.data};
     op.down.x_by_choice = true;
     op.down.scales = Input(scales);
-    op.down.y = Output(std::ssize(want));
+    RoutedLinear result = op.down;
+    if (block.adds) {
+      Doubles residual = Random(std::ssize(want));
+      for (size_t i = 0; i < want.size(); ++i) residual[i] *= std::abs(want[i]) / 4;
+      residual = Rounded(residual);
+      for (size_t i = 0; i < want.size(); ++i) want[i] += residual[i];
+      op.add = binary(Function::kAdd, Input(residual).data, op.down.y.data, std::ssize(want));
+      result.y = op.add->out;
+    }
     Execute(op);
-    ExpectRight(op.down, want);
+    ExpectRight(result, want);
   }
 };
 BALLAST_ON_EVERY_BACKEND(RoutedTest);
@@ -225,11 +251,25 @@ TEST_P(RoutedTest, EveryFormAndFloatType) {
 TEST_P(RoutedTest, AnySkew) {
   for (const DType dtype : {kQ4_0, kBF16, kF32}) {
     const Experts experts = Stacked(dtype, 4, 64, 64);
-    for (const int64_t m : {1, 2, 4, 16, 32, 64, 150, 400, 1500}) {
+    for (const int64_t m : {1, 2, 4, 16, 32, 64, 90, 150, 400, 1500}) {
       if (m > 150 && dtype != kQ4_0) continue;
       Check(experts, {2, Indices(2 * m, 3)}, {.scaled = true});
       Check(experts, AtRandom(m, 2, 3), {});
     }
+  }
+}
+
+// A GPU multiplies only as much of a large group as is in use.
+TEST_P(RoutedTest, GroupsOfEveryWidth) {
+  const Indices narrow = {1, 32, 33, 48, 49, 64, 65};
+  for (const Indices& counts : {narrow, Indices{32, 33, 64, 65, 96, 97, 129}}) {
+    const Experts experts = Stacked(kQ4_K, 7, 272, 512);
+    Routing routing = {1};
+    for (int matrix = 0; matrix < 7; ++matrix) {
+      routing.indices.insert(routing.indices.end(), counts[matrix], matrix);
+    }
+    std::ranges::shuffle(routing.indices, random_);
+    Check(experts, routing, {});
   }
 }
 
@@ -238,6 +278,17 @@ TEST_P(RoutedTest, TheMostMatricesAndChoices) {
     const Experts experts = Stacked(dtype, kMaxRoutedMatrices, 16, 32);
     for (const auto& [m, choices] : {std::pair(13, 9), {2, kMaxChoices}, {130, kMaxChoices}}) {
       Check(experts, AtRandom(m, choices, kMaxRoutedMatrices), {.scaled = true});
+    }
+  }
+}
+
+// A GPU adds these up in the product, whose warps divide the choices and k in many ways.
+TEST_P(RoutedTest, TheWeightedSumOfAFewTokens) {
+  for (const auto& [n, k] : {std::pair(16, 32), {48, 1056}, {4400, 288}}) {
+    const Experts experts = Biased(Stacked(kQ4_0, n < 100 ? 40 : 3, n, k));
+    for (const auto& [m, choices] : {std::pair(1, 1), {1, 6}, {1, 32}, {1, 33}, {3, 3}}) {
+      Check(experts, AtRandom(m, choices, experts.op.matrices),
+            {.by_choice = choices != 6, .scaled = true});
     }
   }
 }
@@ -350,7 +401,10 @@ TEST_P(RoutedTest, AWholeBlock) {
       const Experts gate = Biased(Either(separate, block.gate, 5, block.hidden, 256));
       const Experts up = Biased(Either(separate, block.up, 5, block.hidden, 256));
       const Experts down = Biased(Either(separate, block.down, 5, 72, block.hidden));
-      for (const int64_t m : {1, 4, 30}) CheckBlock(gate, up, down, AtRandom(m, 2, 5));
+      for (const int64_t m : {1, 4, 30}) {
+        CheckBlock(gate, &up, down, AtRandom(m, 2, 5), {.adds = separate});
+        CheckBlock(gate, separate ? &up : nullptr, down, AtRandom(m, 2, 5), {false, !separate});
+      }
     }
   }
 }
@@ -361,9 +415,14 @@ TEST_P(RoutedTest, ALargeBlock) {
   const Experts gate = Stacked(kQ4_K, 40, 768, 512);
   const Experts up = Stacked(kQ4_K, 40, 768, 512);
   const Experts down = Stacked(kQ6_K, 40, 1040, 768);
-  for (const int64_t m : {1, 2, 16, 200}) CheckBlock(gate, up, down, AtRandom(m, 4, 40));
+  for (const int64_t m : {1, 2, 16, 200}) {
+    CheckBlock(gate, &up, down, AtRandom(m, 4, 40), {.adds = true});
+    CheckBlock(gate, &up, down, AtRandom(m, 4, 40), {.joins = false});
+  }
   SetScratchAllowance(2 << 20);
-  CheckBlock(gate, up, down, AtRandom(64, 4, 40));
+  for (const bool joins : {false, true}) {
+    CheckBlock(gate, &up, down, AtRandom(64, 4, 40), {joins, true});
+  }
 }
 
 }  // namespace

@@ -102,21 +102,49 @@ class Block:
 
 
 @pytest.mark.parametrize("separate", [False, True])
-def test_a_block_is_three_kernels_and_repeats_its_bits(client, rng, separate):
+def test_a_block_is_two_kernels_and_repeats_its_bits(client, rng, separate):
     block = Block(client, rng, separate)
     program = block.program()
     for tokens in (1, 7, 150):
         x = normal(rng, tokens, WIDTH)
         got = client.run(program, {"x": x}, profile=True)["y"]
-        assert [each.op for each in client.last_reply.profile] == [
-            "linear",
-            "top_k",
-            "routed_linear",
-        ]
+        assert [each.op for each in client.last_reply.profile] == ["linear", "routed_linear"]
         assert_within(got, block.expected(x)["y"], LINEAR)
         client.linear(x, "router")  # Another program, whose values overwrite this one's tables.
         for _ in range(3):
             np.testing.assert_array_equal(client.run(program, {"x": x})["y"], got)
+
+
+ACTIVATIONS = {
+    "halves": (lambda y: y[..., :WIDTH] * y[..., WIDTH:], 2),
+    "interleaved": (lambda y: y[..., ::2] * (y[..., 1::2] + 1.0), 2),
+    "across_choices": (lambda y: y[:, :1, :WIDTH] * y[..., WIDTH:], 5),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_a_layer_takes_in_its_norm_its_residual_and_any_activation_of_a_slot(client, rng, name):
+    activate, kernels = ACTIVATIONS[name]
+    router = upload(client, rng, "router", "f32", EXPERTS, WIDTH)
+    gains = upload(client, rng, "gains", "f32", WIDTH)
+    both = upload(client, rng, "both", "q8_0", EXPERTS, 2 * WIDTH, WIDTH)
+    down = upload(client, rng, "down", "q8_0", EXPERTS, WIDTH, WIDTH)
+    p = Program(client)
+    residual = p.input("x", "f32", (TOKENS, WIDTH))
+    x = p.normalize("rms", residual, 1e-5, "gains")
+    scales, chosen = p.top_k(p.softmax(p.linear(x, "router")), USED)
+    hidden = activate(p.routed_linear(x, "both", chosen))
+    p.output(y=p.routed_linear(hidden, "down", chosen, scales=scales) + residual)
+    for tokens in (1, 3, 40):
+        residual = normal(rng, tokens, WIDTH) / np.float32(256)
+        got = client.run(p, {"x": residual}, profile=True)["y"]
+        assert len(client.last_reply.profile) == kernels
+        x = gains * residual / np.sqrt(np.mean(f64(residual) ** 2, -1, keepdims=True) + 1e-5)
+        shares = softmax(x @ router.T)
+        chosen = np.argsort(-shares)[:, :USED]
+        rows = routed(activate(routed(x, both, chosen)), down, chosen)
+        want = np.sum(rows * np.take_along_axis(shares, chosen, -1)[..., None], 1)
+        assert_within(got, want + residual, LINEAR)
 
 
 @pytest.mark.parametrize("value", ["top", "gate", "hidden"])

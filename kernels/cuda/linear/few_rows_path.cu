@@ -1,6 +1,9 @@
-// Linear with a few rows of floats, where cuBLAS would spend most of its time on starting. A block
-// takes one row and a few tokens, in F32 throughout.
+// Linear with a few rows of floats, such as a router's, where cuBLAS would spend most of its time
+// on starting or leave most multiprocessors idle. Both kernels keep F32's digits.
+#include <bit>
+
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/linear/float_run.cuh"
 #include "kernels/cuda/linear/paths.h"
 #include "kernels/cuda/ops/team.cuh"
 #include "kernels/cuda/ptx.cuh"
@@ -11,37 +14,29 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kTokens = 4;
-constexpr int kRun = 4;  // Columns that a thread loads at once.
 
-template <class T>
-struct alignas(kRun * sizeof(T)) Run {
-  T values[kRun];
-};
-
+// A block takes one row and a few tokens.
 template <class W, class X>
 __global__ void __launch_bounds__(kThreads) MultiplyFewRows(const Linear op) {
   __shared__ float of_warps[kTokens][kWarps];
   const int thread = static_cast<int>(threadIdx.x);
   const int runs = static_cast<int>(op.weight.columns / kRun);
-  const auto* row = static_cast<const Run<W>*>(op.weight.data) + (op.first_row + blockIdx.x) * runs;
-  constexpr int kLineRuns = ptx::kLineBytes / sizeof(Run<W>);
+  const auto* row =
+      static_cast<const FloatRun<W>*>(op.weight.data) + (op.first_row + blockIdx.x) * runs;
+  constexpr int kLineRuns = ptx::kLineBytes / sizeof(FloatRun<W>);
   if (blockIdx.y == 0 && thread * kLineRuns < runs) ptx::PrefetchLine(row + thread * kLineRuns);
   AwaitPredecessor();
 
   const int first = static_cast<int>(blockIdx.y) * kTokens;
   const int tokens = min(static_cast<int>(op.m) - first, kTokens);
-  const auto* x = static_cast<const Run<X>*>(op.x.data) + first * runs;
+  const auto* x = static_cast<const FloatRun<X>*>(op.x.data) + first * runs;
   float sums[kTokens] = {};
 #pragma unroll 2
   for (int i = thread; i < runs; i += kThreads) {
-    const Run<W> weights = row[i];
+    const FloatRun<W> weights = row[i];
 #pragma unroll
     for (int token = 0; token < kTokens; ++token) {
-      const Run<X> inputs = x[min(token, tokens - 1) * runs + i];
-#pragma unroll
-      for (int j = 0; j < kRun; ++j) {
-        sums[token] += static_cast<float>(weights.values[j]) * static_cast<float>(inputs.values[j]);
-      }
+      sums[token] += weights.Dot(x[min(token, tokens - 1) * runs + i]);
     }
   }
 #pragma unroll
@@ -57,20 +52,150 @@ __global__ void __launch_bounds__(kThreads) MultiplyFewRows(const Linear op) {
   Epilogue{op.bias, op.y, op.n, op.n}.Store(first + thread, blockIdx.x, sum);
 }
 
+// A float as two terms that TF32 holds, but for the last bits of the second.
+struct Terms {
+  BALLAST_DEVICE explicit Terms(float value)
+      : high(std::bit_cast<uint32_t>(value) & 0xffffe000),
+        low(std::bit_cast<uint32_t>(value - std::bit_cast<float>(high))) {}
+
+  uint32_t high;
+  uint32_t low;
+};
+
+// sums[i][j] += rows 16i to 16i + 15 times tokens 8j to 8j + 7, over 16 columns. Lane (g, t) has
+// the t-th run of rows g, g + 8 and so on, and likewise of tokens.
+template <class W, int kSize>
+BALLAST_DEVICE void MultiplyTerms(const FloatRun<W> (&w)[2 * kSize],
+                                  const FloatRun<float> (&x)[kSize],
+                                  float (&sums)[kSize][kSize][4]) {
+#pragma unroll
+  for (int column = 0; column < kRun; column += 2) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      const Terms a[4] = {Terms(w[2 * i][column]), Terms(w[2 * i + 1][column]),
+                          Terms(w[2 * i][column + 1]), Terms(w[2 * i + 1][column + 1])};
+      const uint32_t high[4] = {a[0].high, a[1].high, a[2].high, a[3].high};
+      const uint32_t low[4] = {a[0].low, a[1].low, a[2].low, a[3].low};
+#pragma unroll
+      for (int j = 0; j < kSize; ++j) {
+        const Terms b0(x[j][column]);
+        const Terms b1(x[j][column + 1]);
+        if (std::is_same_v<W, float>) ptx::MmaTf32(sums[i][j], low, b0.high, b1.high);
+        ptx::MmaTf32(sums[i][j], high, b0.low, b1.low);
+        ptx::MmaTf32(sums[i][j], high, b0.high, b1.high);
+      }
+    }
+  }
+}
+
+// A block takes 16 kSize rows and 8 kSize tokens of F32, on the tensor cores. Its warps divide k.
+template <class W, int kSize>
+__global__ void __launch_bounds__(kThreads) MultiplyFewRowTiles(const Linear op) {
+  constexpr int kSteps = 8 / kSize;                      // Whose loads overlap.
+  __shared__ float of_warps[kWarps][8 * kSize][16 + 4];  // Padded, so that lanes differ in bank.
+  const int thread = static_cast<int>(threadIdx.x);
+  const int g = thread % kWarpSize / 4;
+  const int t = thread % 4;
+  const int runs = static_cast<int>(op.weight.columns / kRun);
+  const int first_row = static_cast<int>(blockIdx.x) * 16 * kSize;
+  const int first_token = static_cast<int>(blockIdx.y) * 8 * kSize;
+  const auto* weights = static_cast<const FloatRun<W>*>(op.weight.data) + op.first_row * runs;
+  const auto* tokens = static_cast<const FloatRun<float>*>(op.x.data);
+  const int n = static_cast<int>(op.n);
+  const int m = static_cast<int>(op.m);
+  constexpr int kLineRuns = ptx::kLineBytes / sizeof(FloatRun<W>);
+  const int block = static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x);
+  for (int run = (block * kThreads + thread) * kLineRuns; run < n * runs;
+       run += static_cast<int>(gridDim.x * gridDim.y) * kThreads * kLineRuns) {
+    ptx::PrefetchLine(weights + run);
+  }
+  AwaitPredecessor();
+
+  float sums[kSize][kSize][4] = {};
+#pragma unroll 1
+  for (int start = thread / kWarpSize * 4 * kSteps; start < runs; start += kWarps * 4 * kSteps) {
+    FloatRun<W> w[kSteps][2 * kSize] = {};
+    FloatRun<float> x[kSteps][kSize] = {};
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const int run = start + 4 * step + t;
+      if (run >= runs) continue;
+#pragma unroll
+      for (int i = 0; i < 2 * kSize; ++i) {
+        w[step][i] = weights[min(first_row + 8 * i + g, n - 1) * runs + run];
+      }
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) {
+        x[step][i] = tokens[min(first_token + 8 * i + g, m - 1) * runs + run];
+      }
+    }
+    __syncwarp();  // Or the compiler saves registers by loading each step only when it is needed.
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) MultiplyTerms(w[step], x[step], sums);
+  }
+
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) {
+    if (i > 0) __syncthreads();
+#pragma unroll
+    for (int j = 0; j < 4 * kSize; ++j) {
+      of_warps[thread / kWarpSize][j / 4 * 8 + 2 * t + j % 2][g + j / 2 % 2 * 8] =
+          sums[i][j / 4][j % 4];
+    }
+    __syncthreads();
+    const int row = first_row + 16 * i + thread % 16;
+    for (int token = thread / 16; token < min(8 * kSize, m - first_token) && row < n;
+         token += kThreads / 16) {
+      float sum = 0;
+#pragma unroll
+      for (int warp = 0; warp < kWarps; ++warp) sum += of_warps[warp][token][thread % 16];
+      Epilogue{op.bias, op.y, op.n, op.n}.Store(first_token + token, row, sum);
+    }
+  }
+}
+
+// Larger tiles read less, but must leave a block for most multiprocessors.
+cudaError_t LaunchRowTiles(const Linear& op, Context& context) {
+  const auto blocks = [&](int size) {
+    return Blocks(CeilDiv(op.n, 16 * size), CeilDiv(op.m, 8 * size));
+  };
+  int size = 4;
+  while (size > 1 && (op.n <= 8 * size ||
+                      4 * blocks(size).x * blocks(size).y < 3U * context.multiprocessors())) {
+    size /= 2;
+  }
+  const auto kernel = WithFloatType(op.weight.dtype, [&]<class W>(W) {
+    return size == 4   ? MultiplyFewRowTiles<W, 4>
+           : size == 2 ? MultiplyFewRowTiles<W, 2>
+                       : MultiplyFewRowTiles<W, 1>;
+  });
+  return LaunchKernel(kernel, {.blocks = blocks(size), .threads = kThreads, .most_shared = true},
+                      context, op);
+}
+
+bool TakesRowTiles(const Linear& op) {
+  constexpr int64_t kMostSingleRows = 512;
+  constexpr int64_t kMostColumns = 8192;  // Tensor cores truncate their sums, which adds up.
+  return op.x.dtype == DType::kF32 && op.weight.columns <= kMostColumns &&
+         op.n * CeilDiv(op.m, kTokens) > kMostSingleRows;
+}
+
 }  // namespace
 
-// Every block reads its own copy of the tokens, so the work must be small. It may be larger for
-// F32, where cuBLAS has no tensor cores either.
+// Blocks read their own copies of the operands, so the work must be small. It may be larger for F32
+// weights, where cuBLAS has no tensor cores.
 bool HasFewRows(const Linear& op) {
   constexpr int64_t kMostRows = 512;
   constexpr int64_t kLeastColumns = 1024;
-  const int64_t most_products = op.weight.dtype == DType::kF32 ? 1 << 25 : 1 << 22;
+  const int64_t most_products = (op.weight.dtype == DType::kF32 ? int64_t{1} << 25 : 1 << 22)
+                                << (TakesRowTiles(op) ? 5 : 0);
   const int64_t k = op.weight.columns;
   return IsFloat(op.weight.dtype) && op.n <= kMostRows && k >= kLeastColumns && k % kRun == 0 &&
-         op.m * op.n <= most_products / k;
+         op.m <= kMaxGridRows && op.m * op.n <= most_products / k;
 }
 
 cudaError_t LaunchFewRows(const Linear& op, Context& context) {
+  if (TakesRowTiles(op)) return LaunchRowTiles(op, context);
   const auto kernel = WithFloatType(op.weight.dtype, [&]<class W>(W) {
     return WithFloatType(op.x.dtype, []<class X>(X) { return &MultiplyFewRows<W, X>; });
   });

@@ -8,6 +8,7 @@
 #include "kernels/cuda/linear/row_kernels.cuh"
 #include "kernels/cuda/linear/stream_kernel.cuh"
 #include "kernels/cuda/linear/wgmma_kernel.cuh"
+#include "kernels/cuda/routed/mixing_kernel.cuh"
 #include "kernels/cuda/routed/stream_kernel.cuh"
 
 namespace ballast::kernels::cuda {
@@ -25,6 +26,7 @@ constexpr TileKernels MakeTileKernels(std::index_sequence<kSizes...> /*sizes*/,
       {MakeStreamKernel<F, ByteMultiplier<F, 1>>(), MakeStreamKernel<F, ByteMultiplier<F, 2>>()},
       MakeStreamKernel<F, HalfMultiplier<F>>(),
       StreamRoutedTiles<F>,
+      MixingKernel<F>(),
       {WgmmaTiles<F, kWgmmaTokens[kSizes], false>...},
       {WgmmaTiles<F, kWgmmaTokens[kGroupSizes], true>...}};
 }

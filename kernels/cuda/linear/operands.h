@@ -2,6 +2,7 @@
 // are compiled once a format: all that chooses, plans and launches is ordinary code over the table.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <iterator>
 #include <limits>
@@ -172,6 +173,23 @@ struct RoutedStreamOperands {
   bool follows;  // The launch before has the same routes, and has checked them.
 };
 
+// For routed/mixing_kernel.cuh.
+struct MixingOperands {
+  TiledProducts::Product product;  // Its y has a row for each token, and its `other` is added.
+  In x;
+  In scales;
+  Routes routes;
+  int choices;    // At most one for each lane.
+  int sharing;    // As above,
+  bool follows;   // and likewise.
+  int row_tiles;  // Of a block, which has a thread for each of their rows.
+  int stages;
+  // In shared memory, after the warps' rings.
+  int barriers_at;
+  int staging_at;
+  int sums_at;
+};
+
 struct StreamKernel {
   void (*function)(StreamOperands);
   int (*staging_bytes)(int tokens);  // For each warp.
@@ -182,7 +200,7 @@ struct StreamKernel {
 
 inline constexpr int kWgmmaTokens[] = {16, 32, 64, 128, 256};  // The sizes of a token block.
 inline constexpr int kRoutedSizes = 4;    // Of those, for groups. The largest would gain nothing.
-inline constexpr int kWgmmaRowTiles = 8;  // One for each multiplying warp.
+inline constexpr int kWgmmaRowTiles = 8;  // One for each multiplying warp, but see WgmmaBlock.
 inline constexpr int kWgmmaStages = 4;
 // Two for each stage of activations, and the place of two for a block's shares of the splits.
 inline constexpr int kWgmmaBarriers = 2 * kWgmmaStages + 2;
@@ -192,21 +210,32 @@ inline constexpr int kChunkColumns = 64;
 inline constexpr int kChunkRowBytes = kChunkColumns * sizeof(Half);
 inline constexpr int kTileChunks = kTileColumns / kChunkColumns;
 
-// A wide block has a whole third warpgroup, to take registers from. A narrow one has only the warp
-// that it needs, which leaves room for the next op's first kernel to be resident and waiting.
-BALLAST_HOST_DEVICE constexpr bool IsWide(int block_tokens) { return block_tokens > 64; }
-BALLAST_HOST_DEVICE constexpr int WgmmaThreads(int block_tokens) {
-  return 32 * (kWgmmaRowTiles + (IsWide(block_tokens) ? 4 : 1));
-}
+struct WgmmaBlock {
+  int tokens;
+  bool routed;
+
+  // Few tokens are bound by decoding, whose latencies twice the warps hide better. Only a routed
+  // product has the rows to spare for that.
+  BALLAST_HOST_DEVICE constexpr bool IsTall() const { return routed && tokens <= 64; }
+  BALLAST_HOST_DEVICE constexpr int RowTiles() const { return kWgmmaRowTiles * (IsTall() ? 2 : 1); }
+
+  // A large block has a whole extra warpgroup, to take registers from. A small one has only the
+  // warp that it needs, which leaves room for the next op's first kernel to be resident and
+  // waiting.
+  BALLAST_HOST_DEVICE constexpr bool IsLarge() const { return IsTall() || tokens > 64; }
+  BALLAST_HOST_DEVICE constexpr int Threads() const {
+    return 32 * (RowTiles() + (IsLarge() ? 4 : 1));
+  }
+
+  // How many chunks of activations travel together: a tile's worth, or 32 KiB, or if tall, 16.
+  BALLAST_HOST_DEVICE constexpr int StageChunks() const {
+    return std::min((IsTall() ? 128 : 256) / tokens, int{kTileChunks});
+  }
+};
 
 // What a block's sums take of the mailbox.
 BALLAST_HOST_DEVICE constexpr int WgmmaMailSlots(int block_tokens) {
   return kWgmmaRowTiles * kTileRows * block_tokens / 4;
-}
-
-// How many chunks of activations travel together: a tile's worth, or 32 KiB.
-BALLAST_HOST_DEVICE constexpr int StageChunks(int block_tokens) {
-  return block_tokens <= 64 ? kTileChunks : 256 / block_tokens;
 }
 
 struct WgmmaOperands {
@@ -275,6 +304,7 @@ struct TileKernels {
   StreamKernel stream_bytes[kByteTokens];  // For one token, and for two.
   StreamKernel stream_halves;
   void (*stream_routed)(RoutedStreamOperands);  // In the shared memory of two tokens.
+  void (*stream_mixing)(MixingOperands);        // Null if one token needs the rows' exponents.
   void (*wgmma[std::size(kWgmmaTokens)])(WgmmaOperands);
   void (*wgmma_routed[kRoutedSizes])(WgmmaOperands);
 };

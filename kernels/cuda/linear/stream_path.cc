@@ -7,6 +7,7 @@
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/linear/paths.h"
+#include "kernels/cuda/linear/shared_halves.h"
 #include "kernels/cuda/linear/stored.h"
 #include "kernels/cuda/routed/paths.h"
 
@@ -14,30 +15,6 @@ namespace ballast::kernels::cuda {
 namespace {
 
 constexpr int kMaxSumBytes = 28 << 10;
-
-// A block takes about half of a multiprocessor's shared memory, so that the next launch's can start
-// beside it. But the hardware would as readily put two blocks of one launch there and leave another
-// multiprocessor idle, and every later launch would inherit those places. So launches take turns
-// with a greater half, of which no two fit, and a lesser half.
-struct SharedHalves {
-  explicit SharedHalves(const Context& context) {
-    constexpr int kReservedBytes = 1 << 10;  // By the system, for each block.
-    constexpr int kDifference = 1 << 10;
-    constexpr int kEnough = 96 << 10;  // For deep rings, on a card with little.
-    const int most = context.max_shared_bytes();
-    const int half = (most + kReservedBytes) / 2 - kReservedBytes;
-    lesser = std::min(std::max(half - kDifference, kEnough), most);
-    greater = std::min(lesser + 2 * kDifference, most);
-  }
-
-  int Next(int64_t blocks, const Context& context) const {
-    const bool one_each = blocks <= context.multiprocessors();
-    return one_each && context.latest_shared_bytes() != greater ? greater : lesser;
-  }
-
-  int lesser;
-  int greater;
-};
 
 // Shares the row tiles out: a block for each multiprocessor, or several in turn if a block may have
 // only `most_row_tiles` of each product. Returns the number of blocks.
@@ -173,11 +150,12 @@ int BlocksOfSlot(const RoutedProducts& op, int most_row_tiles, const Context& co
   constexpr int kMostTiles = 512;
   int spread = context.multiprocessors() / op.Slots();
   if (op.m() > 1) {
-    const auto tiles = static_cast<int>(CeilDiv(op.k(), kTileColumns) * std::ssize(op.linears));
+    const auto tiles = static_cast<int>(CeilDiv(op.k(), kTileColumns) * (op.join ? 2 : 1));
     most_row_tiles = std::clamp(kMostTiles / tiles, 1, most_row_tiles);
     spread = static_cast<int>(2 * context.multiprocessors() / LikelyGroups(op));
   }
-  return std::min(std::max(CeilDiv(op.RowTiles(), most_row_tiles), spread), op.RowTiles());
+  return std::min(std::max(CeilDiv(op.RowTiles(), most_row_tiles), spread / op.Shares()),
+                  op.RowTiles());
 }
 
 }  // namespace
@@ -185,16 +163,18 @@ int BlocksOfSlot(const RoutedProducts& op, int most_row_tiles, const Context& co
 cudaError_t StreamRouted(const RoutedProducts& op, bool follows, Context& context) {
   const TileKernels& kernels = KernelsOf(op.first().weight.dtype).tiles;
   const StreamKernel& kernel = kernels.stream_bytes[kByteTokens - 1];
-  RoutedStreamOperands operands = {
-      .stream = {.products = op.Tiled(), .x = op.first().x, .m = std::min(op.m(), kByteTokens)},
-      .routes = op.Routed(),
-      .sharing = op.Sharing(),
-      .follows = follows};
   const int blocks = BlocksOfSlot(op, MostRowTiles(kernel, kByteTokens), context);
+  RoutedStreamOperands operands = {.stream = {.products = op.Tiled(blocks),
+                                              .x = op.first().x,
+                                              .m = std::min(op.m(), kByteTokens)},
+                                   .routes = op.Routed(),
+                                   .sharing = op.Sharing(),
+                                   .follows = follows};
   const int fewest = CeilDiv(op.RowTiles(), blocks) - 1;
-  operands.stream.deals[0] = {fewest, op.RowTiles() - fewest * blocks};
-  const Grid grid =
-      PlanBlocks(kernels, kernel, Blocks(blocks, op.Slots()), context, operands.stream);
+  std::fill_n(operands.stream.deals, op.Shares(),
+              StreamOperands::Deal{fewest, op.RowTiles() - fewest * blocks});
+  const Grid grid = PlanBlocks(kernels, kernel, Blocks(blocks * op.Shares(), op.Slots()), context,
+                               operands.stream);
   // One token's product starts with no weights on their way, and latency is all.
   if (op.m() == 1) operands.stream.in_flight = operands.stream.stages;
   return LaunchKernel(kernels.stream_routed, grid, context, operands);

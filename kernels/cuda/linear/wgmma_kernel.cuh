@@ -8,7 +8,7 @@
 // back when it stores the second. Where k is split, the blocks of a piece meet in the mailbox.
 //
 // In a routed product a block of tokens is a group, which has a matrix of its own. How many there
-// are is known only on the device.
+// are is known only on the device. A block for small groups has sixteen such warps, and 256 rows.
 #pragma once
 
 #include <cstdint>
@@ -23,6 +23,15 @@
 namespace ballast::kernels::cuda {
 
 #ifdef BALLAST_HAS_WGMMA
+
+// A large group is rarely full. So only its *width* is brought and multiplied: as many quarters of
+// the block as it needs, but no fewer tokens than cost as much as their decoding.
+inline constexpr int kLeastWidth = 32;
+
+template <int kTokens>
+BALLAST_DEVICE int WidthOf(const Group& group) {
+  return min(max(RoundUp(group.end - group.first, kTokens / 4), kLeastWidth), kTokens);
+}
 
 // What a block does in one of its turns.
 struct WgmmaWork {
@@ -46,7 +55,7 @@ struct WgmmaWork {
 
   // Blocks that run together take the same weights, so that L2 serves all but one. If routed, they
   // take the same activations instead, since all the groups' are too many for L2.
-  template <bool kRouted>
+  template <int kTokens, bool kRouted>
   static BALLAST_DEVICE WgmmaWork At(const WgmmaOperands& op, int turn) {
     const unsigned splits = kRouted ? 1 : op.splits;
     const unsigned split = Piece(op, turn) % splits;
@@ -57,13 +66,14 @@ struct WgmmaWork {
     const auto slow = static_cast<int>(whole / together);
     const int row_block = kRouted ? fast : slow;
     const int owner = op.products.Owner(row_block);
-    return {kRouted ? slow : fast,
-            row_block,
-            owner + (turn & op.products.paired),
-            (row_block - op.products.at[owner].first_block) * kWgmmaRowTiles,
-            static_cast<int>(split),
-            static_cast<int>(split * k_tiles / splits),
-            static_cast<int>((split + 1) * k_tiles / splits)};
+    return {
+        kRouted ? slow : fast,
+        row_block,
+        owner + (turn & op.products.paired),
+        (row_block - op.products.at[owner].first_block) * WgmmaBlock{kTokens, kRouted}.RowTiles(),
+        static_cast<int>(split),
+        static_cast<int>(split * k_tiles / splits),
+        static_cast<int>((split + 1) * k_tiles / splits)};
   }
 
   // These look the group up at each use, since there are no registers to keep it in.
@@ -84,10 +94,10 @@ struct WgmmaWork {
 };
 
 // The ring of activations. One thread fills it, and the multiplying warps all read every stage.
-template <int kTokens>
+template <int kTokens, bool kRouted>
 class ActivationRing {
  public:
-  static constexpr int kChunks = StageChunks(kTokens);
+  static constexpr int kChunks = WgmmaBlock{kTokens, kRouted}.StageChunks();
   static constexpr int kChunkBytes = kTokens * kChunkRowBytes;
   static constexpr int kStageBytes = kChunks * kChunkBytes;
   static constexpr int kBytes = kWgmmaStages * kStageBytes;
@@ -99,15 +109,24 @@ class ActivationRing {
   BALLAST_DEVICE void InitBarriers() const {
     for (int stage = 0; stage < kWgmmaStages; ++stage) {
       ptx::InitBarrier(Full(stage), 1);
-      ptx::InitBarrier(Empty(stage), kWgmmaRowTiles);
+      ptx::InitBarrier(Empty(stage), WgmmaBlock{kTokens, kRouted}.RowTiles());
     }
     ptx::FenceAsyncProxy();
   }
 
-  BALLAST_DEVICE void Push(const uint8_t* source) {
+  // The first `width` tokens of each chunk.
+  BALLAST_DEVICE void Push(const uint8_t* source, int width) {
+    const uint32_t stage = stages_ + cursor_.stage * kStageBytes;
     ptx::AwaitPhase(Empty(cursor_.stage), cursor_.parity ^ 1);
-    ptx::ArriveExpecting(Full(cursor_.stage), kStageBytes);
-    ptx::CopyBulk(stages_ + cursor_.stage * kStageBytes, source, kStageBytes, Full(cursor_.stage));
+    ptx::ArriveExpecting(Full(cursor_.stage), kChunks * width * kChunkRowBytes);
+    if (width == kTokens) {
+      ptx::CopyBulk(stage, source, kStageBytes, Full(cursor_.stage));
+    } else {
+#pragma unroll
+      for (int at = 0; at < kStageBytes; at += kChunkBytes) {
+        ptx::CopyBulk(stage + at, source + at, width * kChunkRowBytes, Full(cursor_.stage));
+      }
+    }
     cursor_.Advance(kWgmmaStages);
   }
 
@@ -137,10 +156,10 @@ class ActivationRing {
 // The warps ask for a piece's weights only when they have finished the last piece, and an expert's
 // rows are too short to make up for that wait. The activations are brought some stages ahead.
 template <class F>
-BALLAST_DEVICE void PrefetchWeights(const WgmmaOperands& op, const WgmmaWork& work) {
+BALLAST_DEVICE void PrefetchWeights(const WgmmaOperands& op, const WgmmaWork& work, int row_tiles) {
   const TileRange weight = work.Tiles<F, true>(op);
   const int bytes = min(weight.row_slabs, op.weight_stages * kTileSlabs) * Tile<F>::kSlabBytes;
-  const int end = min(work.first_row_tile + kWgmmaRowTiles, weight.row_tiles);
+  const int end = min(work.first_row_tile + row_tiles, weight.row_tiles);
 #pragma unroll 1
   for (int row_tile = work.first_row_tile; row_tile < end; ++row_tile) {
     ptx::PrefetchBulk(weight.tiles + Tile<F>::Offset(weight.row_slabs, row_tile, 0),
@@ -150,18 +169,20 @@ BALLAST_DEVICE void PrefetchWeights(const WgmmaOperands& op, const WgmmaWork& wo
 }
 
 template <class F, int kTokens, bool kRouted>
-BALLAST_DEVICE void BringActivations(const WgmmaOperands& op, ActivationRing<kTokens>& ring) {
-  using Ring = ActivationRing<kTokens>;
+BALLAST_DEVICE void BringActivations(const WgmmaOperands& op,
+                                     ActivationRing<kTokens, kRouted>& ring) {
+  using Ring = ActivationRing<kTokens, kRouted>;
   constexpr int kTileBytes = kTileChunks * Ring::kChunkBytes;
   for (int turn = 0; WgmmaWork::Exists<kRouted>(op, turn); ++turn) {
-    const WgmmaWork work = WgmmaWork::At<kRouted>(op, turn);
-    if (kRouted && turn > 0) PrefetchWeights<F>(op, work);
+    const WgmmaWork work = WgmmaWork::At<kTokens, kRouted>(op, turn);
+    if (kRouted && turn > 0) PrefetchWeights<F>(op, work, WgmmaBlock{kTokens, kRouted}.RowTiles());
+    const int width = kRouted ? WidthOf<kTokens>(op.routed.at[work.token_block]) : kTokens;
     const uint8_t* block = op.x + int64_t{work.token_block} * op.products.KTiles() * kTileBytes;
     const uint8_t* end = block + int64_t{work.end_k} * kTileBytes;
 #pragma unroll 1
     for (const uint8_t* stage = block + int64_t{work.first_k} * kTileBytes; stage < end;
          stage += Ring::kStageBytes) {
-      ring.Push(stage);
+      ring.Push(stage, width);
     }
   }
 }
@@ -208,7 +229,7 @@ struct RowWalk {
 // One multiplying warp.
 template <class F, int kTokens, bool kRouted>
 class WgmmaWarp {
-  using Activations = ActivationRing<kTokens>;
+  using Activations = ActivationRing<kTokens, kRouted>;
   static constexpr int kSums = kTokens / 2;
   // Sums are stored a batch of tokens at a time.
   static constexpr int kBatchTokens = kTokens < kWarpSize ? kTokens : kWarpSize;
@@ -221,7 +242,7 @@ class WgmmaWarp {
       : op_(op), warp_(warp), weights_(weights), activations_(activations) {}
 
   BALLAST_DEVICE void Run(const SplitShares& shares) {
-    WgmmaWork work = WgmmaWork::At<kRouted>(op_, 0);
+    WgmmaWork work = WgmmaWork::At<kTokens, kRouted>(op_, 0);
     // The kernel before is short, and its loads would queue behind a whole ring's.
     RowExponents exponents = Begin(work, /*in_flight=*/1);
     AwaitPredecessor();
@@ -235,7 +256,7 @@ class WgmmaWarp {
         token_factors[i] = op_.token_factors[min(token, tokens.end - 1)];
       }
       float sums[kSums] = {};
-      Multiply(work, exponents, sums);
+      MultiplyWidth<kTokens>(WidthOf<kTokens>(tokens), work, exponents, sums);
 
       if constexpr (!kRouted && kTokens <= kMostSplitTokens) {
         if (op_.splits > 1) return AddSplits(work, exponents, sums, shares);
@@ -244,7 +265,7 @@ class WgmmaWarp {
       const WgmmaWork done = work;
       const RowExponents done_exponents = exponents;
       if (more) {
-        work = WgmmaWork::At<kRouted>(op_, turn);
+        work = WgmmaWork::At<kTokens, kRouted>(op_, turn);
         exponents = Begin(work, op_.weight_stages);
       }
       Store(done, done_exponents, token_factors, sums);
@@ -265,8 +286,22 @@ class WgmmaWarp {
     return exponents;
   }
 
+  // For a `width` of at most kWidth.
+  template <int kWidth>
+  BALLAST_DEVICE void MultiplyWidth(int width, const WgmmaWork& work, RowExponents exponents,
+                                    float (&sums)[kSums]) {
+    if constexpr (kRouted && kWidth > kLeastWidth) {
+      // Unless the compiler can see that a warp agrees, it runs one wgmma at a time.
+      if (__any_sync(kAllLanes, width < kWidth)) {
+        return MultiplyWidth<kWidth - kTokens / 4>(width, work, exponents, sums);
+      }
+    }
+    Multiply(work, exponents, reinterpret_cast<float (&)[kWidth / 2]>(sums));
+  }
+
+  template <int kCount>
   BALLAST_DEVICE void Multiply(const WgmmaWork& work, RowExponents exponents,
-                               float (&sums)[kSums]) {
+                               float (&sums)[kCount]) {
     constexpr int kChunkQuads = kSlabQuads / 2;
     ptx::PinRegisters(sums);
 #pragma unroll 1
@@ -418,18 +453,21 @@ class WgmmaWarp {
 
 #endif  // BALLAST_HAS_WGMMA
 
-// At launch. A narrow block leaves the rest to the kernel that follows it.
-constexpr int WgmmaRegisters(int tokens) { return IsWide(tokens) ? 168 : 112; }
+// At launch. A small block leaves the rest to the kernel that follows it.
+constexpr int WgmmaRegisters(WgmmaBlock block) {
+  return block.IsTall() ? 96 : block.IsLarge() ? 168 : 112;
+}
 
 // Shared memory holds the activations' stages, the weights' stages, and then their barriers.
 template <class F, int kTokens, bool kRouted>
-__global__ void __maxnreg__(WgmmaRegisters(kTokens))
+__global__ void __maxnreg__((WgmmaRegisters(WgmmaBlock{kTokens, kRouted})))
     WgmmaTiles(const __grid_constant__ WgmmaOperands op) {
 #ifdef BALLAST_HAS_WGMMA
-  using Activations = ActivationRing<kTokens>;
+  using Activations = ActivationRing<kTokens, kRouted>;
+  constexpr WgmmaBlock kBlock = {kTokens, kRouted};
   extern __shared__ __align__(1024) uint8_t wgmma_shared[];
   uint8_t* tiles = wgmma_shared + Activations::kBytes;
-  uint8_t* barriers = tiles + kWgmmaRowTiles * op.weight_stages * Tile<F>::kLiveBytes;
+  uint8_t* barriers = tiles + kBlock.RowTiles() * op.weight_stages * Tile<F>::kLiveBytes;
   Activations activations(wgmma_shared, barriers);
   const SplitShares shares(barriers + Activations::kBarriers * kBarrierBytes);
   if constexpr (kRouted) {
@@ -444,15 +482,15 @@ __global__ void __maxnreg__(WgmmaRegisters(kTokens))
   __syncthreads();
 
   const int warp = WarpIndex();
-  if (warp >= kWgmmaRowTiles) {
-    if constexpr (IsWide(kTokens)) ptx::ShrinkRegisters<40>();
+  if (warp >= kBlock.RowTiles()) {
+    if constexpr (kBlock.IsLarge()) ptx::ShrinkRegisters<kBlock.IsTall() ? 32 : 40>();
     AwaitPredecessor();
-    if (warp == kWgmmaRowTiles && ptx::ElectOne()) {
+    if (warp == kBlock.RowTiles() && ptx::ElectOne()) {
       BringActivations<F, kTokens, kRouted>(op, activations);
       if (!kRouted && op.splits > 1) shares.Claim(op);
     }
   } else {
-    if constexpr (IsWide(kTokens)) ptx::GrowRegisters<232>();
+    if constexpr (kBlock.IsLarge()) ptx::GrowRegisters<kBlock.IsTall() ? 112 : 232>();
     TileRing<F> weights(tiles, barriers + kWgmmaBarriers * kBarrierBytes, warp, op.weight_stages);
     WgmmaWarp<F, kTokens, kRouted>(op, warp, weights, activations).Run(shares);
   }

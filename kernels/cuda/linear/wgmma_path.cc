@@ -1,6 +1,5 @@
 // Plans launches of wgmma_kernel.cuh, each after one that prepares its activations.
 #include <algorithm>
-#include <span>
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/linear/passes.h"
@@ -102,20 +101,20 @@ int64_t PanelTokens(const Products& op, const Context& context) {
 cudaError_t LaunchPieces(DType format, int size, int64_t pieces, WgmmaOperands operands,
                          Context& context) {
   const TileKernels& kernels = KernelsOf(format).tiles;
-  const int tokens = kWgmmaTokens[size];
-  const int activation_bytes =
-      kWgmmaStages * StageChunks(tokens) * tokens * kChunkRowBytes + kWgmmaBarriers * kBarrierBytes;
-  const int stage_bytes = kWgmmaRowTiles * (kernels.live_bytes + kBarrierBytes);
+  const WgmmaBlock block = {kWgmmaTokens[size], operands.routed.present()};
+  const int activation_bytes = kWgmmaStages * block.StageChunks() * block.tokens * kChunkRowBytes +
+                               kWgmmaBarriers * kBarrierBytes;
+  const int stage_bytes = block.RowTiles() * (kernels.live_bytes + kBarrierBytes);
   operands.weight_stages =
       std::min((context.max_shared_bytes() - activation_bytes) / stage_bytes, kMaxWeightStages);
   // Never two blocks on one multiprocessor, while another has none.
   const int over_half = context.max_shared_bytes() / 2 + kAlignment;
   const Grid grid = {
       .blocks = Blocks(std::min<int64_t>(pieces, context.multiprocessors())),
-      .threads = Blocks(WgmmaThreads(tokens)),
+      .threads = Blocks(block.Threads()),
       .shared_bytes = std::max(activation_bytes + operands.weight_stages * stage_bytes, over_half),
       .most_shared = true};
-  const auto kernel = operands.routed.present() ? kernels.wgmma_routed[size] : kernels.wgmma[size];
+  const auto kernel = block.routed ? kernels.wgmma_routed[size] : kernels.wgmma[size];
   return LaunchKernel(kernel, grid, context, operands);
 }
 
@@ -151,13 +150,11 @@ cudaError_t LaunchPanel(const Products& op, Context& context, Scratch scratch) {
 
 }  // namespace
 
-// The matrices are taken to be evenly used. Each leaves its last group half empty, on average.
+// Room for most matrices' slots in one group, even if they are not quite evenly used. A group that
+// is part full costs little more than a smaller one would.
 int WgmmaGroupSize(const RoutedProducts& op) {
-  const double slots = static_cast<double>(op.Slots()) / op.first().matrices;
-  return std::ranges::min(std::span(kWgmmaTokens).first(kRoutedSizes), {}, [&](int tokens) {
-    const double groups = std::max(slots / tokens + 0.5, 1.0);
-    return groups * static_cast<double>(PieceCost(tokens, op.k(), 1));
-  });
+  const int slots = CeilDiv(op.Slots(), op.first().matrices);
+  return slots <= 8 ? 16 : slots <= 20 ? 32 : slots <= 48 ? 64 : 128;
 }
 
 cudaError_t WgmmaRouted(const RoutedProducts& op, const SortedSlots& sorted, bool x_is_sorted,
@@ -172,10 +169,11 @@ cudaError_t WgmmaRouted(const RoutedProducts& op, const SortedSlots& sorted, boo
                             .places = sorted.places,
                             .sharing = x_is_sorted ? 0 : op.Sharing()},
                            context));
-  const WgmmaOperands operands = {.products = op.Tiled(),
+  const int row_blocks = CeilDiv(op.RowTiles(), WgmmaBlock{sorted.group_size, true}.RowTiles());
+  const WgmmaOperands operands = {.products = op.Tiled(row_blocks),
                                   .x = static_cast<const uint8_t*>(activations),
                                   .token_factors = factors,
-                                  .row_blocks = CeilDiv(op.RowTiles(), kWgmmaRowTiles),
+                                  .row_blocks = row_blocks * op.Shares(),
                                   .splits = 1,
                                   .routed = sorted.groups};
   const auto size = std::ranges::find(kWgmmaTokens, sorted.group_size) - kWgmmaTokens;

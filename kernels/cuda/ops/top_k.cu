@@ -1,13 +1,14 @@
 // Top-k is a tournament. In a round, each block keeps the best k of a chunk of its row's entrants;
 // the round that has one chunk a row sorts them. Entrants are Rank()s, so no two are equal.
 //
-// A short row, such as a router's, needs only a warp, which picks the best that is left k times.
+// A short row, such as a router's, needs only a warp: see pick.cuh.
 #include <algorithm>
 #include <cub/block/block_scan.cuh>
 
 #include "kernels/cuda/cuda.h"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ops/packet.cuh"
+#include "kernels/cuda/ops/pick.cuh"
 #include "kernels/cuda/ops/team.cuh"
 #include "kernels/row_math.h"
 
@@ -124,69 +125,37 @@ __global__ void __launch_bounds__(kThreads) PlayRound(TopK op, Round round) {
 }
 
 constexpr int kPickingWarps = 4;
-constexpr int kFewPerLane = 4;
-constexpr int kMostPerLane = 16;
 
-bool IsShort(const TopK& op) { return op.columns <= kMostPerLane * kWarpSize && op.k <= kWarpSize; }
-
-__device__ __forceinline__ uint64_t WarpBest(uint64_t rank) {
-  const uint32_t high = __reduce_max_sync(kAllLanes, static_cast<uint32_t>(rank >> 32));
-  const uint32_t low = rank >> 32 == high ? static_cast<uint32_t>(rank) : 0;
-  return uint64_t{high} << 32 | __reduce_max_sync(kAllLanes, low);
-}
-
-// If the softmax has an output, it is applied to the values, which are then left unwritten.
+// The softmax is optional.
 template <int kPerLane>
 __global__ void __launch_bounds__(kPickingWarps* kWarpSize)
-    PickFromShortRows(TopK op, Softmax softmax) {
+    PickFromShortRows(const __grid_constant__ TopKAndSoftmax op) {
   AwaitPredecessor();
+  const TopK& top = op.top;
   const int lane = static_cast<int>(threadIdx.x % kWarpSize);
   const int64_t row = int64_t{blockIdx.x} * kPickingWarps + threadIdx.x / kWarpSize;
-  if (row >= op.rows) return;
-  const int last = static_cast<int>(op.columns) - 1;
-  float values[kPerLane];
-  WithConstantDType(op.x.dtype, [&](DType dtype) {
+  if (row >= top.rows) return;
+  const int last = static_cast<int>(top.columns) - 1;
+  const In& x = op.softmax_first ? op.softmax.x : top.x;
+  LaneValues<kPerLane> own;
+  WithConstantDType(x.dtype, [&](DType dtype) {
     Unrolled<kPerLane>([&](int i) {
-      values[i] = LoadFloat(op.x.data, dtype, row * op.columns + min(i * kWarpSize + lane, last));
+      own.columns[i] = i * kWarpSize + lane;
+      own.values[i] = LoadFloat(x.data, dtype, row * top.columns + min(own.columns[i], last));
     });
   });
-  uint64_t ranks[kPerLane];
-  Unrolled<kPerLane>([&](int i) {
-    const int column = i * kWarpSize + lane;
-    ranks[i] = column <= last ? Rank(values[i], column) : 0;
-  });
-
-  uint64_t own = 0;  // Lane i keeps the i-th.
-  for (int place = 0; place < op.k; ++place) {
-    uint64_t best = 0;
-    Unrolled<kPerLane>([&](int i) { best = max(best, ranks[i]); });
-    best = WarpBest(best);
-    Unrolled<kPerLane>([&](int i) { ranks[i] = ranks[i] == best ? 0 : ranks[i]; });
-    if (lane == place) own = best;
-  }
-  const bool picked = lane < op.k;
-  if (softmax.out.data == nullptr) {
-    if (picked) StoreRanked(op, row, lane, own);
-    return;
-  }
-
-  const auto column = static_cast<int32_t>(~own);
-  if (picked) op.indices[row * op.k + lane] = column;
-  const float value = picked ? LoadFloat(op.x.data, op.x.dtype, row * op.columns + column) : 0;
-  const SoftmaxTerms terms(softmax.scale);
-  const float peak = WarpMax(picked ? terms.Logit(value) : -kInfinity);
-  const float term = picked ? terms.Term(value, peak) : 0;
-  const float share = term * SoftmaxTerms::Factor(WarpSum(term));
-  if (picked) StoreFloat(softmax.out.data, softmax.out.dtype, row * op.k + lane, share);
+  if (op.softmax.columns > 0) return own.Choose(op, row);
+  const uint64_t rank = own.Pick(top);
+  if (lane < top.k) StoreRanked(top, row, lane, rank);
 }
 
-cudaError_t LaunchShort(const TopK& op, const Softmax& softmax, Context& context) {
-  const auto kernel = op.columns <= kFewPerLane * kWarpSize ? PickFromShortRows<kFewPerLane>
-                                                            : PickFromShortRows<kMostPerLane>;
-  const Grid grid = {.blocks = Blocks(CeilDiv(op.rows, kPickingWarps)),
+cudaError_t LaunchShort(const TopKAndSoftmax& op, Context& context) {
+  const auto kernel = op.top.columns <= kFewPerLane * kWarpSize ? PickFromShortRows<kFewPerLane>
+                                                                : PickFromShortRows<kMostPerLane>;
+  const Grid grid = {.blocks = Blocks(CeilDiv(op.top.rows, kPickingWarps)),
                      .threads = kPickingWarps * kWarpSize,
                      .most_shared = true};
-  return LaunchKernel(kernel, grid, context, op, softmax);
+  return LaunchKernel(kernel, grid, context, op);
 }
 
 // Zero after the last round.
@@ -216,7 +185,7 @@ int64_t ScratchBytes(const TopK& op, const Context& context) {
 template <>
 cudaError_t Launch(const TopK& op, Context& context, Scratch scratch) {
   if (op.k == 0) return cudaSuccess;
-  if (IsShort(op)) return LaunchShort(op, {}, context);
+  if (IsShort(op)) return LaunchShort({.top = op}, context);
   const int64_t at_once = RowsAtOnce(op, context);
   for (int64_t first_row = 0; first_row < op.rows; first_row += at_once) {
     const int64_t rows = std::min(at_once, op.rows - first_row);
@@ -239,9 +208,7 @@ int64_t ScratchBytes(const TopKAndSoftmax& op, const Context& context) {
 
 template <>
 cudaError_t Launch(const TopKAndSoftmax& op, Context& context, Scratch scratch) {
-  if (IsShort(op.top)) return LaunchShort(op.top, op.softmax, context);
-  BALLAST_CUDA_TRY(Launch(op.top, context, scratch));
-  return Launch(op.softmax, context, scratch);
+  return IsShort(op.top) ? LaunchShort(op, context) : LaunchMembers(op, context, scratch);
 }
 
 }  // namespace ballast::kernels::cuda

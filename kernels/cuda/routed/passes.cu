@@ -24,44 +24,64 @@ BALLAST_DEVICE unsigned SumBefore(unsigned value) {
   return sum - value + __reduce_add_sync(kAllLanes, lane < warp ? of_warps[lane] : 0);
 }
 
-// A counting sort in one block. The slots of one matrix come out in any order.
+// A counting sort. Every block counts all the slots, and places a run of them, one for each thread.
+// Within a run, the slots of one matrix come out in any order.
 __global__ void __launch_bounds__(kSortThreads)
     CountAndPlace(const Routes routes, const SortedSlots out) {
-  static_assert(kMostSortedSlots < 1 << 16, "rows and groups are counted in one word");
-  __shared__ int counts[kSortThreads];
+  static_assert(kMostSortedSlots < 1 << 16, "two counts share a word");
+  constexpr int kTogether = 8;                  // Runs whose loads overlap.
+  __shared__ unsigned of_others[kSortThreads];  // Of earlier runs, and above those of later ones.
+  __shared__ int of_own[kSortThreads];
   __shared__ Place firsts[kSortThreads];
   const int thread = static_cast<int>(threadIdx.x);
-  counts[thread] = 0;
+  const int own = static_cast<int>(blockIdx.x) * kSortThreads + thread;
+  of_others[thread] = 0;
+  of_own[thread] = 0;
   __syncthreads();
   AwaitPredecessor();
-#pragma unroll 4
-  for (int slot = thread; slot < routes.slots; slot += kSortThreads) {
-    atomicAdd(&counts[routes.MatrixOf(slot, /*checks=*/true)], 1);
+  const int matrix = own < routes.slots ? routes.MatrixOf(own, /*checks=*/true) : 0;
+  const int rank = own < routes.slots ? atomicAdd(&of_own[matrix], 1) : 0;
+#pragma unroll 1
+  for (int first = thread; gridDim.x > 1 && first < routes.slots;
+       first += kTogether * kSortThreads) {
+    int matrices[kTogether];
+    const auto load = [&](DType dtype) {
+      Routes typed = routes;
+      typed.indices.dtype = dtype;
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        matrices[i] = typed.MatrixOf(min(first + i * kSortThreads, routes.slots - 1));
+      }
+    };
+    routes.indices.dtype == DType::kI32 ? load(DType::kI32) : load(DType::kI64);
+#pragma unroll
+    for (int i = 0; i < kTogether; ++i) {
+      const int slot = first + i * kSortThreads;
+      if (slot != own && slot < routes.slots) {
+        atomicAdd(&of_others[matrices[i]], slot < own ? 1 : 1 << 16);
+      }
+    }
   }
   __syncthreads();
 
-  const int rows = counts[thread];
+  const auto earlier = static_cast<int>(of_others[thread] & 0xffff);
+  const int rows = earlier + of_own[thread] + static_cast<int>(of_others[thread] >> 16);
   const int groups = CeilDiv(rows, out.group_size);
   const unsigned before = SumBefore(groups << 16 | rows);
   const auto first_row = static_cast<int>(before & 0xffff);
   const auto first_group = static_cast<int>(before >> 16);
-  for (int i = 0; i < groups; ++i) {
+  for (int i = static_cast<int>(blockIdx.x); i < groups; i += static_cast<int>(gridDim.x)) {
     const int first = first_row + i * out.group_size;
     out.groups.at[first_group + i] = {thread, first, min(first + out.group_size, first_row + rows)};
   }
-  if (thread == kSortThreads - 1) *out.groups.count = first_group + groups;
-  firsts[thread] = {first_row, first_group * out.group_size};
-  counts[thread] = 0;
+  if (own == kSortThreads - 1) *out.groups.count = first_group + groups;
+  firsts[thread] = {first_row + earlier, first_group * out.group_size + earlier};
   __syncthreads();
 
-#pragma unroll 4
-  for (int slot = thread; slot < routes.slots; slot += kSortThreads) {
-    const int matrix = routes.MatrixOf(slot);
-    const int rank = atomicAdd(&counts[matrix], 1);
-    const Place first = firsts[matrix];
-    out.places[slot] = {first.row + rank, first.padded_row + rank};
-    out.groups.slots[first.row + rank] = slot;
-  }
+  if (own >= routes.slots) return;
+  const Place first = firsts[matrix];
+  out.places[own] = {first.row + rank, first.padded_row + rank};
+  out.groups.slots[first.row + rank] = own;
 }
 
 constexpr int kMixThreads = 128;
@@ -74,6 +94,12 @@ __global__ void __launch_bounds__(kMixThreads) MixTokens(const Mixture op) {
   const int token = static_cast<int>(blockIdx.y);
   const int64_t first_column = int64_t{blockIdx.x} * kMixThreads * kMixColumns + threadIdx.x;
   const int end = (token + 1) * op.choices;
+  float residuals[kMixColumns] = {};
+#pragma unroll
+  for (int j = 0; j < kMixColumns; ++j) {
+    const int64_t column = first_column + j * kMixThreads;
+    if (op.residual != nullptr && column < op.n) residuals[j] = op.residual[token * op.n + column];
+  }
   float sums[kMixColumns] = {};
 #pragma unroll 1
   for (int first = token * op.choices; first < end; first += kMixChoices) {
@@ -108,14 +134,17 @@ __global__ void __launch_bounds__(kMixThreads) MixTokens(const Mixture op) {
 #pragma unroll
   for (int j = 0; j < kMixColumns; ++j) {
     const int64_t column = first_column + j * kMixThreads;
-    if (column < op.n) StoreFloat(op.y.data, op.y.dtype, token * op.n + column, sums[j]);
+    if (column < op.n)
+      StoreFloat(op.y.data, op.y.dtype, token * op.n + column, residuals[j] + sums[j]);
   }
 }
 
 }  // namespace
 
 cudaError_t Sort(const Routes& routes, const SortedSlots& sorted, Context& context) {
-  const Grid grid = {.blocks = 1, .threads = kSortThreads, .most_shared = true};
+  const Grid grid = {.blocks = Blocks(CeilDiv(routes.slots, kSortThreads)),
+                     .threads = kSortThreads,
+                     .most_shared = true};
   return LaunchKernel(CountAndPlace, grid, context, routes, sorted);
 }
 

@@ -12,6 +12,10 @@ namespace ballast::kernels::cuda {
 inline constexpr int kMostStreamedSlots = kMaxChoices;
 cudaError_t StreamRouted(const RoutedProducts& op, bool follows, Context& context);
 
+// The same for a product with scales, which this applies too. y has a row for each token.
+bool CanStreamAndMix(const RoutedProducts& op);
+cudaError_t StreamAndMix(const RoutedProducts& op, bool follows, Context& context);
+
 // The other paths need the slots sorted.
 inline constexpr int kMostSortedSlots = 1 << 15;
 cudaError_t Sort(const Routes& routes, const SortedSlots& sorted, Context& context);
@@ -23,7 +27,7 @@ cudaError_t WgmmaRouted(const RoutedProducts& op, const SortedSlots& sorted, boo
                         void* activations, float* factors, Context& context);
 
 // F16 or BF16, where k is a multiple of 8, in groups of one of these sizes.
-inline constexpr int kHalvesGroups[] = {8, 32};
+inline constexpr int kHalvesGroups[] = {8, 64};
 cudaError_t HalvesRouted(const DotOperands& op, const SortedSlots& sorted, Context& context);
 
 // Floats, or the file's layout, in groups of kDotTokens.

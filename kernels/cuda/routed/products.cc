@@ -7,8 +7,8 @@ namespace {
 
 Epilogue EpilogueOf(const RoutedProducts& op, int index) {
   const RoutedLinear& linear = op.linears[index];
-  const auto* other = index > 0 ? static_cast<const float*>(linear.y.data) : nullptr;
-  return {linear.bias, linear.y, linear.n, linear.n, other, op.join};
+  const auto* other = index > 0 && op.join ? static_cast<const float*>(linear.y.data) : nullptr;
+  return {linear.bias, linear.y, linear.n, linear.n, other, op.join.value_or(Function::kAdd)};
 }
 
 }  // namespace
@@ -23,6 +23,7 @@ RoutedProducts RoutedProducts::Tokens(int64_t first, int64_t count) const {
     op.scales = Advanced(op.scales, slot);
     op.y = Advanced(op.y, (op.scales.data != nullptr ? first : slot) * op.n);
   }
+  if (residual != nullptr) part.residual += first * linears.front().n;
   return part;
 }
 
@@ -38,17 +39,17 @@ Routes RoutedProducts::Routed() const {
   return {first().indices, Slots(), first().matrices, first().fault, first().tag};
 }
 
-TiledProducts RoutedProducts::Tiled() const {
-  TiledProducts tiled = {.paired = static_cast<int>(linears.size()) - 1};
-  for (int i = 0; i <= tiled.paired; ++i) {
+TiledProducts RoutedProducts::Tiled(int blocks_of_share) const {
+  TiledProducts tiled = {.paired = join ? 1 : 0};
+  for (int i = 0; i < std::ssize(linears); ++i) {
     const Matrix& weight = linears[i].weight;
     tiled.at[i].weight = {.tiles = static_cast<uint8_t*>(weight.data),
                           .row_tiles = static_cast<int>(CeilDiv(weight.rows, kTileRows)),
                           .row_slabs = static_cast<int>(weight.columns / kSlabColumns)};
     tiled.at[i].epilogue = EpilogueOf(*this, i);
     tiled.at[i].table = linears[i].table;
+    if (i < Shares()) tiled.at[i].first_block = i * blocks_of_share;
   }
-  tiled.at[0].first_block = 0;
   return tiled;
 }
 

@@ -1,9 +1,10 @@
 // Chooses how to compute a routed Linear, or the experts of a mixture, and lays out its scratch.
 //
-//   [sort]  ->  [gate and partner]  ->  product  ->  [mix]
+//   [sort]  ->  [gate and partner]  ->  [activation]  ->  product  ->  [mix]
 #include <algorithm>
+#include <optional>
 #include <utility>
-#include <vector>
+#include <variant>
 
 #include "kernels/cuda/cuda.h"
 #include "kernels/cuda/linear/stored.h"
@@ -12,9 +13,22 @@
 namespace ballast::kernels::cuda {
 namespace {
 
-// Steps with the same routes, each of which reads the one before's y. Only the last may have
-// scales.
-using Steps = std::vector<RoutedProducts>;
+// Products with the same routes. Only the last may have scales.
+struct Steps {
+  std::optional<RoutedProducts> before;
+  // Optional. It comes between the two, so the tokens must be one panel. It does not care that its
+  // rows may be sorted.
+  const RoutedFeedForward::Activation* activation = nullptr;
+  RoutedProducts last;
+
+  const RoutedProducts& front() const { return before ? *before : last; }
+
+  Steps Tokens(int64_t first, int64_t count) const {
+    Steps part = {.activation = activation, .last = last.Tokens(first, count)};
+    if (before) part.before = before->Tokens(first, count);
+    return part;
+  }
+};
 
 enum class Storage : uint8_t { kTiles, kHalves, kRows };
 enum class Path : uint8_t { kStream, kWgmma, kHalves, kDot };
@@ -25,15 +39,11 @@ Storage StorageOf(const RoutedLinear& op) {
   return halves && op.weight.columns % 8 == 0 ? Storage::kHalves : Storage::kRows;
 }
 
-Steps TokensOf(Steps steps, int64_t first, int64_t count) {
-  for (RoutedProducts& step : steps) step = step.Tokens(first, count);
-  return steps;
-}
-
 // For panels of up to `tokens`.
 struct RoutedPlan {
   Path path;
   int64_t tokens;
+  bool product_mixes;
   bool mixes;  // The last product writes to scratch, rather than y.
   int group_size;
   int most_groups;
@@ -50,9 +60,11 @@ int GroupSize(Path path, const RoutedProducts& op) {
 
 RoutedPlan MakePlan(const Steps& steps, Path path, int64_t tokens) {
   const RoutedProducts panel = steps.front().Tokens(0, tokens);
-  const RoutedLinear& last = steps.back().first();
+  const RoutedLinear& last = steps.last.first();
   const int64_t slots = panel.Slots();
-  RoutedPlan plan = {path, tokens, path == Path::kWgmma || last.scales.data != nullptr};
+  RoutedPlan plan = {path, tokens};
+  plan.product_mixes = path == Path::kStream && CanStreamAndMix(steps.last.Tokens(0, tokens));
+  plan.mixes = path == Path::kWgmma || (last.scales.data != nullptr && !plan.product_mixes);
   ScratchLayout layout;
   if (plan.mixes) plan.rows_at = layout.Add(ByteSize(DType::kF32, slots * last.n));
   if (path != Path::kStream) {
@@ -103,56 +115,60 @@ RoutedPlan Choose(const Steps& steps, const Context& context) {
 }
 
 // Has the last step write its rows to scratch, and says how they become its y.
-Mixture Divert(RoutedLinear& last, const RoutedPlan& plan, Scratch scratch) {
+Mixture Divert(RoutedProducts& step, const RoutedPlan& plan, Scratch scratch) {
   if (!plan.mixes) return {};
+  RoutedLinear& last = step.linears.front();
   auto* rows = At<float>(scratch, plan.rows_at);
   return {.rows = rows,
           .places = plan.path == Path::kWgmma ? At<Place>(scratch, plan.places_at) : nullptr,
           .scales = last.scales,
           .choices = last.scales.data != nullptr ? last.choices : 1,
           .n = last.n,
+          .residual = step.residual,
           .y = std::exchange(last.y, {rows, DType::kF32})};
 }
 
-cudaError_t LaunchSorted(const Steps& steps, const RoutedPlan& plan, Context& context,
-                         Scratch scratch) {
-  const SortedSlots sorted = {
-      .group_size = plan.group_size,
-      .most_groups = plan.most_groups,
-      .groups = {At<Group>(scratch, plan.groups_at), At<int>(scratch, plan.count_at),
-                 At<int>(scratch, plan.slots_at)},
-      .places = At<Place>(scratch, plan.places_at)};
-  BALLAST_CUDA_TRY(Sort(steps.front().Routed(), sorted, context));
-  for (const RoutedProducts& step : steps) {
-    if (plan.path == Path::kWgmma) {
-      BALLAST_CUDA_TRY(WgmmaRouted(step, sorted, /*x_is_sorted=*/&step != steps.data(),
-                                   At<void>(scratch, plan.activations_at),
-                                   At<float>(scratch, plan.factors_at), context));
-      continue;
-    }
-    const auto multiply = plan.path == Path::kHalves ? HalvesRouted : DotRouted;
-    for (int i = 0; i < std::ssize(step.linears); ++i) {
-      BALLAST_CUDA_TRY(multiply(step.ByRows(i, sorted.groups), sorted, context));
-    }
+SortedSlots SortedIn(Scratch scratch, const RoutedPlan& plan) {
+  return {.group_size = plan.group_size,
+          .most_groups = plan.most_groups,
+          .groups = {At<Group>(scratch, plan.groups_at), At<int>(scratch, plan.count_at),
+                     At<int>(scratch, plan.slots_at)},
+          .places = At<Place>(scratch, plan.places_at)};
+}
+
+// `follows` says that it is the second of two.
+cudaError_t LaunchStep(const RoutedProducts& step, bool follows, const RoutedPlan& plan,
+                       Context& context, Scratch scratch) {
+  if (plan.path == Path::kStream) {
+    const bool mixes = plan.product_mixes && step.first().scales.data != nullptr;
+    return (mixes ? StreamAndMix : StreamRouted)(step, follows, context);
+  }
+  const SortedSlots sorted = SortedIn(scratch, plan);
+  if (!follows) BALLAST_CUDA_TRY(Sort(step.Routed(), sorted, context));
+  if (plan.path == Path::kWgmma) {
+    return WgmmaRouted(step, sorted, /*x_is_sorted=*/follows,
+                       At<void>(scratch, plan.activations_at), At<float>(scratch, plan.factors_at),
+                       context);
+  }
+  const auto multiply = plan.path == Path::kHalves ? HalvesRouted : DotRouted;
+  for (int i = 0; i < std::ssize(step.linears); ++i) {
+    BALLAST_CUDA_TRY(multiply(step.ByRows(i, sorted.groups), sorted, context));
   }
   return cudaSuccess;
 }
 
 cudaError_t LaunchPanel(Steps steps, const RoutedPlan& plan, Context& context, Scratch scratch) {
-  const Mixture mixture = Divert(steps.back().linears.front(), plan, scratch);
-  if (plan.path == Path::kStream) {
-    for (const RoutedProducts& step : steps) {
-      BALLAST_CUDA_TRY(StreamRouted(step, /*follows=*/&step != steps.data(), context));
-    }
-  } else {
-    BALLAST_CUDA_TRY(LaunchSorted(steps, plan, context, scratch));
+  const Mixture mixture = Divert(steps.last, plan, scratch);
+  if (steps.before) BALLAST_CUDA_TRY(LaunchStep(*steps.before, false, plan, context, scratch));
+  if (steps.activation != nullptr) {
+    BALLAST_CUDA_TRY(
+        std::visit([&](const auto& op) { return Launch(op, context, {}); }, *steps.activation));
   }
-  return plan.mixes ? Mix(mixture, steps.back().Slots() / mixture.choices, context) : cudaSuccess;
+  BALLAST_CUDA_TRY(LaunchStep(steps.last, steps.before.has_value(), plan, context, scratch));
+  return plan.mixes ? Mix(mixture, steps.last.Slots() / mixture.choices, context) : cudaSuccess;
 }
 
-bool IsEmpty(const Steps& steps) {
-  return steps.back().first().m == 0 || steps.back().first().n == 0;
-}
+bool IsEmpty(const Steps& steps) { return steps.last.first().m == 0 || steps.last.first().n == 0; }
 
 int64_t ScratchOf(const Steps& steps, const Context& context) {
   return IsEmpty(steps) ? 0 : Choose(steps, context).scratch_bytes;
@@ -164,26 +180,40 @@ cudaError_t LaunchSteps(const Steps& steps, Context& context, Scratch scratch) {
   if (scratch.bytes < plan.scratch_bytes) return cudaErrorInvalidValue;
   const int64_t m = steps.front().first().m;
   return ForEachTokenPanel(m, plan.tokens, [&](int64_t first, int64_t count) {
-    return LaunchPanel(TokensOf(steps, first, count), plan, context, scratch);
+    return LaunchPanel(steps.Tokens(first, count), plan, context, scratch);
   });
 }
 
 Steps StepsOf(const RoutedLinear& op) {
   const int64_t first = op.m * op.part.index / op.part.count;
   const int64_t end = op.m * (op.part.index + 1) / op.part.count;
-  return TokensOf({{.linears = {op}}}, first, end - first);
+  return Steps{.last = {.linears = {op}}}.Tokens(first, end - first);
 }
 
-// None, if its products cannot take one path.
-Steps StepsOf(RoutedFeedForward op) {
+// Nothing, if its products cannot take one path, or if an activation would need several panels.
+std::optional<Steps> StepsOf(const RoutedFeedForward& op, const Context& context) {
+  const RoutedLinear& gate = op.gate;
+  const RoutedLinear& up = op.up ? *op.up : gate;
   const Storage storage = StorageOf(op.down);
-  if (op.gate.n == 0 || StorageOf(op.gate) != storage || StorageOf(op.up) != storage ||
-      op.gate.weight.dtype != op.up.weight.dtype ||
-      (op.gate.table == nullptr) != (op.up.table == nullptr)) {
-    return {};
+  if (gate.n == 0 || StorageOf(gate) != storage || StorageOf(up) != storage ||
+      gate.weight.dtype != up.weight.dtype || (gate.table == nullptr) != (up.table == nullptr)) {
+    return std::nullopt;
   }
-  op.gate.y = op.up.y = op.join.out;
-  return {{{op.gate, op.up}, op.join.function}, {{op.down}}};
+  Steps steps = {.before = RoutedProducts{{gate}}, .last = {{op.down}}};
+  if (op.up) steps.before->linears.push_back(up);
+  if (op.add) {
+    steps.last.residual = static_cast<const float*>(op.add->a.array.data);
+    steps.last.linears.front().y = op.add->out;
+  }
+  if (op.joins) {
+    const auto& join = std::get<Elementwise>(op.activation);
+    steps.before->join = join.function;
+    for (RoutedLinear& linear : steps.before->linears) linear.y = join.out;
+    return steps;
+  }
+  steps.activation = &op.activation;
+  if (IsEmpty(steps) || Choose(steps, context).tokens == gate.m) return steps;
+  return std::nullopt;
 }
 
 }  // namespace
@@ -198,7 +228,7 @@ cudaError_t Launch(const RoutedLinear& op, Context& context, Scratch scratch) {
 }
 
 int64_t ScratchBytes(const RoutedFeedForward& op, const Context& context) {
-  if (const Steps steps = StepsOf(op); !steps.empty()) return ScratchOf(steps, context);
+  if (const auto steps = StepsOf(op, context)) return ScratchOf(*steps, context);
   int64_t bytes = 0;
   op.ForEachMember(
       [&](const auto& member) { bytes = std::max(bytes, ScratchBytes(member, context)); });
@@ -207,12 +237,8 @@ int64_t ScratchBytes(const RoutedFeedForward& op, const Context& context) {
 
 template <>
 cudaError_t Launch(const RoutedFeedForward& op, Context& context, Scratch scratch) {
-  if (const Steps steps = StepsOf(op); !steps.empty()) return LaunchSteps(steps, context, scratch);
-  cudaError_t error = cudaSuccess;
-  op.ForEachMember([&](const auto& member) {
-    if (error == cudaSuccess) error = Launch(member, context, scratch);
-  });
-  return error;
+  const auto steps = StepsOf(op, context);
+  return steps ? LaunchSteps(*steps, context, scratch) : LaunchMembers(op, context, scratch);
 }
 
 }  // namespace ballast::kernels::cuda

@@ -65,6 +65,7 @@ struct Mixture {
   In scales;                      // Optional.
   int choices = 1;
   int64_t n = 0;
+  const float* residual = nullptr;  // Optional, like y. It is added to the sum.
   Out y;
 };
 
