@@ -26,10 +26,11 @@ class Shape:
     hidden: int = 14336
     vocabulary: int = 128256
     architecture: str = "llama"
+    head_size: int = HEAD_SIZE
 
     @property
     def heads(self) -> int:
-        return self.width // HEAD_SIZE
+        return self.width // self.head_size
 
     @property
     def kv_heads(self) -> int:
@@ -67,8 +68,8 @@ def write(path: Path, shape: Shape) -> None:
         finer = "q6_k" if layer % 2 == 0 else "q4_k"
         matrices = {
             "attn_q": ("q4_k", width, width),
-            "attn_k": ("q4_k", kv_heads * HEAD_SIZE, width),
-            "attn_v": (finer, kv_heads * HEAD_SIZE, width),
+            "attn_k": ("q4_k", kv_heads * shape.head_size, width),
+            "attn_v": (finer, kv_heads * shape.head_size, width),
             "attn_output": ("q4_k", width, width),
             "ffn_gate": ("q4_k", hidden, width),
             "ffn_up": ("q4_k", hidden, width),
@@ -77,7 +78,7 @@ def write(path: Path, shape: Shape) -> None:
         tensors |= {f"blk.{layer}.{name}": matrix(random, *of) for name, of in matrices.items()}
         tensors |= {f"blk.{layer}.{name}": ones for name in ("attn_norm", "ffn_norm")}
         if shape.architecture == "qwen3":
-            tensors |= {f"blk.{layer}.attn_{part}_norm": ones[:HEAD_SIZE] for part in "qk"}
+            tensors |= {f"blk.{layer}.attn_{part}_norm": ones[: shape.head_size] for part in "qk"}
     settings = {
         "block_count": shape.layers,
         "attention.head_count": shape.heads,

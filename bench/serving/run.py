@@ -12,15 +12,17 @@ from pathlib import Path
 
 import experts
 import families
+import loops
 import peer
 import random_llama
+import sampling
 import scaling
 import served
 import speed
 from figures import Figures
 from sizes import FULL, SMALL
 
-PARTS = ("model", "transport", "qwen3", "experts", "traced", "scaling")
+PARTS = ("model", "transport", "sampling", "loops", "qwen3", "experts", "traced", "scaling")
 
 
 def parse_flags() -> argparse.Namespace:
@@ -60,6 +62,10 @@ def main() -> None:
             if "model" in flags.parts:
                 speed.metrics_cost(ballast, sizes, figures)
                 speed.model(ballast, sizes, figures)
+            if "sampling" in flags.parts:
+                sampling.measure(ballast, sizes, figures)
+            if "loops" in flags.parts:
+                loops.measure(ballast, sizes, figures)
             if "qwen3" in flags.parts:
                 families.qwen3(ballast, sizes, figures)
             if "experts" in flags.parts:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from pathlib import Path
 from typing import Any
 
+import loops
 import numpy as np
 import speed
 from figures import Figures
@@ -16,7 +16,6 @@ from ballast.models._decoding import Decoding
 from ballast.models._sampling import Sampler, head_for, inputs_for
 
 _CLIENTS = 64
-_WARM_UP_STEPS = 32
 
 
 def _own_settings(client: int) -> dict[str, Any]:
@@ -45,22 +44,6 @@ def _save(served: Served, sizes: Sizes, client: int) -> Path:
     return served.save(f"sampling{client}", served.model._steps.program(head), inputs)
 
 
-def python_rate(
-    served: Served, sizes: Sizes, count: int, steps: int, **choosing: Any
-) -> tuple[float, list[float]]:
-    """Tokens a second of one call of `generate`, while all its texts are under way."""
-    prompts = np.random.default_rng().integers(sizes.shape.vocabulary, size=(count, sizes.keys))
-    # The first texts have a start, for as long as the others' prompts are read.
-    texts = served.model.generate(prompts.tolist(), 2 * _WARM_UP_STEPS + steps, stop=(), **choosing)
-    marks = [
-        (time.perf_counter(), tokens)
-        for tokens, (index, _) in enumerate(texts.stream())
-        if index == count - 1
-    ]
-    times, tokens = np.array(marks[_WARM_UP_STEPS : _WARM_UP_STEPS + steps + 1]).T
-    return (tokens[-1] - tokens[0]) / (times[-1] - times[0]), np.diff(times).tolist()
-
-
 def measure(served: Served, sizes: Sizes, figures: Figures) -> None:
     def decode(name: str, programs: list[Path], clients: int, steps: int) -> None:
         figures.add(name, *speed.decode(served, programs, clients, sizes.keys, steps))
@@ -74,5 +57,5 @@ def measure(served: Served, sizes: Sizes, figures: Figures) -> None:
     decode("greedy_64_tok_s", [served.program], _CLIENTS, steps)
     decode("mixed_sampling_tok_s", [*sampled, *[served.program] * len(sampled)], _CLIENTS, steps)
     figures.add_ratio("mixed_sampling_ratio", "mixed_sampling_tok_s", "greedy_64_tok_s")
-    figures.add("python_64_tok_s", *python_rate(served, sizes, _CLIENTS, steps))
+    figures.add("python_64_tok_s", *loops.rate(served.model, sizes, _CLIENTS, steps))
     figures.add_ratio("python_64_ratio", "python_64_tok_s", "greedy_64_tok_s")

@@ -79,7 +79,7 @@ def test_burst_of_calls_leaves_few_streams_open(start_server):
         program = ballast.Program()
         program.output(y=-program.input("x", "f32", (1,)))
         client.register(program)
-        # A loop holds its stream until it has been read to its end, so these are all in use at once.
+        # A loop holds its stream until it is read to its end, so all these are in use at once.
         for _ in range(MOST_IDLE_STREAMS + 8):
             steps = ballast.run_steps(
                 program, [client.workspace()], {"x": ONE}, loop=ballast.Loop(3)
