@@ -8,6 +8,7 @@ namespace ballast::bench {
 
 void BenchLinear(Flags& flags);
 void BenchExperts(Flags& flags);
+void BenchAdapters(Flags& flags);
 void BenchAttention(Flags& flags);
 void BenchElementwise(Flags& flags);
 void BenchProduct(Flags& flags);

@@ -21,6 +21,7 @@ constexpr Command kCommands[] = {
      "[--formats=q4_k,f16] [--shapes=NxK,...] [--m=1,512] [--activations=f32] [--peer=CUDA0]"},
     {"experts", BenchExperts,
      "[--blocks=FORMAT:EXPERTSxUSEDxWIDTHxHIDDEN,...] [--m=1,512] [--peer=CUDA0]"},
+    {"adapters", BenchAdapters, "[--cases=SEQUENCESxTOKENSxADAPTERSxRANK,...] [--dtype=bf16]"},
     {"attention", BenchAttention,
      "[--cases=BATCHxQUERIESxKEYS,...] [--dtype=f16] [--head_size=128] [--layout=paged|dense] "
      "[--peer=CUDA0]"},

@@ -10,6 +10,7 @@ import functools
 import tempfile
 from pathlib import Path
 
+import custom
 import experts
 import families
 import loops
@@ -22,7 +23,17 @@ import speed
 from figures import Figures
 from sizes import FULL, SMALL
 
-PARTS = ("model", "transport", "sampling", "loops", "qwen3", "experts", "traced", "scaling")
+PARTS = (
+    "model",
+    "transport",
+    "sampling",
+    "custom",
+    "loops",
+    "qwen3",
+    "experts",
+    "traced",
+    "scaling",
+)
 
 
 def parse_flags() -> argparse.Namespace:
@@ -64,6 +75,8 @@ def main() -> None:
                 speed.model(ballast, sizes, figures)
             if "sampling" in flags.parts:
                 sampling.measure(ballast, sizes, figures)
+            if "custom" in flags.parts:
+                custom.measure(ballast, sizes, figures)
             if "loops" in flags.parts:
                 loops.measure(ballast, sizes, figures)
             if "qwen3" in flags.parts:

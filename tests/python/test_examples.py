@@ -16,6 +16,7 @@ import ballast
 from ballast import cli
 from ballast.cli import _top
 from checks import fails
+from tiny_adapters import Lora
 from tiny_models import VOCABULARY, Bert, Decoder, gguf_vocabulary
 
 PROJECT = Path(__file__).resolve().parents[2]
@@ -44,6 +45,7 @@ def models(tmp_path) -> dict[str, str]:
         "Qwen/Qwen3-0.6B": folder,
         "HuggingFaceTB/SmolLM2-135M-Instruct": folder,
         "model.gguf": str(Decoder(metadata=vocabulary).write(tmp_path / "model.gguf")),
+        "lora-folder": str(Lora(Decoder()).write_folder(tmp_path / "lora")),
         "base.gguf": str(Decoder().write(tmp_path / "base.gguf")),
         "tuned.gguf": str(Decoder(metadata=vocabulary).write(tmp_path / "tuned.gguf")),
         "all-MiniLM-L6-v2": str(Bert().write(tmp_path / "encoder", documents=documents)),
@@ -111,6 +113,7 @@ def test_commands_run(client, server, models, monkeypatch, capsys, page):
     [
         ("mlp.py", None, "(8, 256)"),
         ("story.py", "model.gguf", "Suddenly,"),
+        ("steering.py", "model.gguf", "first token by layer"),
         ("search.py", "all-MiniLM-L6-v2", "1.00 Water"),
     ],
 )

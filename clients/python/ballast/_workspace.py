@@ -107,7 +107,7 @@ class Workspace(Compute):
             branch = copy.copy(self)
             Workspace.__init__(branch, self._client, (self._connection, created), self._create)
             branch._length, branch._unanswered_step = self._length, self._unanswered_step
-            branch._tokens, branch._band = list(self._tokens), self._band
+            branch._tokens, branch._filler = list(self._tokens), self._filler
         return branch
 
     def truncate(self, length: int) -> None:
@@ -160,7 +160,7 @@ class Workspace(Compute):
         self._length = 0
         self._unanswered_step = False  # The server's caches may be longer than `_length`.
         self._tokens: list[int] = []  # What a model has fed it, to feed again if it is lost.
-        self._band = 0  # Which of a model's decoders has read those.
+        self._filler: tuple[object, int] = None, 0  # The variant and decoder that have read those.
         self._loop: Generator[Answer, None, None] | None = None  # Replies that are still to come.
         self._let_go = weakref.finalize(self, connection.let_go, self.id)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import numbers
 import os
@@ -15,22 +16,27 @@ from numpy.typing import NDArray
 from ballast import _tensors
 from ballast._client import Client
 from ballast._errors import invalid
+from ballast._program import Program, Value
 from ballast._weights import Progress
 from ballast._workspace import Workspace
+from ballast.models._adapter import Adapter
+from ballast.models._adapter_files import AdapterSource, read_adapter
 from ballast.models._chat import ChatTemplate, Message
 from ballast.models._choosing import Choosing, Each, for_each_text
 from ballast.models._decoding import Decoding
 from ballast.models._drafting import Lookup, Understudy
+from ballast.models._edits import Hook, edits_for
 from ballast.models._file import ModelFile
 from ballast.models._folder_vocabulary import FolderVocabulary
 from ballast.models._generation import Generation, Generations, pieces_of, spell, tokens_of
 from ballast.models._gguf_vocabulary import GgufVocabulary
-from ballast.models._heads import ALL_LOGITS, GREEDY, LOGITS
+from ballast.models._heads import ALL_LOGITS, GREEDY, LOGITS, Head, is_of_head
+from ballast.models._lora import read_lora
 from ballast.models._open_decoder import is_folder, open_decoders
 from ballast.models._placement import Placement, Split, Whole, places_of
 from ballast.models._rounds import Rounds
 from ballast.models._sampling import Sampler, checked_count
-from ballast.models._steps import Steps, build, shared_length, text_length
+from ballast.models._steps import Outputs, Steps, build, joined, shared_length, text_length
 from ballast.models._stopping import StopStrings
 from ballast.models._text import Text
 from ballast.models._tokenizer import Tokenizer
@@ -62,6 +68,7 @@ class CausalLM:
 
     Attributes:
         metadata: The file's.
+        layer_count: How many layers can have hooks.
         trained_length: The most tokens of a text, if the model says.
         program: One greedy step, from "tokens" [tokens] to "next" [sequences], both I32.
     """
@@ -84,9 +91,8 @@ class CausalLM:
     ) -> None:
         if chunk_tokens is not None and chunk_tokens < 1:
             raise invalid(f"chunk_tokens is {chunk_tokens}, not positive")
-        for name, value in (("dtype", dtype), ("cache_dtype", cache_dtype)):
-            if value not in (None, *_FLOATS):
-                raise invalid(f"{name} is {value!r}, not one of {', '.join(_FLOATS)}")
+        _check_float("dtype", dtype)
+        _check_float("cache_dtype", cache_dtype)
         places = places_of(client, device)
         file = ModelFile(places[0].client, path, prefix, places[0].device, quantize=quantize)
         cache_dtype = cache_dtype or dtype or ("f16" if quantize else _own_cache_dtype(file))
@@ -94,11 +100,12 @@ class CausalLM:
         placement: Placement = Whole(file, places[0])
         if len(places) > 1 or layers is not None:
             placement = Split(file, places, [build(each, GREEDY) for each in decoders], layers)
-        self._path = file.path
+        self._file, self._place = file, places[0]
         self._steps = Steps(file, decoders, placement, chunk_tokens)
         self._vocabulary = _vocabulary(file, self._steps.vocabulary_size, tokenizer_style)
         file.load(progress)
         self.metadata = file.metadata
+        self.layer_count = decoders[0].layer_count
         self.trained_length = self._steps.trained_length
         self.program = self._steps.program(GREEDY)
 
@@ -111,6 +118,39 @@ class CausalLM:
     def end_tokens(self) -> frozenset[int]:
         """Those that end a text or a turn."""
         return self._decoding.end_tokens
+
+    def with_adapter(
+        self,
+        adapter: AdapterSource,
+        config: object = None,
+        *,
+        scale: float = 1.0,
+        dtype: str | None = None,
+    ) -> CausalLM:
+        """This model with a LoRA adapter added, which is on the server while the result lives.
+
+        Args:
+            adapter: A PEFT folder or a GGUF file, here or else on the server. Or PEFT's tensors.
+            config: For tensors: a `peft.LoraConfig`, or a dict as in adapter_config.json.
+            scale: Multiplies the low-rank updates.
+            dtype: Rounds their matrices to "f16" or "bf16". By default they stay as they are.
+        """
+        _check_float("dtype", dtype)
+        lora = read_lora(read_adapter(adapter, config, self._place))
+        fitted = Adapter(lora, self._file, self._steps.decoder, scale, dtype)
+        return self._variant(self._steps.adapted(fitted))
+
+    def with_hooks(self, hooks: Mapping[int, Hook]) -> CausalLM:
+        """This model with `hook(p, h)` after some layers, which count from 0 or back from -1.
+
+        `p` is the program being built, and `h` the residual stream, [tokens, width]. A hook returns
+        the value to go on with, or None for the same. It may declare inputs and outputs.
+        """
+        return self._variant(self._steps.edited(edits_for(hooks, self.layer_count)))
+
+    def unembed(self, p: Program, h: Value) -> Value:
+        """For a hook: the logits that the final norm and the head make of the residual stream."""
+        return self._steps.decoder.logits(p, h)
 
     def workspace(self) -> Workspace:
         """An empty context, for `generate`, `chat` and `logits` to continue from call to call."""
@@ -246,10 +286,41 @@ class CausalLM:
         inputs: Mapping[str, Any] | None = None,
     ) -> NDArray[np.float32]:
         """[tokens, vocabulary]: the scores for what follows each of `tokens`."""
+        chunks = self._read(tokens, ALL_LOGITS, workspace, inputs)
+        return np.concatenate([outputs[LOGITS] for outputs in chunks])
+
+    def outputs(
+        self,
+        tokens: Sequence[int],
+        *,
+        logits: bool = False,
+        workspace: Workspace | None = None,
+        inputs: Mapping[str, Any] | None = None,
+    ) -> dict[str, NDArray[Any]]:
+        """What the model's hooks output for `tokens`, by name, and if asked for, "logits"."""
+        names = [name for name in self.program._outputs if not is_of_head(name)]
+        if not names and not logits:
+            raise invalid("no hook of the model has an output")
+        if logits and "logits" in names:
+            raise invalid("a hook of the model has an output named 'logits' already")
+        every = joined(self._read(tokens, ALL_LOGITS if logits else GREEDY, workspace, inputs))
+        return {name: every[name] for name in names} | ({"logits": every[LOGITS]} if logits else {})
+
+    def _variant(self, steps: Steps) -> CausalLM:
+        model = copy.copy(self)
+        model._steps, model.program = steps, steps.program(GREEDY)
+        return model
+
+    def _read(
+        self,
+        tokens: Sequence[int],
+        head: Head,
+        workspace: Workspace | None,
+        inputs: Mapping[str, Any] | None,
+    ) -> list[Outputs]:
         prompt = self._prompt(tokens, workspace)
         with self.workspace() if workspace is None else nullcontext(workspace) as context:
-            chunks = self._steps.feed(context, ALL_LOGITS, prompt, inputs or {})
-        return np.concatenate([outputs[LOGITS] for outputs in chunks])
+            return self._steps.feed(context, head, prompt, inputs or {})
 
     @functools.cached_property
     def _decoding(self) -> Decoding:
@@ -257,7 +328,7 @@ class CausalLM:
 
     @functools.cached_property
     def _chat_template(self) -> ChatTemplate:
-        return ChatTemplate(self._vocabulary, self.tokenizer._codec.encoder, self._path)
+        return ChatTemplate(self._vocabulary, self.tokenizer._codec.encoder, self._file.path)
 
     def _prompt(self, tokens: Sequence[int], workspace: Workspace | None = None) -> list[int]:
         """`tokens`, checked before any of them can reach a cache."""
@@ -326,6 +397,11 @@ class CausalLM:
         if strings and not tokens:
             return self.end_tokens, [*strings, *self._decoding.stop_strings]
         return frozenset(tokens), strings
+
+
+def _check_float(name: str, dtype: str | None) -> None:
+    if dtype not in (None, *_FLOATS):
+        raise invalid(f"{name} is {dtype!r}, not one of {', '.join(_FLOATS)}")
 
 
 def _is_list(item: object) -> bool:

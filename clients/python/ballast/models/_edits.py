@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from ballast._errors import invalid
+from ballast._op import Op
 from ballast._program import TOKENS, Program, Value
 
 _Key = TypeVar("_Key")
@@ -45,16 +47,29 @@ class Edits:
         )
 
     def after_layer(self, p: Program, layer: int, h: Value, width: int, dtype: str) -> Value:
-        """Runs the layer's hooks on `h`, which is [tokens, width]."""
+        """Runs the layer's hooks on `h`, which they see as [tokens, width]."""
         for hook in self.hooks.get(layer, ()):
-            result = hook(p, h.reshape(TOKENS, width))
+            result = hook(p, _as_rows(p, h, width))
             if result is None:
                 continue
             if not isinstance(result, Value):
                 kind = type(result).__name__
                 raise invalid(f"the hook of layer {layer} returned a {kind}, not a value or None")
-            h = p.reshape(result, (TOKENS, width)).astype(dtype)
+            h = _as_rows(p, result, width).astype(dtype)
         return h
+
+
+def edits_for(hooks: Mapping[int, Hook], layers: int) -> Edits:
+    if not isinstance(hooks, Mapping):
+        raise invalid(f"hooks is a {type(hooks).__name__}, not a dict from layers to functions")
+    edits = Edits()
+    for layer, hook in hooks.items():
+        if not isinstance(layer, numbers.Integral) or not -layers <= layer < layers:
+            raise invalid(f"{layer!r} is not one of the model's {layers} layers that take hooks")
+        if not callable(hook):
+            raise invalid(f"the hook of layer {layer} is {hook!r}, not a function")
+        edits = edits.then(Edits({int(layer) % layers: (hook,)}))
+    return edits
 
 
 def update_product(
@@ -72,6 +87,12 @@ def update_rows(
     for a, b, scale, bias in updates:
         rows = rows + p.linear(p.gather(indices, a, dtype=dtype), b, bias) * scale
     return rows
+
+
+def _as_rows(p: Program, h: Value, width: int) -> Value:
+    """A value whose `shape` is known, though the program does not know its weights'."""
+    shape = TOKENS, width
+    return p._apply(Op("reshape", {"x": h}, {"shape": shape}, lambda _: shape), {})[0]
 
 
 def _chained(

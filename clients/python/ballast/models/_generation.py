@@ -11,7 +11,7 @@ from typing import TypeVar, overload
 from ballast._errors import Error, invalid
 from ballast._workspace import Workspace
 from ballast.models._rounds import Rounds
-from ballast.models._steps import Outputs, text_length
+from ballast.models._steps import Outputs, joined, text_length
 from ballast.models._text import Reason, Text
 from ballast.models._tokenizer import Tokenizer
 from ballast.models._turns import Progress
@@ -135,9 +135,9 @@ class Generation(Iterator[_T]):
         return self._text.accepted
 
     @property
-    def outputs(self) -> list[Outputs]:
-        """What the model's hooks have returned, for each chunk of the prompt and for each step."""
-        return list(self._text.outputs)
+    def outputs(self) -> Outputs:
+        """What the model's hooks have output so far: the prompt's rows, and then each step's."""
+        return joined(self._text.outputs)
 
     @property
     def unread(self) -> list[int]:

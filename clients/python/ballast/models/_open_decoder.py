@@ -47,7 +47,8 @@ def _refuse_altered_weights(file: ModelFile) -> None:
     if "quantization" in config:
         raise config.refusal("quantization", "weights quantized by this method are not supported")
     if "adapter_config.json" in file.documents:
-        raise unsupported(f"{file.path} has an adapter_config.json: merge the adapter first")
+        how = "open the base model, and pass the adapter to its with_adapter"
+        raise unsupported(f"{file.path} has an adapter_config.json: {how}")
 
 
 def _trace(file: ModelFile, cache_dtype: str, dtype: str, why: str) -> list[Decoder]:

@@ -7,11 +7,12 @@ their own, and it cannot be refilled.
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -19,10 +20,14 @@ from ballast._errors import WorkspaceLostError, invalid
 from ballast._program import TOKENS, Program
 from ballast._stepping import Loop, Step, run_steps
 from ballast._workspace import Workspace
+from ballast.models._adapter import Adapter
 from ballast.models._decoder import Decoder
+from ballast.models._edits import Edits
 from ballast.models._file import ModelFile
 from ballast.models._heads import ALL_LOGITS, GREEDY, NEXT, Head, is_of_head
 from ballast.models._placement import Placement, Whole
+
+_Result = TypeVar("_Result")
 
 Outputs: TypeAlias = dict[str, Any]
 
@@ -40,6 +45,12 @@ def build(decoder: Decoder, head: Head) -> Program:
     logits = decoder.logits(p, hidden if head.each_token else p.pool("last", hidden))
     head.add_to(p, logits, decoder.vocabulary_size)
     return p
+
+
+def joined(steps: Sequence[Outputs]) -> Outputs:
+    """Each output's rows, of one step after another."""
+    names = steps[0] if steps else ()
+    return {name: np.concatenate([np.atleast_1d(each[name]) for each in steps]) for name in names}
 
 
 def text_length(context: Workspace) -> int:
@@ -84,17 +95,42 @@ class Steps:
         self._placement = placement
         self._chunk_tokens = chunk_tokens
         self._programs: dict[tuple[int, Head], Program] = {}
+        self._adapters: tuple[Adapter, ...] = ()
+        self._variant: object = None
         self.vocabulary_size = decoders[0].vocabulary_size
         self.trained_length = decoders[-1].trained_length
 
+    @property
+    def decoder(self) -> Decoder:
+        """For what they all have in common."""
+        return self._decoders[0]
+
+    def edited(self, edits: Edits) -> Steps:
+        steps = copy.copy(self)
+        steps._decoders = [decoder.edited(edits) for decoder in self._decoders]
+        steps._programs, steps._variant = {}, object()
+        return steps
+
+    def adapted(self, adapter: Adapter) -> Steps:
+        """Uploads it, and keeps it on the server."""
+        steps = self.edited(adapter.edits)
+        steps._adapters += (adapter,)
+        program = build(steps.decoder, GREEDY)
+        adapter.upload(self._placement.shares(program))
+        steps._programs[0, GREEDY] = self._placement.bind(program)
+        return steps
+
     def program(self, head: Head, band: int = 0) -> Program:
         if (band, head) not in self._programs:
-            self._programs[band, head] = self._placement.bind(build(self._decoders[band], head))
+            bind = functools.partial(self._placement.bind, build(self._decoders[band], head))
+            self._programs[band, head] = self._retrying(bind)
         return self._programs[band, head]
 
     def workspace(self) -> Workspace:
         program = self.program(GREEDY)
-        return self._file.retrying(lambda: self._placement.workspace(program))
+        context = self._retrying(lambda: self._placement.workspace(program))
+        context._filler = self._variant, 0
+        return context
 
     def fork(self, context: Workspace) -> Workspace:
         try:
@@ -125,7 +161,7 @@ class Steps:
     def is_current(self, context: Workspace, band: int) -> bool:
         """Whether its cache holds its whole text, as the decoder of `band` reads it."""
         is_whole = len(context._tokens) <= context.length
-        return is_whole and (context._band == band or not context.length)
+        return is_whole and (context._filler == (self._variant, band) or not context.length)
 
     def step_together(
         self,
@@ -147,7 +183,7 @@ class Steps:
             for step in steps:
                 for index in step.stepped:
                     context = contexts[index]
-                    context._band = band
+                    context._filler = self._variant, band
                     if len(context._tokens) + len(fed[index]) == context.length:
                         context._tokens += fed[index]
                 yield step
@@ -165,8 +201,8 @@ class Steps:
     ) -> list[Outputs]:
         """Appends `tokens` to the context. Returns the outputs of each chunk.
 
-        `inputs` are the program's others, the same for each chunk. `band` is by default that of
-        the text's new length.
+        `inputs` are the program's others. Those with a row for each token are cut up too. `band`
+        is by default that of the text's new length.
         """
         start = text_length(context)
         band = self.band_for(start + len(tokens)) if band is None else band
@@ -202,16 +238,23 @@ class Steps:
                 raise
             self._reopen(context, length)
 
+    def _retrying(self, call: Callable[[], _Result]) -> _Result:
+        """`call()`, after putting back any weights that the server has lost."""
+        call = functools.partial(self._file.retrying, call)
+        for adapter in self._adapters:
+            call = functools.partial(adapter.retrying, call)
+        return call()
+
     def _reopen(self, context: Workspace, length: int) -> None:
         text = context._tokens[:length]
-        self._file.retrying(context._reopen)
+        self._retrying(context._reopen)
         context._tokens[:] = text
 
     def _catch_up(self, context: Workspace, band: int, inputs: Mapping[str, Any]) -> None:
         """Makes the cache hold the context's whole text, as the decoder of `band` reads it."""
-        if context.length and context._band != band:
+        if context.length and context._filler != (self._variant, band):
             self.empty(context)
-        context._band = band
+        context._filler = self._variant, band
         if len(context._tokens) > context.length:
             own = {name: value for name, value in inputs.items() if not is_of_head(name)}
             list(self._read(context, band, GREEDY, context._tokens[context.length :], own))
@@ -227,10 +270,16 @@ class Steps:
         program, size = self.program(head, band), self.chunk_tokens(context)
         if head == ALL_LOGITS:
             size = min(size, max(_LOGITS_CHUNK_BYTES // (4 * self.vocabulary_size), 1))
+        by_token = [
+            name
+            for name, kind in program._inputs.items()
+            if kind.shape[:1] == (TOKENS,) and np.shape(inputs.get(name, 0))[:1] == (len(tokens),)
+        ]
         for start in range(0, len(tokens), size):
             chunk, position = tokens[start : start + size], context.length
             given = {**inputs, "tokens": np.array(chunk, np.int32)}
-            outputs = self._file.retrying(functools.partial(context.run, program, given))
+            given |= {name: inputs[name][start : start + size] for name in by_token}
+            outputs = self._retrying(functools.partial(context.run, program, given))
             if len(context._tokens) == position:
                 context._tokens += chunk
             yield outputs

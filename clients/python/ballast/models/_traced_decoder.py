@@ -39,8 +39,7 @@ class _TracedDecoder:
             h, layer, width, dtype = args
             if layer not in edits.hooks:
                 return h
-            rows = edits.after_layer(p, layer, h.reshape(TOKENS, width), width, dtype)
-            return rows.reshape(1, TOKENS, width)
+            return edits.after_layer(p, layer, h, width, dtype).reshape(1, TOKENS, width)
         tensors = [each.get("weight", "") if isinstance(each, dict) else "" for each in step.args]
         if step.method in _PRODUCTS and tensors[1] == self.aliases.get(HEAD):
             tensors[1] = HEAD
