@@ -136,7 +136,7 @@ class Decoder {
     const auto reply = Require(client_.Run(program_id_, inputs_, workspace_, length_));
     length_ += std::ssize(tokens);
     const auto& named = reply.header.outputs();
-    const auto next = std::ranges::find(named, "next", &v1::ReplyHeader::Output::name);
+    const auto next = std::ranges::find(named, "next", &v1::Output::name);
     next_ = reply.outputs.at(next - named.begin()).values<int32_t>().front();
   }
 
