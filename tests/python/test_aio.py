@@ -4,6 +4,7 @@ import asyncio
 import functools
 import gc
 import inspect
+import operator
 import pickle
 import signal
 import threading
@@ -14,10 +15,12 @@ import numpy as np
 import pytest
 
 import ballast
-from checks import fails
+from checks import EXACT, assert_within, fails
 from relay import Relay
+from tiny_models import Bert, Decoder, gguf_vocabulary
 
 ONE = np.float32([1])
+PROMPT = [5, 17, 3, 90, 41]
 
 
 def on_a_loop(test):
@@ -45,19 +48,21 @@ async def has_length(server, workspace, length: int) -> bool:
         return any((w.id, w.length) == (workspace.id, length) for w in await observer.workspaces())
 
 
-@pytest.mark.parametrize("name", ["Client", "Workspace"])
+@pytest.mark.parametrize(
+    "name", ["Client", "Workspace", "models.CausalLM", "models.Encoder", "models.Reranker"]
+)
 def test_every_method_is_there_with_the_same_parameters(name):
     def parameters(function):
-        return [
-            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
-        ]
+        found = inspect.signature(function).parameters.values()
+        return [(p.name, p.kind, p.default) for p in found]
 
-    ours = getattr(ballast.aio, name)
-    for member, theirs in inspect.getmembers(getattr(ballast, name)):
+    ours, theirs = map(operator.attrgetter(name), (ballast.aio, ballast))
+    for member, original in inspect.getmembers(theirs):
         if not member.startswith("_") or (name, member) == ("Client", "__init__"):
-            assert hasattr(ours, member), f"add {member} to ballast.aio.{name}"
-            if callable(theirs):
-                assert parameters(getattr(ours, member)) == parameters(theirs), member
+            listed = hasattr(ours, member) or member in inspect.get_annotations(ours)
+            assert listed, f"add {member} to ballast.aio.{name}"
+            if callable(original):
+                assert parameters(getattr(ours, member)) == parameters(original), member
 
 
 @on_a_loop
@@ -201,3 +206,85 @@ def test_client_stays_with_one_loop_and_a_copy_does_not(server):
     with fails("FAILED_PRECONDITION", "event loop"):
         asyncio.run(negate(aio, False))
     assert asyncio.run(negate(pickle.loads(pickle.dumps(aio)), True)) == -1
+
+
+@on_a_loop
+async def test_texts_are_the_references_however_they_are_taken(server, client, tmp_path):
+    async def write(prompt):
+        return [token async for token in model.generate(prompt, 6)]
+
+    tiny = Decoder()
+    prompts = [PROMPT[:length] for length in (5, 2, 3)]
+    want = [tiny.greedy(prompt, 6) for prompt in prompts]
+    async with ballast.aio.Client(server.address) as aio:
+        path = tiny.write(tmp_path / "m.gguf")
+        model = await ballast.aio.models.CausalLM.open(aio, path, cache_dtype="f32")
+        assert await asyncio.gather(*map(write, prompts)) == want
+        whole = await model.generate(PROMPT, 6, draft=model)
+        assert (whole.tokens, whole.reason) == (want[0], "max_tokens")
+        assert [text.tokens for text in await model.generate(prompts, 6)] == want
+        assert [text.tokens async for text in model.generate(prompts, 6)] == want
+        streamed = [[] for _ in prompts]
+        async for index, token in model.generate(prompts, 6).stream():
+            streamed[index].append(token)
+        assert streamed == want
+        hooked = await model.with_hooks({0: lambda p, h: p.output(seen=h) or h})
+        assert len((await hooked.outputs(PROMPT))["seen"]) == len(PROMPT)
+        assert (await hooked.generate(PROMPT, 6)).tokens == want[0]
+
+        async with model.workspace() as first, model.workspace() as second:
+            assert (await model.logits(PROMPT, workspace=first))[-1].argmax() == want[0][0]
+            await model.logits(prompts[1], workspace=second)
+            inputs = {"tokens": np.int32([want[0][0], want[1][0]])}
+            loop = ballast.Loop(2, {"next": "tokens"})
+            steps = ballast.aio.run_steps(model.program, [first, second], inputs, loop=loop)
+            got = [step.outputs["next"].tolist() async for step in steps]
+            assert got == [[want[0][i], want[1][i]] for i in (1, 2)]
+
+
+@on_a_loop
+async def test_text_that_is_closed_dropped_or_cancelled_frees_its_workspace(start_server, tmp_path):
+    async def none_left() -> bool:
+        gc.collect()
+        return not await aio.workspaces()
+
+    server = start_server()
+    async with ballast.aio.Client(server.address) as aio:
+        model = await ballast.aio.models.CausalLM.open(aio, Decoder().write(tmp_path / "m.gguf"))
+        async with model.generate(PROMPT, 50) as text:
+            await anext(text)
+            assert await aio.workspaces()
+        await until(none_left)
+
+        async for _ in model.generate(PROMPT, 50):
+            break
+        await until(none_left)
+
+        writing = asyncio.ensure_future(model.generate(PROMPT, 50, logits_processor=stop_the_task))
+        with pytest.raises(asyncio.CancelledError):
+            await writing
+        await until(none_left)
+
+
+def stop_the_task(tokens, logits):
+    asyncio.current_task().cancel()
+    return logits
+
+
+@on_a_loop
+async def test_chat_and_embeddings_are_the_synchronous_ones(server, client, tmp_path):
+    pytest.importorskip("tokenizers")
+    pytest.importorskip("jinja2")
+    metadata = gguf_vocabulary(["▁a"]) | {"tokenizer.chat_template": "a {{ messages[0].content }}"}
+    path = Decoder(metadata=metadata).write(tmp_path / "m.gguf")
+    messages = [{"role": "user", "content": "a"}]
+    want = "".join(ballast.models.CausalLM(client, path).chat(messages, 6))
+    bert = Bert()
+    async with ballast.aio.Client(server.address) as aio:
+        model = await ballast.aio.models.CausalLM.open(aio, path)
+        async with model.workspace() as context:
+            for _ in range(2):
+                pieces = [piece async for piece in model.chat(messages, 6, workspace=context)]
+                assert "".join(pieces) == want != ""
+        encoder = await ballast.aio.models.Encoder.open(aio, bert.write(tmp_path / "bert"))
+        assert_within(await encoder.embed([PROMPT]), [bert.hidden_states(PROMPT).mean(0)], EXACT)

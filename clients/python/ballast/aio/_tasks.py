@@ -47,7 +47,7 @@ class Tasks:
         self._locals: weakref.WeakKeyDictionary[Any, SimpleNamespace] = weakref.WeakKeyDictionary()
 
     async def run(self, function: Callable[[], _T]) -> _T:
-        self._attach()
+        self.attach()
         stack = _Stack(function)
         stack.gr_context = getcurrent().gr_context
         step = stack.switch()
@@ -63,7 +63,7 @@ class Tasks:
 
     async def finish(self, function: Callable[[], _T]) -> _T:
         """As `run`, but if the caller is cancelled, `function` goes on to its end."""
-        self._attach()
+        self.attach()
         return await asyncio.shield(self._spawn(function))
 
     def resolve(self, host: str, port: str) -> Sequence[Any]:
@@ -104,7 +104,8 @@ class Tasks:
             with suppress(RuntimeError):  # The loop is closed. The server frees what was left.
                 self._loop.call_soon_threadsafe(self._spawn, chore)
 
-    def _attach(self) -> None:
+    def attach(self) -> None:
+        """Chooses the running loop, unless it has one."""
         loop = asyncio.get_running_loop()
         if self._loop is None:
             self._loop = loop
