@@ -174,7 +174,12 @@ class ModelLoad {
 
 absl::StatusOr<LoadResult> LoadModel(Catalog& catalog, const LoadRequest& request,
                                      const Caller& caller, const LoadProgress& progress) {
-  BALLAST_ASSIGN_OR_RETURN(Model model, ReadModel(catalog.roots(), request.path));
+  absl::StatusOr<Model> read = ReadModel(catalog.roots(), request.path);
+  if (!request.may_manage && !request.validate_only && !(read.ok() && IsAdapter(*read))) {
+    return absl::PermissionDeniedError(
+        "loading anything but a LoRA adapter needs a token with the `manage` role");
+  }
+  BALLAST_ASSIGN_OR_RETURN(Model model, std::move(read));
   if (!request.raw)
     BALLAST_RETURN_IF_ERROR(
         InContext(Quote(request.path), ConvertCheckpoint(catalog.roots(), model)));

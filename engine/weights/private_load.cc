@@ -1,6 +1,23 @@
 #include "engine/weights/private_load.h"
 
+#include <algorithm>
+
+#include "engine/io/json.h"
+
 namespace ballast {
+
+bool IsAdapter(const Model& model) {
+  const auto document = [&](std::string_view name) {
+    return std::ranges::find(model.documents, name, &ModelDocument::name);
+  };
+  if (document("adapter_config.json") != model.documents.end()) {
+    return std::ranges::all_of(model.files, [](const ModelFile& file) {
+      return file.path.substr(file.path.rfind('/') + 1).starts_with("adapter_model");
+    });
+  }
+  const absl::StatusOr<Json> metadata = ParseObject(document("metadata")->data);
+  return metadata.ok() && Member(*metadata, "general.type") == "adapter";
+}
 
 absl::StatusOr<std::vector<WeightInfo>> LoadPrivate(Catalog& catalog, const LoadRequest& request,
                                                     std::span<const WeightSpec> specs,

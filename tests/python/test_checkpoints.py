@@ -90,6 +90,24 @@ def test_weight_returns_from_eviction_and_from_the_store(start_server, tmp_path)
         assert client.read("copy") == client.read("w.sorted_weight")
 
 
+@pytest.mark.parametrize("name", ["awq", "fp8-block"])
+def test_store_that_refers_to_the_stored_tensors_still_has_them(start_server, tmp_path, name):
+    """As an earlier server, which converted nothing, left it."""
+    folder, values = write_linear(tmp_path / "m", SCHEMES[name])
+    server = start_server(store_dir=tmp_path / "store")
+    with ballast.Client(server.address) as client:
+        client.load(folder, raw=True)
+    server.stop()
+    assert b"conversion" not in (tmp_path / "store/v1/journal").read_bytes().replace(
+        bytes(tmp_path), b""
+    )
+    with ballast.Client(start_server(store_dir=tmp_path / "store").address) as client:
+        for end, tensor in SCHEMES[name].draw(values.shape)[0].items():
+            assert client.read(f"w.{end}") == tensor.tobytes()
+        client.load(folder)
+        np.testing.assert_array_equal(client.dequantize("w.weight"), values)
+
+
 @pytest.mark.parametrize("shard", range(3))
 def test_change_to_any_of_its_tensors_is_noticed(client, tmp_path, shard):
     folder, values = write_linear(tmp_path, SCHEMES["awq"], shards=3)

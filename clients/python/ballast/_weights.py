@@ -179,7 +179,7 @@ class Weights:
             quantize: "q8_0" or "q4_0", for each float matrix whose rows are a multiple of 32.
             keep: Names or patterns of tensors that `quantize` leaves as they are.
             raw: Take a quantized folder's tensors as they are stored, not as whole weights.
-            private: For this token alone, which may be a `compute` token.
+            private: For this token alone. A `compute` token may load a LoRA adapter so.
             validate_only: Only report what the file holds.
         """
         request = weights_pb2.LoadWeightsRequest(

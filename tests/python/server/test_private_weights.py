@@ -12,6 +12,7 @@ from ballast import TOKENS, Program, _gguf
 from ballast.v1 import compute_pb2, compute_pb2_grpc, weights_pb2, weights_pb2_grpc
 from checks import eventually, fails
 from stock import bearer
+from tiny_models import write_safetensors
 
 ROLES = {"ann": "compute", "bob": "compute", "admin": "manage"}
 X = np.ones((1, 4), np.float32)
@@ -121,9 +122,9 @@ def test_shared_weights_are_out_of_a_compute_tokens_reach(start):
     assert ann.linear(X, "m/late")[0, 0] == 3
 
 
-def test_file_is_loaded_privately_whole_or_not_at_all(start, tmp_path):
+def test_adapter_is_loaded_privately_whole_or_not_at_all(start, tmp_path):
     _, ann, bob, _ = start(max_private_weights=2)
-    _gguf.write(tmp_path / "m.gguf", {"a": matrix(1), "b": matrix(2)}, {})
+    _gguf.write(tmp_path / "m.gguf", {"a": matrix(1), "b": matrix(2)}, {"general.type": "adapter"})
     assert all(weight.private for weight in ann.load(tmp_path / "m.gguf", private=True))
     bob.upload("c", matrix(3))
     with fails("RESOURCE_EXHAUSTED", "--max_private_weights"):
@@ -131,6 +132,20 @@ def test_file_is_loaded_privately_whole_or_not_at_all(start, tmp_path):
     assert [weight.name for weight in bob.weights()] == ["c"]
     (tmp_path / "m.gguf").unlink()
     assert ann.linear(X, "b").tolist() == [[2, 2]]
+
+
+def test_compute_token_can_load_nothing_but_an_adapter(start, tmp_path):
+    _, ann, _, admin = start()
+    _gguf.write(tmp_path / "m.gguf", {"a": matrix(1)}, {})
+    (tmp_path / "adapter_config.json").write_text("{}")
+    write_safetensors(tmp_path / "model.safetensors", {"base": matrix(2)})
+    write_safetensors(tmp_path / "adapter_model.safetensors", {"lora": matrix(3)})
+    for name in ("m.gguf", "model.safetensors", "", "absent.gguf"):
+        with fails("PERMISSION_DENIED", "LoRA adapter"):
+            ann.load(tmp_path / name, private=True)
+    ann.load(tmp_path / "adapter_model.safetensors", private=True)
+    admin.load(tmp_path / "m.gguf", private=True)
+    assert [weight.name for weight in ann.weights()] == ["lora"]
 
 
 def test_published_model_uses_only_shared_weights(start):
