@@ -141,12 +141,13 @@ absl::StatusOr<Reply> Engine::Run(const Request& request) {
   return device->Run(request, workspace.get());
 }
 
-std::vector<absl::StatusOr<Reply>> Engine::RunTogether(std::span<const Request> requests) {
+std::vector<absl::StatusOr<Reply>> Engine::RunTogether(std::span<const Request> requests,
+                                                       std::span<const Repeat> repeats) {
   std::vector<WorkspaceTable::Loan> workspaces;
   WeightCache::SharedLeases leases;
   std::deque<Job> jobs;
   Device* shared = nullptr;
-  const auto admit = [&](const Request& request) -> absl::Status {
+  const auto admit = [&](const Request& request, const Repeat* repeat) -> absl::Status {
     WorkspaceTable::Loan workspace;
     BALLAST_ASSIGN_OR_RETURN(Device * device, state_->Place(request, workspace));
     if (shared != nullptr && device != shared) {
@@ -154,7 +155,7 @@ std::vector<absl::StatusOr<Reply>> Engine::RunTogether(std::span<const Request> 
                              ", and an earlier one of the request is on ", shared->name());
     }
     shared = device;
-    BALLAST_ASSIGN_OR_RETURN(Job job, device->Admit(request, workspace.get(), leases));
+    BALLAST_ASSIGN_OR_RETURN(Job job, device->Admit(request, workspace.get(), leases, repeat));
     workspaces.push_back(std::move(workspace));
     jobs.push_back(std::move(job));
     return absl::OkStatus();
@@ -164,7 +165,8 @@ std::vector<absl::StatusOr<Reply>> Engine::RunTogether(std::span<const Request> 
   std::vector<size_t> places;
   std::vector<Job*> admitted;
   for (size_t i = 0; i < requests.size(); ++i) {
-    if (absl::Status status = admit(requests[i]); status.ok()) {
+    absl::Status status = admit(requests[i], repeats.empty() ? nullptr : &repeats[i]);
+    if (status.ok()) {
       places.push_back(i);
       admitted.push_back(&jobs.back());
     } else {

@@ -15,6 +15,7 @@
 #include "engine/backends/device_memory.h"
 #include "engine/backends/host_pool.h"
 #include "engine/run/options.h"
+#include "engine/run/repeat.h"
 #include "engine/run/request.h"
 #include "engine/state/options.h"
 #include "engine/state/workspace_info.h"
@@ -60,7 +61,9 @@ class Engine {
   absl::StatusOr<Reply> Run(const Request& request);
   // Requests of one program, caller and device, which get in line at once and fail apart. Each
   // holds its workspace and memory while the next gets ready, so only the first should `may_wait`.
-  std::vector<absl::StatusOr<Reply>> RunTogether(std::span<const Request> requests);
+  // If there are `repeats`, one for each, the results go to those.
+  std::vector<absl::StatusOr<Reply>> RunTogether(std::span<const Request> requests,
+                                                 std::span<const Repeat> repeats = {});
 
   // Checks `program` against the weights of `device` (empty: one that has them), stores it, and
   // returns its outputs. If it names a private weight of `token`, no other token finds it.

@@ -27,7 +27,7 @@ def _prompts(model: CausalLM, count: int, length: int) -> list[list[int]]:
 
 
 def rate(model: CausalLM, sizes: Sizes, count: int, steps: int) -> tuple[float, list[float]]:
-    """Tokens a second of one call of `generate` while all its texts are under way, and each step."""
+    """Tokens a second of one call of `generate` with all its texts under way, and each step."""
     # The first texts have a start, for as long as the others' prompts are read.
     texts = model.generate(_prompts(model, count, sizes.keys), 2 * _WARM_UP_STEPS + steps, stop=())
     marks = [

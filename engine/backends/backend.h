@@ -101,6 +101,9 @@ class Backend {
   // Waits for all that is enqueued, and gives the seconds from each Mark() to the next. It must
   // follow any compute call, even one that failed.
   virtual absl::StatusOr<std::vector<double>> Finish() = 0;
+  // Likewise, but only for what lies before the last of the first `marks`, which are then
+  // forgotten.
+  virtual absl::StatusOr<std::vector<double>> FinishMarks(size_t marks) = 0;
 };
 
 class ProfilerRange {

@@ -40,6 +40,13 @@ class CpuBackend : public Backend {
   absl::Status Replay(const Recording& recording) override;
   absl::Status Mark() override;
   absl::StatusOr<std::vector<double>> Finish() override;
+  absl::StatusOr<std::vector<double>> FinishMarks(size_t marks) override {
+    decltype(marks_) later(marks_.begin() + static_cast<std::ptrdiff_t>(marks), marks_.end());
+    marks_.resize(marks);
+    absl::StatusOr<std::vector<double>> intervals = Finish();
+    marks_ = std::move(later);
+    return intervals;
+  }
 
  private:
   DeviceInfo info_;

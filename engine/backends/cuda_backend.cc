@@ -2,6 +2,7 @@
 
 #include <nvtx3/nvToolsExt.h>
 
+#include <deque>
 #include <vector>
 
 #include "engine/backends/cuda_errors.h"
@@ -138,6 +139,12 @@ class CudaBackend final : public Backend {
     return intervals;
   }
 
+  absl::StatusOr<std::vector<double>> FinishMarks(size_t marks) override {
+    std::vector<double> intervals;
+    BALLAST_RETURN_IF_ERROR(Try("computing", [&] { return AwaitMarks(marks, intervals); }));
+    return intervals;
+  }
+
  private:
   // Every CUDA call goes through here, since the current device is the calling thread's.
   template <class Call>
@@ -152,6 +159,8 @@ class CudaBackend final : public Backend {
                       CudaGraphExec& executable);
   cudaError_t RecordEvent();
   cudaError_t Synchronize(std::vector<double>& intervals);
+  cudaError_t AwaitMarks(size_t marks, std::vector<double>& intervals);
+  cudaError_t ReadMarks(size_t marks, std::vector<double>& intervals);
 
   const int ordinal_;
   DeviceInfo info_;
@@ -160,7 +169,7 @@ class CudaBackend final : public Backend {
   std::unique_ptr<kernels::cuda::Context> context_;
   CudaPool pool_;
   CudaLanes lanes_;
-  std::vector<CudaEvent> events_;  // Reused from batch to batch.
+  std::deque<CudaEvent> events_;  // Reused from batch to batch.
   size_t marks_ = 0;
 };
 
@@ -237,6 +246,21 @@ cudaError_t CudaBackend::RecordEvent() {
 cudaError_t CudaBackend::Synchronize(std::vector<double>& intervals) {
   const size_t marks = std::exchange(marks_, 0);
   BALLAST_CUDA_TRY(cudaStreamSynchronize(context_->stream()));
+  return ReadMarks(marks, intervals);
+}
+
+cudaError_t CudaBackend::AwaitMarks(size_t marks, std::vector<double>& intervals) {
+  BALLAST_CUDA_TRY(cudaEventSynchronize(events_[marks - 1].get()));
+  BALLAST_CUDA_TRY(ReadMarks(marks, intervals));
+  for (size_t i = 0; i < marks; ++i) {
+    events_.push_back(std::move(events_.front()));
+    events_.pop_front();
+  }
+  marks_ -= marks;
+  return cudaSuccess;
+}
+
+cudaError_t CudaBackend::ReadMarks(size_t marks, std::vector<double>& intervals) {
   for (size_t i = 1; i < marks; ++i) {
     float milliseconds = 0;
     BALLAST_CUDA_TRY(cudaEventElapsedTime(&milliseconds, events_[i - 1].get(), events_[i].get()));

@@ -68,6 +68,10 @@ class WatchedBackend final : public Backend {
     const Watch watch(*this, "computing");
     return real_->Finish();
   }
+  absl::StatusOr<std::vector<double>> FinishMarks(size_t marks) override {
+    const Watch watch(*this, "computing");
+    return real_->FinishMarks(marks);
+  }
 
   // These never wait for the device.
   PoolUsage pool_usage() override { return real_->pool_usage(); }

@@ -74,7 +74,8 @@ BatchShape Batch::ShapeOf(std::span<const Slice> slices) const {
   return shape;
 }
 
-void Batch::WriteTables(int set, const BatchShape& shape, const SequenceTables& tables) const {
+void Batch::WriteTables(int set, const BatchShape& shape, const SequenceTables& tables,
+                        int ahead) const {
   const int64_t width = PagesPerSequence(shape);
   std::fill_n(tables.pages, shape.sequences * width, nullptr);
   std::fill_n(tables.adapters, shape.sequences * tables.adapter_stride, kernels::Adapter{});
@@ -86,6 +87,7 @@ void Batch::WriteTables(int set, const BatchShape& shape, const SequenceTables& 
     tables.key_starts[row] = static_cast<int32_t>(keys);
   };
   const auto add_row = [&](const Routine::Party& party, const Job& job, Slice::Part part) {
+    part.position += ahead;
     start_row();
     for (const auto& [entry, own] : party.adapters) {
       if (entry >= tables.adapter_stride) break;

@@ -37,7 +37,8 @@ class Batch {
   bool padded() const { return padded_; }
 
   // Fills a host copy of them, for one of the graph's sets of parties, whose shape is `shape`.
-  void WriteTables(int set, const BatchShape& shape, const SequenceTables& tables) const;
+  // They are for the step so far `ahead` of the jobs' current one.
+  void WriteTables(int set, const BatchShape& shape, const SequenceTables& tables, int ahead) const;
 
   std::vector<Piece> Inputs() const;
   std::vector<Piece> Outputs() const;

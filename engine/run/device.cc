@@ -37,7 +37,7 @@ absl::StatusOr<Reply> Device::Run(const Request& request, Workspace* workspace) 
 }
 
 absl::StatusOr<Job> Device::Admit(const Request& request, Workspace* workspace,
-                                  WeightCache::SharedLeases& leases) {
+                                  WeightCache::SharedLeases& leases, const Repeat* repeat) {
   BALLAST_ASSIGN_OR_RETURN(Arguments arguments, Arguments::Make(request, workspace));
   if (leases == nullptr) {
     BALLAST_ASSIGN_OR_RETURN(
@@ -47,8 +47,9 @@ absl::StatusOr<Job> Device::Admit(const Request& request, Workspace* workspace,
   }
   BALLAST_ASSIGN_OR_RETURN(auto executable, executables_.For(request.program, *leases, arguments));
   BALLAST_ASSIGN_OR_RETURN(Job job, Job::Make(std::move(executable), request, std::move(arguments),
-                                              workspace, host_pool_));
+                                              workspace, host_pool_, repeat));
   BALLAST_RETURN_IF_ERROR(CheckTime(job));
+  job.reply().device = name();
   return job;
 }
 
@@ -60,10 +61,10 @@ std::vector<absl::StatusOr<Reply>> Device::RunTogether(std::span<Job* const> job
   return replies;
 }
 
-absl::StatusOr<Reply> Device::Conclude(Job& job, const absl::Status& ran) const {
-  BALLAST_RETURN_IF_ERROR(ran);
-  job.reply().device = name();
-  return std::move(job).Commit();
+absl::StatusOr<Reply> Device::Conclude(Job& job, const absl::Status& ran) {
+  if (ran.ok() || job.has_stopped()) return std::move(job).Commit();
+  if (job.steps_taken() > 0) std::move(job).Commit();
+  return ran;
 }
 
 absl::Status Device::CheckTime(const Job& job) const {

@@ -35,7 +35,7 @@ class Device {
   // Run() in two halves, for several requests of one program. They share `leases`, which start out
   // null and must outlive the jobs.
   absl::StatusOr<Job> Admit(const Request& request, Workspace* workspace,
-                            WeightCache::SharedLeases& leases);
+                            WeightCache::SharedLeases& leases, const Repeat* repeat = nullptr);
   std::vector<absl::StatusOr<Reply>> RunTogether(std::span<Job* const> jobs);
 
   DeviceStats Stats();
@@ -44,7 +44,7 @@ class Device {
   Device(Backend& backend, HostPool& host_pool, const EngineOptions& options);
 
   absl::Status CheckTime(const Job& job) const;
-  absl::StatusOr<Reply> Conclude(Job& job, const absl::Status& ran) const;
+  static absl::StatusOr<Reply> Conclude(Job& job, const absl::Status& ran);
 
   Backend& backend_;
   HostPool& host_pool_;

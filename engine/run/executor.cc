@@ -100,13 +100,25 @@ void Executor::Constants::Add(const Batch& batch) {
   for (size_t i = 0; i < shapes.size(); ++i) parties[i] = parties[i] || shapes[i].has_value();
 }
 
-std::vector<absl::Status> Executor::Run(std::span<const Slice> slices) {
+std::vector<absl::Status> Executor::Run(std::span<const Slice> slices,
+                                        std::function<bool()> others_wait) {
+  others_wait_ = std::move(others_wait);
   const Executable& program = *slices.front().job->executable();
   const bool pad = backend_.info().pads_batches && options_.graphs && program.mergeable &&
                    program.graph.nodes.size() - program.graph.folded >= kMinGraphSteps;
   std::vector<absl::Status> statuses(slices.size());
   RunOrDivide(slices, pad, statuses);
+  for (size_t i = 0; i < slices.size(); ++i) {
+    if (statuses[i].ok()) statuses[i] = EndStep(*slices[i].job);
+  }
   return statuses;
+}
+
+absl::Status Executor::EndStep(Job& job) {
+  return Guarded([&] {
+    if (job.finished()) job.EndStep();
+    return absl::OkStatus();
+  });
 }
 
 // A bad index or a want of memory may be another slice's doing, or the padding's. Running a slice
@@ -132,7 +144,7 @@ absl::Status Executor::RunTurn(Job& job) {
   const absl::Status status = Guarded([&] { return ContinueLongSlice(*run); });
   if (!status.ok() || (run->plan && run->launched == run->plan->ops.size())) run.reset();
   ReleaseExcess();
-  return status;
+  return status.ok() ? EndStep(job) : status;
 }
 
 RunStats Executor::stats() const {
@@ -150,6 +162,13 @@ absl::Status Executor::RunBatch(const Batch& batch) {
                                 plan->ops.size() == 1 ||
                                 (seconds_until_sample_ <= 0 && plan->runs > 0),
                        .has_constants = constants.Serve(batch)};
+  if (!all.timed && all.has_constants && MayRunAhead(batch)) {
+    BALLAST_ASSIGN_OR_RETURN(const bool ran, RunAhead(batch, *plan));
+    if (ran) {
+      constants_ = std::move(constants);
+      return absl::OkStatus();
+    }
+  }
   const Clock::time_point start = Clock::now();
   BALLAST_ASSIGN_OR_RETURN(const std::vector<double> intervals, RunStretch(batch, *plan, all));
   constants.Add(batch);

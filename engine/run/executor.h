@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <utility>
@@ -30,7 +31,8 @@ class Executor {
 
   // Runs slices that Mixer::Cast() takes, and returns each one's own status: if they fail together,
   // each half is run again, down to the one at fault.
-  std::vector<absl::Status> Run(std::span<const Slice> slices);
+  // Jobs that repeat may take many steps, for as long as no `others_wait`.
+  std::vector<absl::Status> Run(std::span<const Slice> slices, std::function<bool()> others_wait);
 
   // Runs a job that needs more than one turn, for one. It may do nothing, if it must wait for the
   // memory of another such job.
@@ -64,6 +66,10 @@ class Executor {
   absl::Status Guarded(Work work);
   void RunOrDivide(std::span<const Slice> slices, bool pad, std::span<absl::Status> statuses);
   absl::Status RunBatch(const Batch& batch);
+  bool MayRunAhead(const Batch& batch) const;
+  // False if the jobs' current step is left to be run in the plain way.
+  absl::StatusOr<bool> RunAhead(const Batch& batch, LaunchPlan& plan);
+  absl::Status EndStep(Job& job);
   absl::Status ContinueLongSlice(LongSlice& run);
   absl::StatusOr<std::vector<double>> RunStretch(const Batch& batch, LaunchPlan& plan,
                                                  const Stretch& stretch);
@@ -98,6 +104,7 @@ class Executor {
   Mixer mixer_;
 
   double seconds_until_sample_ = 0;
+  std::function<bool()> others_wait_;  // During Run().
 
   std::atomic<int64_t> bytes_to_device_ = 0;
   std::atomic<int64_t> bytes_from_device_ = 0;

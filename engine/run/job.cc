@@ -21,17 +21,19 @@ absl::StatusOr<TensorType> TypeIn(const BatchShape& shape, const View& value) {
 Slice::Part Slice::PartOf(int64_t sequence) const {
   const int64_t start = job->arguments_.starts[sequence];
   const int64_t first = std::max(start, first_token);
-  return {.position = job->request().position.value_or(0) + first - start,
+  return {.position = job->position() + first - start,
           .tokens = std::min(job->arguments_.starts[sequence + 1], end_token) - first};
 }
 
 absl::StatusOr<Job> Job::Make(std::shared_ptr<const Executable> executable, const Request& request,
-                              Arguments arguments, Workspace* workspace, HostPool& host_pool) {
+                              Arguments arguments, Workspace* workspace, HostPool& host_pool,
+                              const Repeat* repeat) {
   BALLAST_RETURN_IF_ERROR(executable->Admit(arguments.shape));
   Job job(std::move(executable), request, std::move(arguments), workspace);
   const Executable& program = *job.executable_;
   if (!program.graph.cache.empty()) BALLAST_RETURN_IF_ERROR(job.PrepareAppend());
   BALLAST_RETURN_IF_ERROR(job.PrepareOutputs(host_pool));
+  if (repeat != nullptr) job.PrepareSteps(*repeat);
   if (workspace != nullptr) BALLAST_RETURN_IF_ERROR(job.EnterWorkspace());
   job.reply_.weights_version = program.weights_version;
 
@@ -93,6 +95,27 @@ absl::Status Job::PrepareOutputs(HostPool& host_pool) {
   return absl::OkStatus();
 }
 
+void Job::PrepareSteps(const Repeat& repeat) {
+  repeat_ = &repeat;
+  const auto is_sent = [](const Request::Input& input) {
+    return std::holds_alternative<HostTensor>(input.source);
+  };
+  if (change_.tokens != 1 || !request_->keep.empty() || request_->profile ||
+      !std::ranges::all_of(request_->inputs, is_sent)) {
+    return;
+  }
+  for (const auto& [output, input] : repeat.feed) {
+    const HostTensor& from = reply_.outputs[output].tensor;
+    const auto& to = std::get<HostTensor>(request_->inputs[input].source);
+    if (from.type != to.type) return;
+    if (to.type.bytes() > 0) feeds_.push_back({to.data.data(), from.data.data(), to.type.bytes()});
+  }
+  const int64_t limit = executable_->program->max_length();
+  const int64_t room = (limit > 0 ? std::min(limit, kMaxTokens) : kMaxTokens) - position();
+  most_steps_ = workspace_->PrepareSteps(std::min(repeat.most_steps, room), change_);
+  rows_taken_.resize(inputs().size());
+}
+
 absl::Status Job::EnterWorkspace() {
   const Clock::time_point start = Clock::now();
   BALLAST_ASSIGN_OR_RETURN(pages_, workspace_->Enter(*request_, change_));
@@ -124,12 +147,44 @@ Slice Job::TakeSlice(int64_t room) {
   const bool partial = cut == Cut::kAnywhere && has_slices_left() && starts[next_sequence_] < limit;
   next_token_ = partial ? limit : starts[next_sequence_];
 
+  goes_on_ = step_ + 1 < most_steps_ && Clock::now() < repeat_->until;
   slice.end_token = next_token_;
   slice.end_sequence = next_sequence_ + (partial ? 1 : 0);
   return slice;
 }
 
+void Job::EndStep() {
+  if (repeat_ == nullptr || has_stopped()) return;
+  for (size_t i = 0; i < rows_taken_.size(); ++i) {
+    const View& input = executable_->graph.inputs[i];
+    if (input.elements().axis != Axis::kTokens) continue;
+    rows_taken_[i].append(reinterpret_cast<const char*>(inputs()[i].data),
+                          ByteSize(input.dtype, input.elements().count));
+  }
+  ++steps_taken_;
+  goes_on_ = repeat_->take(reply_) && goes_on_;
+  reply_.timing = {};
+  if (!goes_on_) return;
+  for (const Feed& feed : feeds_) std::copy_n(feed.output, feed.bytes, feed.input);
+  ++step_;
+  next_token_ = next_sequence_ = 0;
+}
+
 Reply Job::Commit() && {
+  if (most_steps_ > 1) {
+    // The steps count as one of so many tokens, unless they differed in more than their rows.
+    const auto has_changed = [this](int input) {
+      return rows_taken_[input].empty() &&
+             std::ranges::count(feeds_, inputs()[input].data, &Feed::input) > 0;
+    };
+    const bool is_traceable = std::ranges::none_of(executable_->recipe.inputs, has_changed);
+    arguments_.shape.tokens = steps_taken_;
+    for (size_t i = 0; i < rows_taken_.size(); ++i) {
+      if (rows_taken_[i].empty()) continue;
+      arguments_.inputs[i].data = reinterpret_cast<std::byte*>(rows_taken_[i].data());
+    }
+    workspace_->SettleSteps(*request_, arguments_, is_traceable, change_);
+  }
   if (workspace_ != nullptr) workspace_->Commit(std::move(change_));
   return std::move(reply_);
 }

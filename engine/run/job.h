@@ -7,11 +7,13 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "engine/run/arguments.h"
 #include "engine/run/executable.h"
 #include "engine/run/launch_plan.h"
+#include "engine/run/repeat.h"
 #include "engine/run/request.h"
 #include "engine/state/workspace.h"
 
@@ -51,10 +53,18 @@ struct LongSlice {
 
 class Job {
  public:
-  // `workspace` may be null. It waits until that has room on the device, if the request may.
+  // What one step of a job that repeats passes to the next.
+  struct Feed {
+    std::byte* input;
+    const std::byte* output;
+    int64_t bytes;
+  };
+
+  // `workspace` and `repeat` may be null. It waits until that has room on the device, if the
+  // request may.
   static absl::StatusOr<Job> Make(std::shared_ptr<const Executable> executable,
                                   const Request& request, Arguments arguments, Workspace* workspace,
-                                  HostPool& host_pool);
+                                  HostPool& host_pool, const Repeat* repeat);
 
   const std::shared_ptr<const Executable>& executable() const { return executable_; }
   const Request& request() const { return *request_; }
@@ -80,10 +90,22 @@ class Job {
   // The one that it is in the middle of, if any.
   std::optional<LongSlice>& long_slice() { return long_slice_; }
 
+  // For a job with a Repeat. Once it has finished a step, EndStep() passes the results on, and may
+  // start it over for the next. It does nothing to any other job.
+  void EndStep();
+  int64_t position() const { return request_->position.value_or(0) + step_; }
+  int64_t steps_taken() const { return steps_taken_; }
+  bool goes_on() const {
+    return goes_on_;
+  }  // After the slice that it has taken, as far as it knows.
+  bool has_stopped() const { return steps_taken_ > step_; }
+  const std::vector<Feed>& feeds() const { return feeds_; }
+
   // For timings.
   Reply& reply() { return reply_; }
 
-  // Once every slice has run: applies the step to the workspace, and gives up the reply.
+  // Once every slice has run, or some steps have been taken: applies that to the workspace, and
+  // gives up the reply.
   Reply Commit() &&;
 
  private:
@@ -100,6 +122,7 @@ class Job {
 
   absl::Status PrepareAppend();
   absl::Status PrepareOutputs(HostPool& host_pool);
+  void PrepareSteps(const Repeat& repeat);
   absl::Status EnterWorkspace();
 
   std::shared_ptr<const Executable> executable_;
@@ -116,6 +139,14 @@ class Job {
   int64_t next_token_ = 0;
   int64_t next_sequence_ = 0;
   std::optional<LongSlice> long_slice_;
+
+  const Repeat* repeat_ = nullptr;
+  int64_t most_steps_ = 1;
+  int64_t step_ = 0;  // The current one, or once it has stopped, the last.
+  int64_t steps_taken_ = 0;
+  bool goes_on_ = false;
+  std::vector<Feed> feeds_;
+  std::vector<std::string> rows_taken_;  // Of each input, if it has the tokens axis.
 };
 
 }  // namespace ballast

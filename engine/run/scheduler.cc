@@ -137,16 +137,19 @@ void Scheduler::RunNextBatch(Queue& line, const Call& own, Lock& lock) {
     lock.unlock();
     const Clock::time_point start = Clock::now();
     Job& first = *batch.front()->job;
+    const int64_t steps_before = first.steps_taken();
     std::vector<absl::Status> statuses =
-        TakesTurns(first) ? std::vector{executor_.RunTurn(first)} : executor_.Run(slices);
+        TakesTurns(first) ? std::vector{executor_.RunTurn(first)}
+                          : executor_.Run(slices, [this] { return queue_depth() > 0; });
     const Clock::duration elapsed = Clock::now() - start;
+    const int64_t steps = std::max<int64_t>(first.steps_taken() - steps_before, 1);
     lock.lock();
     busy_ = false;
 
     const bool shares = batching_ && SharesBatches(first);
     last_ = first.executable()->routine;
     Regrouping::Ended ended = {
-        .program = last_->serial, .others_wait = !quick_.empty(), .elapsed = elapsed};
+        .program = last_->serial, .others_wait = !quick_.empty(), .elapsed = elapsed / steps};
     for (size_t i = 0; i < batch.size(); ++i) {
       Ticket& ticket = *batch[i];
       ticket.running = false;
@@ -154,6 +157,7 @@ void Scheduler::RunNextBatch(Queue& line, const Call& own, Lock& lock) {
       statuses[i].Update(ticket.abandoned);
       const bool needs_input = ticket.job->request().await_input && !ticket.job->long_slice();
       if (statuses[i].ok() && !ticket.job->finished() && !needs_input) {
+        ended.others_wait = ended.others_wait || ticket.job->steps_taken() > 0;
         Enqueue(batch[i]);
       } else {
         ended.answered += shares && !ticket.job->pages().empty() && statuses[i].ok() ? 1 : 0;

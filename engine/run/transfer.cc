@@ -40,7 +40,7 @@ absl::Status Transfer::SendLiterals() {
   return absl::OkStatus();
 }
 
-absl::Status Transfer::Send() {
+absl::Status Transfer::Send(int ahead) {
   const ArenaLayout& layout = plan_.layout;
   const int64_t tables_bytes = MirrorOffset(layout.tables_end());
   std::byte* front = mirror_.data();
@@ -50,7 +50,7 @@ absl::Status Transfer::Send() {
   }
   for (const auto [set, adapters] : batch_.routine()->tabled) {
     if (const auto& shape = layout.shape(set)) {
-      batch_.WriteTables(set, *shape, layout.Tables(set, front));
+      batch_.WriteTables(set, *shape, layout.Tables(set, front), ahead);
     }
   }
 
@@ -89,6 +89,20 @@ void Transfer::Deliver() const {
   for (const Batch::Piece& piece : outputs_) {
     if (Mirrored(piece)) std::copy_n(InMirror(piece), piece.bytes, piece.outside);
   }
+}
+
+bool Transfer::IsAllMirrored() const {
+  const auto mirrored = [this](const Batch::Piece& piece) { return Mirrored(piece); };
+  return gathered_ && std::ranges::all_of(inputs_, mirrored) &&
+         std::ranges::all_of(outputs_, mirrored);
+}
+
+std::unordered_map<const std::byte*, std::byte*> Transfer::DeviceAddresses() const {
+  std::unordered_map<const std::byte*, std::byte*> addresses;
+  for (const std::vector<Batch::Piece>* pieces : {&inputs_, &outputs_}) {
+    for (const Batch::Piece& piece : *pieces) addresses.emplace(piece.outside, OnDevice(piece));
+  }
+  return addresses;
 }
 
 int64_t Transfer::bytes_sent() const {

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <unordered_map>
 #include <vector>
 
 #include "engine/backends/host_pool.h"
@@ -24,11 +25,16 @@ class Transfer {
 
   // These enqueue, so the transfer must live until Backend::Finish().
   absl::Status SendLiterals();
-  absl::Status Send();
+  absl::Status Send(int ahead = 0);  // As in Batch::WriteTables().
   absl::Status Fetch();
 
   // After Backend::Finish(): completes the jobs' outputs.
   void Deliver() const;
+
+  // Whether the device touches no job's own tensor.
+  bool IsAllMirrored() const;
+  // Of each piece of a job's tensors, by where that is in the job.
+  std::unordered_map<const std::byte*, std::byte*> DeviceAddresses() const;
 
   int64_t bytes_sent() const;
   int64_t bytes_fetched() const;

@@ -110,6 +110,31 @@ absl::Status Workspace::PrepareAppend(const Executable& appender, const Request&
   return absl::OkStatus();
 }
 
+int64_t Workspace::PrepareSteps(int64_t steps, Change& change) {
+  const int64_t page_bytes = change.appender->graph.cache.page_bytes;
+  const int64_t held = CeilDiv(length_ + 1, kPageTokens);
+  const int64_t more = CeilDiv(length_ + steps, kPageTokens) - held;
+  if (more > 0 && !room_.HasFree(tenant_.client, (more + std::ssize(change.pages)) * page_bytes)) {
+    return held * kPageTokens - length_;
+  }
+  for (int64_t i = 0; i < more; ++i) {
+    change.pages.push_back(room_.pages().New(tenant_, page_bytes, /*movable=*/true));
+  }
+  return steps;
+}
+
+void Workspace::SettleSteps(const Request& request, const Arguments& arguments, bool is_traceable,
+                            Change& change) const {
+  change.tokens = arguments.shape.tokens;
+  const int64_t count = CeilDiv(length_ + change.tokens, kPageTokens);
+  change.pages.resize(count - change.pages_kept);
+  change.labels.assign(count - length_ / kPageTokens, {});
+  if (!is_traceable || !CanTrace(*change.appender)) return;
+  const absl::StatusOr<StepOrigins> origins = OriginsOf(*change.appender, request, arguments);
+  if (origins.ok())
+    Trace(*origins, change).IgnoreError();  // A page without a key is only not shared.
+}
+
 absl::Status Workspace::CheckAppender(const Executable& appender) const {
   if (length_ == 0 || appender.serial == filler_.last_appender) return absl::OkStatus();
   if (appender.graph.cache != filler_.layout) {

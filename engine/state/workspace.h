@@ -78,6 +78,12 @@ class Workspace {
   absl::Status PrepareAppend(const Executable& appender, const Request& request,
                              const Arguments& arguments, Change& change);
   absl::Status PrepareKeep(const std::string& name, const TensorType& type, Change& change);
+  // For the append of one token: adds pages for up to `steps` in all, if that moves nobody's.
+  // Returns how many it has room for.
+  int64_t PrepareSteps(int64_t steps, Change& change);
+  // Before Commit(): makes that the append of those which were taken, all in `arguments`.
+  void SettleSteps(const Request& request, const Arguments& arguments, bool is_traceable,
+                   Change& change) const;
 
   // Brings all that the change needs onto the device, which may mean waiting for room. Returns the
   // address of every page of the caches, as they will be.

@@ -55,10 +55,10 @@ absl::Status Answer(Engine& engine, Call& call, uint64_t id, absl::StatusOr<wire
 
   if (status.ok()) status = wire::CheckFilled(inputs);
   if (status.ok() && decoded->steps) {
-    auto stepping = wire::Stepping::Start(std::move(decoded->request), *std::move(decoded->steps),
-                                          call.caller().deadline, engine.host_pool());
-    if (stepping.ok()) return AnswerSteps(engine, call, id, *std::move(stepping), start);
-    status = stepping.status();
+    const wire::StepPlan& plan = *decoded->steps;
+    auto requests = wire::Divide(std::move(decoded->request), plan, engine.host_pool());
+    if (requests.ok()) return AnswerSteps(engine, call, id, plan, *std::move(requests), start);
+    status = requests.status();
     decoded = status;
   }
   absl::StatusOr<Reply> reply = run && status.ok() ? run->Finish() : status;

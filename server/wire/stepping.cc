@@ -17,18 +17,6 @@ const ValueType* DeclaredType(const Request& request, const Request::Input& inpu
   return found == declared.end() ? nullptr : &found->type;
 }
 
-// Absent unless an input that is sent has the axis.
-std::optional<int64_t> TokensSent(const Request& request) {
-  for (const Request::Input& input : request.inputs) {
-    const auto* sent = std::get_if<HostTensor>(&input.source);
-    const ValueType* declared = DeclaredType(request, input);
-    if (sent != nullptr && sent->type.rank() > 0 && declared != nullptr && declared->has_tokens()) {
-      return sent->type.shape().front();
-    }
-  }
-  return std::nullopt;
-}
-
 absl::Status AddWorkspaces(const v1::RunRequest::Header& header, const Request& request,
                            StepPlan& plan) {
   const int count = header.workspaces_size();
@@ -91,8 +79,8 @@ absl::Status AddLoop(const v1::Loop& loop, const Request& request, StepPlan& pla
   return absl::OkStatus();
 }
 
-absl::StatusOr<HostTensor> CopyOf(const TensorType& type, const std::byte* data, HostPool& pool,
-                                  const Caller& caller) {
+absl::StatusOr<HostTensor> NewTensor(const TensorType& type, const std::byte* data, HostPool& pool,
+                                     const Caller& caller) {
   BALLAST_ASSIGN_OR_RETURN(HostBuffer buffer, pool.Acquire(type.bytes(), caller));
   std::copy_n(data, type.bytes(), buffer.data());
   return HostTensor{type, std::move(buffer)};
@@ -109,7 +97,7 @@ absl::StatusOr<HostTensor> RowsOf(const HostTensor& whole, std::span<const int64
   const int64_t row_bytes = whole.type.bytes() / std::max<int64_t>(shape.front(), 1);
   shape.front() = starts[index + 1] - starts[index];
   BALLAST_ASSIGN_OR_RETURN(const TensorType type, TensorType::Make(whole.type.dtype(), shape));
-  return CopyOf(type, whole.data.data() + starts[index] * row_bytes, pool, caller);
+  return NewTensor(type, whole.data.data() + starts[index] * row_bytes, pool, caller);
 }
 
 // The type of the `output` of all these, one after another. A scalar counts as one row.
@@ -127,8 +115,8 @@ absl::StatusOr<v1::TensorType> JoinedType(std::span<const Reply* const> replies,
   return ToProto(first.type.dtype(), joined);
 }
 
-Stepping::Answer Refusal(const absl::Status& status) {
-  Stepping::Answer answer;
+JoinedReply Refusal(const absl::Status& status) {
+  JoinedReply answer;
   *answer.header.mutable_error() = ToProto(status);
   return answer;
 }
@@ -138,8 +126,8 @@ Stepping::Answer Refusal(const absl::Status& status) {
 absl::StatusOr<std::optional<StepPlan>> ToStepPlan(const v1::RunRequest::Header& header,
                                                    const Request& request) {
   const bool lists = !header.workspaces().empty() || !header.positions().empty();
-  if (!lists && !header.has_loop()) return std::nullopt;
-  StepPlan plan;
+  if (!lists && !header.has_loop() && !header.rewinds()) return std::nullopt;
+  StepPlan plan = {.rewinds = header.rewinds()};
   if (lists) BALLAST_RETURN_IF_ERROR(AddWorkspaces(header, request, plan));
   if (header.has_loop()) BALLAST_RETURN_IF_ERROR(AddLoop(header.loop(), request, plan));
   if (header.options().has_timeout()) {
@@ -148,37 +136,29 @@ absl::StatusOr<std::optional<StepPlan>> ToStepPlan(const v1::RunRequest::Header&
   return plan;
 }
 
-absl::StatusOr<Stepping> Stepping::Start(Request whole, StepPlan plan, Clock::time_point deadline,
-                                         HostPool& pool) {
-  Stepping stepping(std::move(plan), deadline, pool);
-  if (stepping.plan_.workspaces.empty()) {
-    stepping.requests_.push_back(std::move(whole));
-    stepping.indices_ = {0};
-  } else {
-    BALLAST_RETURN_IF_ERROR(stepping.Divide(whole));
+absl::StatusOr<std::vector<Request>> Divide(Request whole, const StepPlan& plan, HostPool& pool) {
+  std::vector<Request> requests;
+  if (plan.workspaces.empty()) {
+    requests.push_back(std::move(whole));
+    return requests;
   }
-  return stepping;
-}
-
-absl::Status Stepping::Divide(const Request& whole) {
   std::vector<int64_t> lengths = whole.sequence_lengths;
   if (lengths.empty()) lengths = {TokensSent(whole).value_or(0)};
   std::vector<int64_t> token_starts = {0};
   std::vector<int64_t> sequence_starts = {0};
-  for (const int64_t length : lengths) {
-    if (length < 0 || length > TensorType::kMaxElements) {
-      return InvalidArgument("a sequence's length is ", length);
+  for (size_t i = 0; i < lengths.size(); ++i) {
+    if (lengths[i] < 0 || lengths[i] > TensorType::kMaxElements) {
+      return InvalidArgument("a sequence's length is ", lengths[i]);
     }
-    token_starts.push_back(token_starts.back() + length);
+    token_starts.push_back(token_starts.back() + lengths[i]);
     sequence_starts.push_back(sequence_starts.back() + 1);
-    indices_.push_back(static_cast<int>(requests_.size()));
-    requests_.push_back({.program = whole.program,
-                         .position = plan_.positions[indices_.back()],
-                         .device = whole.device,
-                         .workspace = plan_.workspaces[indices_.back()],
-                         .profile = whole.profile,
-                         .caller = whole.caller});
-    requests_.back().may_wait = requests_.size() == 1;
+    requests.push_back({.program = whole.program,
+                        .position = plan.positions[i],
+                        .device = whole.device,
+                        .workspace = plan.workspaces[i],
+                        .profile = whole.profile,
+                        .may_wait = i == 0,
+                        .caller = whole.caller});
   }
 
   for (const Request::Input& input : whole.inputs) {
@@ -186,75 +166,78 @@ absl::Status Stepping::Divide(const Request& whole) {
     const ValueType* declared = DeclaredType(whole, input);
     const bool by_token = declared != nullptr && declared->has_tokens();
     const bool has_rows = by_token || (declared != nullptr && declared->has_sequences());
-    for (size_t i = 0; i < requests_.size(); ++i) {
+    for (size_t i = 0; i < requests.size(); ++i) {
       absl::StatusOr<HostTensor> part =
           has_rows
-              ? RowsOf(tensor, by_token ? token_starts : sequence_starts, i, *pool_, whole.caller)
-              : CopyOf(tensor.type, tensor.data.data(), *pool_, whole.caller);
+              ? RowsOf(tensor, by_token ? token_starts : sequence_starts, i, pool, whole.caller)
+              : NewTensor(tensor.type, tensor.data.data(), pool, whole.caller);
       if (!part.ok()) return InContext(Cat("input ", Quote(input.name)), part.status());
-      requests_[i].inputs.push_back({input.name, *std::move(part)});
+      requests[i].inputs.push_back({input.name, *std::move(part)});
     }
   }
-  return absl::OkStatus();
+  return requests;
 }
 
-Stepping::Answer Stepping::Join(const Replies& replies) const {
-  const bool lists = !plan_.workspaces.empty();
-  if (!lists && !replies.front().ok()) return Refusal(replies.front().status());
+JoinedReply Join(const StepPlan& plan, std::span<const Outcome> outcomes) {
+  const bool lists = !plan.workspaces.empty();
+  if (!lists && !outcomes.front().reply) return Refusal(outcomes.front().status);
   std::vector<const Reply*> stepped;
-  for (const absl::StatusOr<Reply>& reply : replies) {
-    if (reply.ok()) stepped.push_back(&*reply);
+  for (const Outcome& outcome : outcomes) {
+    if (outcome.reply) stepped.push_back(outcome.reply.get());
   }
 
-  Answer answer;
-  if (!stepped.empty()) answer.header = ToProto(*stepped.front(), std::nullopt);
-  for (int output = 0; output < answer.header.outputs_size(); ++output) {
-    for (const Reply* reply : stepped)
-      answer.data.emplace_back(reply->outputs[output].tensor.data.span());
+  JoinedReply joined;
+  if (!stepped.empty()) joined.header = ToProto(*stepped.front(), std::nullopt);
+  for (int output = 0; output < joined.header.outputs_size(); ++output) {
+    for (const Reply* reply : stepped) {
+      joined.data.emplace_back(reply->outputs[output].tensor.data.span());
+    }
     if (!lists) continue;
     absl::StatusOr<v1::TensorType> type = JoinedType(stepped, output);
     if (!type.ok()) return Refusal(type.status());
-    *answer.header.mutable_outputs(output)->mutable_type() = *std::move(type);
+    *joined.header.mutable_outputs(output)->mutable_type() = *std::move(type);
   }
-  for (size_t i = 0; lists && i < replies.size(); ++i) {
-    if (replies[i].ok()) {
-      answer.header.add_stepped(indices_[i]);
+  if (!lists) return joined;
+  for (const Outcome& outcome : outcomes) {
+    if (outcome.reply) {
+      joined.header.add_stepped(outcome.index);
     } else {
-      v1::Failure& failure = *answer.header.add_failures();
-      failure.set_index(indices_[i]);
-      *failure.mutable_error() = ToProto(replies[i].status());
+      v1::Failure& failure = *joined.header.add_failures();
+      failure.set_index(outcome.index);
+      *failure.mutable_error() = ToProto(outcome.status);
     }
   }
-  return answer;
+  return joined;
 }
 
-absl::Status Stepping::Advance(const Replies& replies) {
-  std::vector<Request> last = std::exchange(requests_, {});
-  const std::vector<int> last_indices = std::exchange(indices_, {});
-  if (--plan_.steps == 0) return absl::OkStatus();
-  const Clock::time_point deadline =
-      plan_.timeout ? std::min(deadline_, server::After(Clock::now(), *plan_.timeout)) : deadline_;
-
-  requests_.reserve(last.size());
-  for (size_t i = 0; i < last.size(); ++i) {
-    if (!replies[i].ok()) continue;
-    BALLAST_ASSIGN_OR_RETURN(const bool stops, Stops(*replies[i]));
-    if (stops) continue;
-    Request& request = last[i];
-    if (request.position) *request.position += TokensSent(request).value_or(0);
-    BALLAST_RETURN_IF_ERROR(Feed(*replies[i], request));
-    request.sequence_lengths.clear();
-    request.caller.deadline = deadline;
-    request.may_wait = requests_.empty();
-    requests_.push_back(std::move(request));
-    indices_.push_back(last_indices[i]);
+std::optional<int64_t> TokensSent(const Request& request) {
+  for (const Request::Input& input : request.inputs) {
+    const auto* sent = std::get_if<HostTensor>(&input.source);
+    const ValueType* declared = DeclaredType(request, input);
+    if (sent != nullptr && sent->type.rank() > 0 && declared != nullptr && declared->has_tokens()) {
+      return sent->type.shape().front();
+    }
   }
-  return absl::OkStatus();
+  return std::nullopt;
 }
 
-absl::StatusOr<bool> Stepping::Stops(const Reply& reply) const {
-  if (!plan_.stop_output) return false;
-  const auto& [name, tensor, kept] = reply.outputs[*plan_.stop_output];
+absl::StatusOr<Reply> CopyOf(const Reply& reply, HostPool& pool, const Caller& caller) {
+  Reply copy = {.device = reply.device,
+                .weights_version = reply.weights_version,
+                .timing = reply.timing,
+                .profile = reply.profile};
+  for (const auto& [name, tensor, kept] : reply.outputs) {
+    copy.outputs.push_back({.name = name, .tensor = {tensor.type}, .kept = kept});
+    if (kept) continue;
+    BALLAST_ASSIGN_OR_RETURN(copy.outputs.back().tensor,
+                             NewTensor(tensor.type, tensor.data.data(), pool, caller));
+  }
+  return copy;
+}
+
+absl::StatusOr<bool> Stops(const StepPlan& plan, const Reply& reply) {
+  if (!plan.stop_output) return false;
+  const auto& [name, tensor, kept] = reply.outputs[*plan.stop_output];
   if (tensor.type.dtype() != DType::kI32) {
     return InvalidArgument("the loop stops by ", Quote(name), ", which is ", tensor.type.ToString(),
                            " and must be i32");
@@ -262,21 +245,16 @@ absl::StatusOr<bool> Stepping::Stops(const Reply& reply) const {
   for (int64_t i = 0; i < tensor.type.elements(); ++i) {
     int32_t value = 0;
     std::memcpy(&value, tensor.data.data() + i * sizeof(value), sizeof(value));
-    if (std::ranges::binary_search(plan_.stop_values, value)) return true;
+    if (std::ranges::binary_search(plan.stop_values, value)) return true;
   }
   return false;
 }
 
-absl::Status Stepping::Feed(const Reply& reply, Request& request) const {
-  for (const auto& [output, input] : plan_.feed) {
+absl::Status Feed(const StepPlan& plan, const Reply& reply, HostPool& pool, Request& request) {
+  for (const auto& [output, input] : plan.feed) {
     const HostTensor& from = reply.outputs[output].tensor;
-    auto& to = request.inputs[input].source;
-    if (const auto* sent = std::get_if<HostTensor>(&to);
-        sent != nullptr && sent->type == from.type) {
-      std::ranges::copy(from.data.span(), sent->data.data());
-    } else {
-      BALLAST_ASSIGN_OR_RETURN(to, CopyOf(from.type, from.data.data(), *pool_, request.caller));
-    }
+    BALLAST_ASSIGN_OR_RETURN(request.inputs[input].source,
+                             NewTensor(from.type, from.data.data(), pool, request.caller));
   }
   return absl::OkStatus();
 }

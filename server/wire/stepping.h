@@ -1,7 +1,8 @@
-// A run request with `workspaces` or a `loop`: the engine's requests that it stands for, from step
-// to step, and the one reply that each step makes of theirs. compute.proto has the rules.
+// A run request with `workspaces`, a `loop` or `rewinds`: the engine's requests that it stands for,
+// and the one reply that each step makes of theirs. compute.proto has the rules.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -17,6 +18,7 @@ namespace ballast::wire {
 struct StepPlan {
   std::vector<std::string> workspaces;
   std::vector<int64_t> positions;
+  bool rewinds = false;
   int64_t steps = 1;
   std::vector<std::pair<size_t, size_t>> feed;  // Indices of an output, and of the request's input.
   std::optional<size_t> stop_output;
@@ -28,40 +30,27 @@ struct StepPlan {
 absl::StatusOr<std::optional<StepPlan>> ToStepPlan(const v1::RunRequest::Header& header,
                                                    const Request& request);
 
-class Stepping {
- public:
-  using Replies = std::vector<absl::StatusOr<Reply>>;
+// The first step's requests, one for each workspace. The inputs of `whole` have arrived.
+absl::StatusOr<std::vector<Request>> Divide(Request whole, const StepPlan& plan, HostPool& pool);
 
-  struct Answer {
-    v1::ReplyHeader header;                        // All but the id and `continues`.
-    std::vector<std::span<const std::byte>> data;  // Within the replies.
-  };
-
-  // The inputs of `whole` have arrived. Each step has until `deadline` at the latest.
-  static absl::StatusOr<Stepping> Start(Request whole, StepPlan plan, Clock::time_point deadline,
-                                        HostPool& pool);
-
-  // The next step's. Empty once there is none.
-  std::span<const Request> requests() const { return requests_; }
-
-  Answer Join(const Replies& replies) const;  // To those requests.
-
-  // Makes the step after that ready. An error ends the loop.
-  absl::Status Advance(const Replies& replies);
-
- private:
-  Stepping(StepPlan plan, Clock::time_point deadline, HostPool& pool)
-      : plan_(std::move(plan)), deadline_(deadline), pool_(&pool) {}
-
-  absl::Status Divide(const Request& whole);
-  absl::StatusOr<bool> Stops(const Reply& reply) const;
-  absl::Status Feed(const Reply& reply, Request& request) const;
-
-  StepPlan plan_;
-  Clock::time_point deadline_;
-  HostPool* pool_;
-  std::vector<Request> requests_;
-  std::vector<int> indices_;  // Of their workspaces, in the plan.
+// How one workspace fared in a step.
+struct Outcome {
+  int index = 0;
+  std::shared_ptr<const Reply> reply;  // Null if it failed.
+  absl::Status status;
 };
+
+struct JoinedReply {
+  v1::ReplyHeader header;                        // All but the id and `continues`.
+  std::vector<std::span<const std::byte>> data;  // Within the outcomes.
+};
+
+JoinedReply Join(const StepPlan& plan, std::span<const Outcome> outcomes);
+
+// For going from one step to the next.
+std::optional<int64_t> TokensSent(const Request& request);  // Absent unless a sent input has them.
+absl::StatusOr<Reply> CopyOf(const Reply& reply, HostPool& pool, const Caller& caller);
+absl::StatusOr<bool> Stops(const StepPlan& plan, const Reply& reply);
+absl::Status Feed(const StepPlan& plan, const Reply& reply, HostPool& pool, Request& request);
 
 }  // namespace ballast::wire

@@ -1,6 +1,7 @@
 """Many workspaces in one request, loops on the server, and many texts from one thread."""
 
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -79,6 +80,21 @@ def test_steps_that_nobody_has_seen_are_taken_back(client, closes):
     assert workspace.length == workspace.info().length == 7
 
 
+def test_fault_in_the_middle_of_a_loop_ends_its_own_workspace_there(client):
+    p = summing()
+    count = p.pool("last", p.positions().astype("f32")).astype("i32") + p.input(
+        "k", "i32", (SEQUENCES,)
+    )
+    p.output(checked=p.index_select(np.zeros(100, np.float32), count))
+    spaces = [client.workspace() for _ in range(3)]
+    inputs = {"x": [1, 2, 3], "gain": [1] * 3, "k": [0, 70, 0]}
+    steps = list(run_steps(p, spaces, inputs, loop=Loop(80)))
+    assert [len(step.stepped) for step in steps] == [3] * 30 + [2] * 50
+    assert "index 100" in steps[30].failures[1].message
+    assert [step.outputs["y"][-1] for step in steps] == list(range(3, 243, 3))
+    assert [w.info().length for w in spaces] == [80, 30, 80]
+
+
 def test_client_that_stops_reading_pauses_only_itself(start_server):
     p = ballast.Program()
     p.output(y=p.input("x", "f32", (1 << 18,)) + 1)
@@ -124,8 +140,8 @@ def test_steps_that_make_no_sense_are_refused(client):
         with fails("INVALID_ARGUMENT", quoted):
             list(run_steps(p, spaces, inputs, **more))
     assert a.info().length == b.info().length == 0
-    with fails("INVALID_ARGUMENT", "i32"):
-        list(run_steps(p, [a, b], two, loop=Loop(2, stop_output="y")))
+    _, refusal = run_steps(p, [a, b], two, loop=Loop(2, stop_output="y"))
+    assert "must be i32" in refusal.failures[1].message
 
 
 def test_many_prompts_each_get_their_own_text(client, model, prompts):
@@ -191,4 +207,36 @@ def test_texts_carry_on_after_their_server_restarts(start_server, path, prompts)
             if count in (0, 60):
                 server.stop(signal.SIGKILL)
                 server.start()
+        assert [text.tokens for text in texts] == want
+
+
+def test_loops_of_different_programs_and_clients_share_batches(client, path, prompts):
+    def write(index: int) -> list[int]:
+        return list(model.generate(prompts[index], 90 - 9 * index, stop=(), **ways[index % 3]))
+
+    model = CausalLM(client, path, cache_dtype="f32")
+    ways = [{}, {"temperature": 1, "seed": 1}, {"frequency_penalty": 1}]
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(write, range(6))) == [write(index) for index in range(6)]
+
+
+def test_text_that_a_loop_wrote_is_a_prefix_for_others(client, server, path):
+    model, way = (
+        CausalLM(client, path, cache_dtype="f32"),
+        {"temperature": 1, "seed": 1, "stop": ()},
+    )
+    text = list(model.generate(PROMPT, 140, **way))
+    assert list(model.generate(PROMPT + text[:130], 10, **way)) == text[130:]
+    assert server.metrics().total("ballast_prefix_hit_tokens_total") == 128
+
+
+@pytest.mark.parametrize("flags", [{}, {"max_swap_bytes": 0}], ids=["swap", "no swap"])
+def test_texts_that_together_exceed_the_memory_all_finish(start_server, client, path, rng, flags):
+    prompts = rng.integers(VOCABULARY, size=(10, 60)).tolist()
+    way = {"temperature": 1, "seed": 1, "stop": ()}
+    model = CausalLM(client, path, cache_dtype="f32")
+    want = [text.tokens for text in model.generate(prompts, 90, **way)]
+    # It has room for some 20 pages, and they need 30.
+    with ballast.Client(start_server(memory_budget=1 << 20, **flags).address) as tight:
+        texts = CausalLM(tight, path, cache_dtype="f32").generate(prompts, 90, **way)
         assert [text.tokens for text in texts] == want

@@ -91,10 +91,11 @@ def step_all(
         return agreement.run(connection, names, lambda: next(answers, None), _version)
 
     def send(program_id: str) -> tuple[Generator[Answer, None, None], Answer | None]:
-        for each in workspaces:
-            each._halt()
+        are_ahead = [each._end_loop() for each in workspaces]
         ids, positions = [each.id for each in workspaces], [each.length for each in workspaces]
-        outgoing = request.outgoing(program_id=program_id, workspaces=ids, positions=positions)
+        outgoing = request.outgoing(
+            program_id=program_id, workspaces=ids, positions=positions, rewinds=any(are_ahead)
+        )
         answers = connection.replies(request.kind.__name__, outgoing)
         for each in workspaces:
             each._loop = answers

@@ -41,6 +41,9 @@ class ControlledBackend : public Backend {
     return intervals;
   }
 
+  absl::StatusOr<std::vector<double>> FinishMarks(size_t marks) override {
+    return real_->FinishMarks(marks);
+  }
   void Free(std::byte* data, int64_t bytes) override { real_->Free(data, bytes); }
   void FreeHost(std::byte* data, int64_t bytes) override { real_->FreeHost(data, bytes); }
   PoolUsage pool_usage() override { return real_->pool_usage(); }
