@@ -231,6 +231,8 @@ template <class F, int kTokens, bool kRouted>
 class WgmmaWarp {
   using Activations = ActivationRing<kTokens, kRouted>;
   static constexpr int kSums = kTokens / 2;
+  // The widest of the tall blocks has no registers to decode ahead, but has other warps to run.
+  static constexpr int kChunksAhead = kRouted && kTokens == 64 ? 0 : 1;
   // Sums are stored a batch of tokens at a time.
   static constexpr int kBatchTokens = kTokens < kWarpSize ? kTokens : kWarpSize;
   static constexpr int kBatchSums = kBatchTokens / 2;
@@ -327,7 +329,7 @@ class WgmmaWarp {
           ptx::Wgmma<Half>(sums, a[i], stage + (in_stage * Activations::kChunkBytes + 32 * i) / 16);
         }
         ptx::CommitWgmma();
-        ptx::AwaitWgmma<1>();
+        ptx::AwaitWgmma<kChunksAhead>();
         if (in_stage == 0 && (chunk > 0 || k > work.first_k)) activations_.Release(1);
       }
       weights_.Replace(next, k + op_.weight_stages < work.end_k);

@@ -7,6 +7,7 @@
 // share the tokens through a ring in shared memory.
 #include <algorithm>
 #include <bit>
+#include <type_traits>
 
 #include "kernels/cuda/linear/row_kernels.cuh"
 #include "kernels/cuda/routed/paths.h"
@@ -26,25 +27,44 @@ constexpr int kLargeGroup = kHalvesGroups[1];
 
 using TokenSums = float[kWarpRows + 4];  // Padded, so that lanes differ in bank.
 
+// As words, which the compiler would otherwise take apart and put together again.
 template <class T>
-struct alignas(16) Eight {
-  T values[8];
+struct Eight {
+  static constexpr int kPieces = sizeof(T) / 2;
 
-  // With zeros from `end` on. Rows of other lengths than multiples of 8 are not aligned.
-  static BALLAST_DEVICE Eight Load(const T* row, int64_t column, int64_t end, bool aligned) {
+  // With zeros from `end` on, which is a multiple of 8.
+  static BALLAST_DEVICE Eight Load(const T* row, int column, int end) {
+    __builtin_assume(__isGlobal(row));
     Eight eight = {};
-    if (aligned) {
-      if (column < end) eight = *reinterpret_cast<const Eight*>(row + column);
-      return eight;
-    }
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (column + i < end) eight.values[i] = row[column + i];
+    for (int i = 0; i < kPieces; ++i) {
+      if (column < end) eight.pieces[i] = reinterpret_cast<const uint4*>(row + column)[i];
     }
     return eight;
   }
 
-  BALLAST_DEVICE float operator[](int i) const { return static_cast<float>(values[i]); }
+  // For a row of 16-bit values that has another length, and so is not aligned.
+  static BALLAST_DEVICE Eight LoadOneByOne(const T* row, int column, int end) {
+    uint32_t words[4] = {};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (column + i < end) words[i / 2] |= uint32_t{row[column + i].bits} << i % 2 * 16;
+    }
+    return {{{words[0], words[1], words[2], words[3]}}};
+  }
+
+  BALLAST_DEVICE float operator[](int i) const {
+    const auto* words = reinterpret_cast<const uint32_t*>(pieces);
+    if constexpr (std::is_same_v<T, float>) {
+      return __uint_as_float(words[i]);
+    } else if constexpr (std::is_same_v<T, Half>) {
+      return OfRow(__half22float2(AsHalves(words[i / 2])), i % 2);
+    } else {
+      return __uint_as_float(i % 2 == 0 ? words[i / 2] << 16 : words[i / 2] & 0xffff0000);
+    }
+  }
+
+  uint4 pieces[kPieces];
 };
 
 // Of the warp's rows and 8 tokens. at[i / 2] has row g + 8i of tokens 2t and 2t + 1, at 2 (i % 2)
@@ -73,15 +93,20 @@ struct OctetSums {
   float at[kLaneRows / 2][4] = {};
 };
 
-// Rows past the last repeat it.
+// A warp's rows. Those past the matrix's last repeat it.
 template <class W>
-BALLAST_DEVICE void FindRows(const RowTask& task, int64_t first_row, const W* (&rows)[kLaneRows]) {
-#pragma unroll
-  for (int i = 0; i < kLaneRows; ++i) {
-    const int64_t row = task.first_row + min(first_row + LaneIndex() / 4 + 8 * i, task.rows - 1);
-    rows[i] = static_cast<const W*>(task.weight.data) + row * task.weight.columns;
-  }
-}
+struct WarpRows {
+  BALLAST_DEVICE WarpRows(const RowTask& task, int64_t first_row)
+      : last(static_cast<int>(min(task.rows - 1 - first_row, int64_t{kWarpRows}))),
+        k(static_cast<int>(task.weight.columns)),
+        first(static_cast<const W*>(task.weight.data) + (task.first_row + first_row) * k) {}
+
+  BALLAST_DEVICE const W* operator[](int row) const { return first + int64_t{min(row, last)} * k; }
+
+  int last;  // Negative if the warp has none.
+  int k;
+  const W* first;
+};
 
 template <class W, class X>
 __global__ void __launch_bounds__(kThreads, 2)
@@ -93,33 +118,38 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int warp = WarpIndex();
   const int k_way = warp % k_ways;
   const int64_t first_row = (int64_t{blockIdx.x} * kWarps + warp) / k_ways * kWarpRows;
-  const int64_t k = first_row < task.rows ? task.weight.columns : 0;
-  const W* rows[kLaneRows];
-  FindRows(task, first_row, rows);
-  const X* token = task.RowOfX<X>(min(LaneIndex() / 4, task.Tokens() - 1));
+  const WarpRows<W> rows(task, first_row);
+  const int g = LaneIndex() / 4;
+  const int k = rows.last >= 0 ? rows.k : 0;
+  const X* token = task.RowOfX<X>(min(g, task.Tokens() - 1));
 
   OctetSums sums;
+  const auto add_runs = [&]<int kSteps>(auto load) {
 #pragma unroll 1
-  for (int64_t start = k_way * kRunColumns; start < k; start += k_ways * kRunColumns) {
-    const auto column = [&](int step) { return start + step * kStepColumns + LaneIndex() % 4 * 8; };
-    Eight<W> w[kRunSteps][kLaneRows];
-    Eight<X> x[kRunSteps];
-    const auto load = [&](bool aligned) {
+    for (int start = k_way * kSteps * kStepColumns; start < k;
+         start += k_ways * kSteps * kStepColumns) {
+      Eight<W> w[kSteps][kLaneRows];
+      Eight<X> x[kSteps];
 #pragma unroll
-      for (int step = 0; step < kRunSteps; ++step) {
+      for (int i = 0; i < kLaneRows; ++i) {
 #pragma unroll
-        for (int i = 0; i < kLaneRows; ++i) {
-          w[step][i] = Eight<W>::Load(rows[i], column(step), k, aligned);
+        for (int step = 0; step < kSteps; ++step) {
+          const int column = start + step * kStepColumns + LaneIndex() % 4 * 8;
+          w[step][i] = load(rows[g + 8 * i], column);
+          if (i == 0) x[step] = Eight<X>::Load(token, column, k);
         }
       }
-    };
-    k % 8 == 0 ? load(true) : load(false);
+      __syncwarp();  // Or the compiler saves registers by loading each step only when it is needed.
 #pragma unroll
-    for (int step = 0; step < kRunSteps; ++step) {
-      x[step] = Eight<X>::Load(token, column(step), k, /*aligned=*/true);
+      for (int step = 0; step < kSteps; ++step) sums.Add(w[step], x[step]);
     }
-#pragma unroll
-    for (int step = 0; step < kRunSteps; ++step) sums.Add(w[step], x[step]);
+  };
+  if (k % 8 == 0) {
+    add_runs.template operator()<kRunSteps>(
+        [&](const W* row, int column) { return Eight<W>::Load(row, column, k); });
+  } else {
+    add_runs.template operator()<1>(
+        [&](const W* row, int column) { return Eight<W>::LoadOneByOne(row, column, k); });
   }
   sums.Store(of_warps[warp]);
   __syncthreads();
@@ -135,39 +165,47 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-// One step. A thread reads back the weights that it brought itself. It brings the eight of one
-// token, whose 16-byte pieces are apart so that lanes differ in bank.
+// One step, with a place for each thread's operands. The 16-byte pieces of x are apart, and steps
+// are padded, so that lanes differ in bank.
 template <class W, class X>
-struct Stage {
-  static constexpr int kPieces = sizeof(Eight<X>) / 16;
-
+struct Step {
   Eight<W> w[kLaneRows][kThreads];
-  uint4 x[kPieces][kThreads];
+  uint4 x[Eight<X>::kPieces][kThreads];
+  uint4 padding[4];
 };
 
-constexpr int kStages = 4;
-constexpr int kLargeBytes = kStages * sizeof(Stage<Half, float>);
+// Two steps travel together, so that a row's part is a whole line. The ring holds two such stages.
+constexpr int kStageColumns = 2 * kStepColumns;
+constexpr int kLargeBytes = 4 * sizeof(Step<Half, float>);
 static_assert(4 * kLargeGroup == kThreads && sizeof(TokenSums[kWarps][kLargeGroup]) <= kLargeBytes);
 
+// A warp brings its own rows, and four lanes bring a token, which may be null.
 template <class W, class X>
-BALLAST_DEVICE void Bring(const W* const (&rows)[kLaneRows], const X* token, int64_t column,
-                          int64_t k, Stage<W, X>& stage) {
-  const bool inside = column < k;
-#pragma unroll
-  for (int i = 0; i < kLaneRows; ++i) {
-    Eight<W>& target = stage.w[i][threadIdx.x];
-    if (k % 8 == 0) {
-      ptx::CopyAsyncAhead(ptx::SharedAddress(&target), rows[i] + (inside ? column : 0), inside);
-    } else {
-      target = Eight<W>::Load(rows[i], column, k, /*aligned=*/false);
+BALLAST_DEVICE void Bring(const WarpRows<W>& rows, const X* token, int start, Step<W, X>* steps) {
+  const int lane = LaneIndex();
+  const int column = start + lane % 8 * 8;
+  const auto row = [&](int i) { return rows[4 * i + lane / 8]; };
+  Eight<W>* first = &steps[lane % 8 / 4].w[0][threadIdx.x - lane + lane / 8 * 4 + lane % 4];
+  const auto target = [&](int i) { return first + i / 2 * kThreads + i % 2 * 16; };
+  if (rows.last >= 0 && rows.k % 8 == 0) {
+#pragma unroll 2
+    for (int i = 0; i < kWarpRows / 4; ++i) {
+      ptx::CopyAsyncAhead(ptx::SharedAddress(target(i)), row(i) + min(column, rows.k - 8),
+                          column < rows.k);
     }
+  } else if (rows.last >= 0) {
+#pragma unroll 1
+    for (int i = 0; i < kWarpRows / 4; ++i)
+      *target(i) = Eight<W>::LoadOneByOne(row(i), column, rows.k);
   }
 #pragma unroll
-  for (int i = 0; i < Stage<W, X>::kPieces; ++i) {
-    if (token == nullptr) break;
-    ptx::CopyAsync(ptx::SharedAddress(&stage.x[i][threadIdx.x]),
-                   reinterpret_cast<const uint4*>(token + (inside ? column : 0)) + i, inside);
+  for (int i = 0; i < 2 * Eight<X>::kPieces && token != nullptr; ++i) {
+    const int own = start + i % 2 * kStepColumns + lane % 4 * 8;
+    ptx::CopyAsync(ptx::SharedAddress(&steps[i % 2].x[i / 2][threadIdx.x]),
+                   reinterpret_cast<const uint4*>(token + (own < rows.k ? own : 0)) + i / 2,
+                   own < rows.k);
   }
+  ptx::CommitCopies();
 }
 
 // A lane for each row. Eight tokens go together, so that their loads overlap.
@@ -203,41 +241,37 @@ template <class W, class X>
 __global__ void __launch_bounds__(kThreads, 2)
     MultiplyLargeGroups(const __grid_constant__ DotOperands op) {
   extern __shared__ __align__(16) uint8_t halves_shared[];
-  auto* stages = reinterpret_cast<Stage<W, X>*>(halves_shared);
+  auto* ring = reinterpret_cast<Step<W, X>*>(halves_shared);
   AwaitPredecessor();
   if (!RowTask::Exists(op)) return;
   const RowTask task(op);
   const int thread = static_cast<int>(threadIdx.x);
   const int64_t first_row = (int64_t{blockIdx.x} * kWarps + WarpIndex()) * kWarpRows;
-  const int64_t k = task.rows > 0 ? task.weight.columns : 0;
-  const int steps = static_cast<int>(CeilDiv(k, kStepColumns));
+  const WarpRows<W> rows(task, first_row);
   const int tokens = task.Tokens();
-  const W* rows[kLaneRows];
-  FindRows(task, first_row, rows);
   const X* token = thread / 4 < tokens ? task.RowOfX<X>(thread / 4) : nullptr;
 
   OctetSums sums[kLargeGroup / 8];
+  if (rows.k > 0) Bring(rows, token, 0, ring);
 #pragma unroll 1
-  for (int step = 1 - kStages; step < steps; ++step) {
-    ptx::AwaitCopies<kStages - 2>();
-    __syncthreads();
-    if (const int later = step + kStages - 1; later < steps) {
-      Bring(rows, token, int64_t{later} * kStepColumns + thread % 4 * 8, k,
-            stages[later % kStages]);
+  for (int at = 0; at * kStepColumns < rows.k; ++at) {
+    if (at % 2 == 0) {
+      ptx::AwaitCopies<0>();
+      __syncthreads();
+      const int next = at * kStepColumns + kStageColumns;
+      if (next < rows.k) Bring(rows, token, next, ring + (at + 2) % 4);
     }
-    ptx::CommitCopies();
-    if (step < 0) continue;
-    const Stage<W, X>& stage = stages[step % kStages];
+    const Step<W, X>& step = ring[at % 4];
     Eight<W> w[kLaneRows];
 #pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) w[i] = stage.w[i][thread];
+    for (int i = 0; i < kLaneRows; ++i) w[i] = step.w[i][thread];
 #pragma unroll
     for (int octet = 0; octet < kLargeGroup / 8; ++octet) {
       if (octet % 2 == 0 && 8 * octet >= tokens) break;
       Eight<X> x;
 #pragma unroll
-      for (int i = 0; i < Stage<W, X>::kPieces; ++i) {
-        reinterpret_cast<uint4*>(&x)[i] = stage.x[i][octet * kWarpSize + LaneIndex()];
+      for (int i = 0; i < Eight<X>::kPieces; ++i) {
+        x.pieces[i] = step.x[i][octet * kWarpSize + LaneIndex()];
       }
       sums[octet].Add(w, x);
     }
