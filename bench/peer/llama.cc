@@ -5,11 +5,12 @@
 #include <stdexcept>
 
 #include "bench/peer/attention.h"
+#include "bench/peer/mixture.h"
 
 namespace ballast::bench::peer {
 namespace {
 
-constexpr size_t kMostTensorsInLayer = 64;
+constexpr size_t kMostTensorsInLayer = 64 + kMostTensorsInMixture;
 
 std::string InLayer(int64_t layer, const char* name) {
   return "blk." + std::to_string(layer) + "." + name;
@@ -20,12 +21,16 @@ std::string InLayer(int64_t layer, const char* name) {
 Llama::Llama(const Backend& backend, const ModelFile& file, int64_t most_keys)
     : backend(backend),
       file(file),
-      layers(file.Count("llama.block_count")),
-      heads(file.Count("llama.attention.head_count")),
-      kv_heads(file.Count("llama.attention.head_count_kv")),
+      architecture(file.Text("general.architecture")),
+      layers(file.Count(architecture + ".block_count")),
+      heads(file.Count(architecture + ".attention.head_count")),
+      kv_heads(file.Count(architecture + ".attention.head_count_kv")),
       head_size(file.Weight("blk.0.attn_q.weight")->ne[1] / heads),
-      epsilon(file.Number("llama.attention.layer_norm_rms_epsilon")),
-      rope_base(file.Number("llama.rope.freq_base")),
+      epsilon(file.Number(architecture + ".attention.layer_norm_rms_epsilon")),
+      rope_base(file.Number(architecture + ".rope.freq_base")),
+      experts_used(architecture == "llama"
+                       ? 0
+                       : static_cast<int>(file.Count(architecture + ".expert_used_count"))),
       tensors_(NewTensors(2 * layers)) {
   for (int64_t layer = 0; layer < layers; ++layer) {
     keys.push_back(ggml_new_tensor_2d(tensors_.get(), GGML_TYPE_F16, kv_heads * head_size,
@@ -98,12 +103,15 @@ ggml_tensor* Pass::Normalize(ggml_tensor* x, const std::string& name) const {
   return ggml_mul(graph_.ops(), ggml_rms_norm(graph_.ops(), x, model_.epsilon), Weight(name));
 }
 
-// Splits a projection into heads, and turns each head's adjacent pairs.
-ggml_tensor* Pass::Rotate(ggml_tensor* x) const {
+// Splits a projection into heads, and turns each head's pairs.
+ggml_tensor* Pass::Rotate(ggml_tensor* x, const std::string& norm) const {
   const int64_t size = model_.head_size;
   ggml_tensor* heads = ggml_reshape_3d(graph_.ops(), x, size, x->ne[0] / size, x->ne[1]);
+  const bool qwen = model_.experts_used > 0;
+  if (qwen) heads = Normalize(heads, norm);
   return ggml_rope_ext(graph_.ops(), heads, positions_, nullptr, static_cast<int>(size),
-                       GGML_ROPE_TYPE_NORMAL, /*n_ctx_orig=*/0, model_.rope_base, /*freq_scale=*/1,
+                       qwen ? GGML_ROPE_TYPE_NEOX : GGML_ROPE_TYPE_NORMAL, /*n_ctx_orig=*/0,
+                       model_.rope_base, /*freq_scale=*/1,
                        /*ext_factor=*/0, /*attn_factor=*/1, /*beta_fast=*/32, /*beta_slow=*/1);
 }
 
@@ -119,9 +127,10 @@ ggml_tensor* Pass::Append(ggml_tensor* cache, ggml_tensor* x) {
 
 ggml_tensor* Pass::Attention(ggml_tensor* x, int64_t layer) {
   x = Normalize(x, InLayer(layer, "attn_norm"));
-  ggml_tensor* q = Rotate(Project(x, InLayer(layer, "attn_q")));
+  ggml_tensor* q = Rotate(Project(x, InLayer(layer, "attn_q")), InLayer(layer, "attn_q_norm"));
   graph_.Add(q);
-  ggml_tensor* k = Append(model_.keys[layer], Rotate(Project(x, InLayer(layer, "attn_k"))));
+  ggml_tensor* k = Append(model_.keys[layer], Rotate(Project(x, InLayer(layer, "attn_k")),
+                                                     InLayer(layer, "attn_k_norm")));
   ggml_tensor* v = Append(model_.values[layer], Project(x, InLayer(layer, "attn_v")));
   const float scale = 1 / std::sqrt(static_cast<float>(model_.head_size));
   ggml_tensor* mixed = ggml_reshape_2d(graph_.ops(), Attend(graph_.ops(), q, k, v, mask_, scale),
@@ -129,8 +138,15 @@ ggml_tensor* Pass::Attention(ggml_tensor* x, int64_t layer) {
   return Project(mixed, InLayer(layer, "attn_output"));
 }
 
-ggml_tensor* Pass::FeedForward(ggml_tensor* x, int64_t layer) const {
+ggml_tensor* Pass::FeedForward(ggml_tensor* x, int64_t layer) {
   x = Normalize(x, InLayer(layer, "ffn_norm"));
+  if (model_.experts_used > 0) {
+    const Mixture mixture = {Weight(InLayer(layer, "ffn_gate_inp")),
+                             Weight(InLayer(layer, "ffn_gate_exps")),
+                             Weight(InLayer(layer, "ffn_up_exps")),
+                             Weight(InLayer(layer, "ffn_down_exps")), model_.experts_used};
+    return mixture.Apply(graph_, x);
+  }
   ggml_tensor* gate = Project(x, InLayer(layer, "ffn_gate"));
   ggml_tensor* up = Project(x, InLayer(layer, "ffn_up"));
   return Project(ggml_swiglu_split(graph_.ops(), gate, up), InLayer(layer, "ffn_down"));

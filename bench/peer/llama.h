@@ -1,4 +1,5 @@
-// The model of bench/serving/random_llama.py as ggml graphs, with an F16 cache and flash attention.
+// The models of bench/serving's random_llama.py and random_mixture.py as ggml graphs, with an F16
+// cache and flash attention.
 //
 // The ops are in the orders that ggml's CUDA backend fuses: a norm with its weight, RoPE with the
 // write to the cache, gate and up with SwiGLU, and a product with its residual.
@@ -20,12 +21,14 @@ struct Llama {
 
   const Backend& backend;
   const ModelFile& file;
+  std::string architecture;
   int64_t layers;
   int64_t heads;
   int64_t kv_heads;
   int64_t head_size;
   float epsilon;
   float rope_base;
+  int experts_used;                // Zero for a Llama. Otherwise it is a Qwen3 mixture.
   std::vector<ggml_tensor*> keys;  // A layer's is [keys, kv_heads * head_size].
   std::vector<ggml_tensor*> values;
 
@@ -52,10 +55,10 @@ class Pass {
   ggml_tensor* Weight(const std::string& name) const;
   ggml_tensor* Project(ggml_tensor* x, const std::string& name) const;
   ggml_tensor* Normalize(ggml_tensor* x, const std::string& name) const;
-  ggml_tensor* Rotate(ggml_tensor* x) const;
+  ggml_tensor* Rotate(ggml_tensor* x, const std::string& norm) const;
   ggml_tensor* Append(ggml_tensor* cache, ggml_tensor* x);
   ggml_tensor* Attention(ggml_tensor* x, int64_t layer);
-  ggml_tensor* FeedForward(ggml_tensor* x, int64_t layer) const;
+  ggml_tensor* FeedForward(ggml_tensor* x, int64_t layer);
 
   const Llama& model_;
   ggml_context_ptr inputs_;

@@ -1,4 +1,4 @@
-// ballast_peer: ggml's side of bench/serving/run.py, on a file that random_llama.py made.
+// ballast_peer: ggml's side of bench/serving/run.py, on one of its files of random weights.
 //
 // Each line that it prints is a name and numbers: times in seconds, or the logits that run.py
 // compares with Ballast's. The sequence's token at position i is i % 256.
@@ -109,8 +109,8 @@ void Main(Flags flags) {
   const int64_t prefill = ParsePositive(flags.Take("prefill", "512"));
   const int64_t repeats = ParsePositive(flags.Take("repeats", "20"));
   std::vector<std::vector<int64_t>> linears;
-  for (const std::string& text : flags.TakeList("linear", "1x5000,512x50")) {
-    linears.push_back(ParseExtents(text, "512x50"));
+  for (const std::string& text : flags.TakeList("linear", "")) {
+    if (!text.empty()) linears.push_back(ParseExtents(text, "512x50"));
   }
   flags.RejectUnknown();
   if (path.empty() || device.empty() || (through != "process" && through != "rpc")) {

@@ -65,6 +65,10 @@ int64_t ModelFile::Count(const std::string& key) const {
   return gguf_get_val_u32(header_.get(), Find(key, GGUF_TYPE_UINT32));
 }
 
+std::string ModelFile::Text(const std::string& key) const {
+  return gguf_get_val_str(header_.get(), Find(key, GGUF_TYPE_STRING));
+}
+
 float ModelFile::Number(const std::string& key) const {
   return gguf_get_val_f32(header_.get(), Find(key, GGUF_TYPE_FLOAT32));
 }

@@ -16,6 +16,7 @@ class ModelFile {
   // These throw std::runtime_error if the file lacks it.
   ggml_tensor* Weight(const std::string& name) const;
   int64_t Count(const std::string& key) const;
+  std::string Text(const std::string& key) const;
   float Number(const std::string& key) const;
 
  private:
