@@ -18,6 +18,7 @@ PROLOGUE = """\
 // A table that is local to a function exists on both the host and the device.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "kernels/common.h"
@@ -34,31 +35,39 @@ EPILOGUE = """\
 """
 
 
-def lookup_function(name: str, c_type: str, entries: list[str]) -> str:
-    """A C++ function that returns one of `entries`."""
+def braced(entries: list[str]) -> str:
     per_line = 96 // (max(map(len, entries)) + 2)
     lines = (entries[i : i + per_line] for i in range(0, len(entries), per_line))
-    table = "".join(f"    {', '.join(line)},\n" for line in lines)
+    return "{\n" + "".join(f"    {', '.join(line)},\n" for line in lines) + "  }"
+
+
+def lookup_function(name: str, c_type: str, table: str) -> str:
+    """A C++ function that returns an entry of the kTable that `table` declares."""
     return (
         f"BALLAST_HOST_DEVICE {c_type} {name}(int index) {{\n"
-        f"  static constexpr {c_type} kTable[{len(entries)}] = {{\n{table}  }};\n"
+        f"  static constexpr {table};\n"
         "  return kTable[index];\n}\n"
     )
 
 
 def codebook(name: str, source: type[quants.__Quant], bias: int = 0) -> str:
-    """The lookup function for the grid of one of gguf's formats, with `bias` added."""
+    """The grid of one of gguf's formats, with `bias` added, and its lookup function."""
     source.init_grid()
     grid = np.asarray(source.grid)
     width = grid.shape[-1]
     rows = (grid.reshape(-1, width) + bias).astype(np.uint8)
     entries = [f"0x{row[::-1].tobytes().hex()}" for row in rows]
-    return lookup_function(name, f"uint{8 * width}_t", entries)
+    c_type = f"uint{8 * width}_t"
+    return (
+        f"inline constexpr std::array<{c_type}, {len(entries)}> k{name} = {braced(entries)};\n\n"
+        + lookup_function(name, c_type, f"auto kTable = k{name}")
+    )
 
 
 def main() -> None:
+    levels = [str(level) for level in quants.IQ4_NL.kvalues]
     functions = [
-        lookup_function("Iq4Level", "int8_t", [str(level) for level in quants.IQ4_NL.kvalues]),
+        lookup_function("Iq4Level", "int8_t", f"int8_t kTable[{len(levels)}] = {braced(levels)}"),
         codebook("Iq1Codebook", quants.IQ1_S, bias=1),
         codebook("Iq2XxsCodebook", quants.IQ2_XXS),
         codebook("Iq2XsCodebook", quants.IQ2_XS),

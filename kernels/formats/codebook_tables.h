@@ -5,6 +5,7 @@
 // A table that is local to a function exists on both the host and the device.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "kernels/common.h"
@@ -19,8 +20,7 @@ BALLAST_HOST_DEVICE int8_t Iq4Level(int index) {
   return kTable[index];
 }
 
-BALLAST_HOST_DEVICE uint64_t Iq1Codebook(int index) {
-  static constexpr uint64_t kTable[2048] = {
+inline constexpr std::array<uint64_t, 2048> kIq1Codebook = {
     0x0000000000000000, 0x0000000000000002, 0x0000000000000101, 0x0000000000000200,
     0x0000000000000202, 0x0000000000010001, 0x0000000000010101, 0x0000000000020000,
     0x0000000000020002, 0x0000000000020200, 0x0000000000020202, 0x0000000001000101,
@@ -534,11 +534,13 @@ BALLAST_HOST_DEVICE uint64_t Iq1Codebook(int index) {
     0x0202020202000002, 0x0202020202000200, 0x0202020202000202, 0x0202020202010101,
     0x0202020202020000, 0x0202020202020002, 0x0202020202020200, 0x0202020202020202,
   };
+
+BALLAST_HOST_DEVICE uint64_t Iq1Codebook(int index) {
+  static constexpr auto kTable = kIq1Codebook;
   return kTable[index];
 }
 
-BALLAST_HOST_DEVICE uint64_t Iq2XxsCodebook(int index) {
-  static constexpr uint64_t kTable[256] = {
+inline constexpr std::array<uint64_t, 256> kIq2XxsCodebook = {
     0x0808080808080808, 0x080808080808082b, 0x0808080808081919, 0x0808080808082b08,
     0x0808080808082b2b, 0x0808080808190819, 0x0808080808191908, 0x08080808082b0808,
     0x08080808082b082b, 0x08080808082b2b08, 0x08080808082b2b2b, 0x0808080819080819,
@@ -604,11 +606,13 @@ BALLAST_HOST_DEVICE uint64_t Iq2XxsCodebook(int index) {
     0x2b2b08080808082b, 0x2b2b080819190808, 0x2b2b08082b081919, 0x2b2b081908082b19,
     0x2b2b082b08080808, 0x2b2b190808192b08, 0x2b2b2b0819190808, 0x2b2b2b1908081908,
   };
+
+BALLAST_HOST_DEVICE uint64_t Iq2XxsCodebook(int index) {
+  static constexpr auto kTable = kIq2XxsCodebook;
   return kTable[index];
 }
 
-BALLAST_HOST_DEVICE uint64_t Iq2XsCodebook(int index) {
-  static constexpr uint64_t kTable[512] = {
+inline constexpr std::array<uint64_t, 512> kIq2XsCodebook = {
     0x0808080808080808, 0x080808080808082b, 0x0808080808081919, 0x0808080808082b08,
     0x0808080808082b2b, 0x0808080808190819, 0x0808080808191908, 0x080808080819192b,
     0x0808080808192b19, 0x08080808082b0808, 0x08080808082b082b, 0x08080808082b1919,
@@ -738,11 +742,13 @@ BALLAST_HOST_DEVICE uint64_t Iq2XsCodebook(int index) {
     0x2b2b2b082b2b2b08, 0x2b2b2b1908081908, 0x2b2b2b192b081908, 0x2b2b2b192b08192b,
     0x2b2b2b2b082b2b08, 0x2b2b2b2b082b2b2b, 0x2b2b2b2b2b190819, 0x2b2b2b2b2b2b2b2b,
   };
+
+BALLAST_HOST_DEVICE uint64_t Iq2XsCodebook(int index) {
+  static constexpr auto kTable = kIq2XsCodebook;
   return kTable[index];
 }
 
-BALLAST_HOST_DEVICE uint64_t Iq2SCodebook(int index) {
-  static constexpr uint64_t kTable[1024] = {
+inline constexpr std::array<uint64_t, 1024> kIq2SCodebook = {
     0x0808080808080808, 0x080808080808082b, 0x0808080808081919, 0x0808080808082b08,
     0x0808080808082b2b, 0x0808080808190819, 0x0808080808191908, 0x080808080819192b,
     0x0808080808192b19, 0x08080808082b0808, 0x08080808082b082b, 0x08080808082b1919,
@@ -1000,11 +1006,13 @@ BALLAST_HOST_DEVICE uint64_t Iq2SCodebook(int index) {
     0x2b2b2b192b08192b, 0x2b2b2b2b08082b08, 0x2b2b2b2b08082b2b, 0x2b2b2b2b082b0808,
     0x2b2b2b2b082b082b, 0x2b2b2b2b082b2b08, 0x2b2b2b2b2b082b08, 0x2b2b2b2b2b2b2b2b,
   };
+
+BALLAST_HOST_DEVICE uint64_t Iq2SCodebook(int index) {
+  static constexpr auto kTable = kIq2SCodebook;
   return kTable[index];
 }
 
-BALLAST_HOST_DEVICE uint32_t Iq3XxsCodebook(int index) {
-  static constexpr uint32_t kTable[256] = {
+inline constexpr std::array<uint32_t, 256> kIq3XxsCodebook = {
     0x04040404, 0x04040414, 0x04040424, 0x04040c0c, 0x04040c1c, 0x04040c3e, 0x04041404, 0x04041414,
     0x04041c0c, 0x04042414, 0x04043e1c, 0x04043e2c, 0x040c040c, 0x040c041c, 0x040c0c04, 0x040c0c14,
     0x040c140c, 0x040c142c, 0x040c1c04, 0x040c1c14, 0x040c240c, 0x040c2c24, 0x040c3e04, 0x04140404,
@@ -1038,11 +1046,13 @@ BALLAST_HOST_DEVICE uint32_t Iq3XxsCodebook(int index) {
     0x3e042c14, 0x3e0c1434, 0x3e0c2404, 0x3e140c14, 0x3e14242c, 0x3e142c14, 0x3e1c0404, 0x3e1c0c2c,
     0x3e1c1c1c, 0x3e1c3404, 0x3e24140c, 0x3e24240c, 0x3e2c0404, 0x3e2c0414, 0x3e2c1424, 0x3e341c04,
   };
+
+BALLAST_HOST_DEVICE uint32_t Iq3XxsCodebook(int index) {
+  static constexpr auto kTable = kIq3XxsCodebook;
   return kTable[index];
 }
 
-BALLAST_HOST_DEVICE uint32_t Iq3SCodebook(int index) {
-  static constexpr uint32_t kTable[512] = {
+inline constexpr std::array<uint32_t, 512> kIq3SCodebook = {
     0x01010101, 0x01010103, 0x01010105, 0x0101010b, 0x0101010f, 0x01010301, 0x01010303, 0x01010305,
     0x01010309, 0x0101030d, 0x01010501, 0x01010503, 0x0101050b, 0x01010707, 0x01010901, 0x01010905,
     0x0101090b, 0x0101090f, 0x01010b03, 0x01010b07, 0x01010d01, 0x01010d05, 0x01010f03, 0x01010f09,
@@ -1108,6 +1118,9 @@ BALLAST_HOST_DEVICE uint32_t Iq3SCodebook(int index) {
     0x0f050701, 0x0f050b03, 0x0f070105, 0x0f070705, 0x0f07070b, 0x0f070b07, 0x0f090103, 0x0f09010b,
     0x0f090307, 0x0f090501, 0x0f090b01, 0x0f0b0505, 0x0f0b0905, 0x0f0d0105, 0x0f0d0703, 0x0f0f0101,
   };
+
+BALLAST_HOST_DEVICE uint32_t Iq3SCodebook(int index) {
+  static constexpr auto kTable = kIq3SCodebook;
   return kTable[index];
 }
 // clang-format on

@@ -22,6 +22,17 @@ struct INT4_G32 : Format<INT4_G32> {
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int /*group*/) {
     return {Codes::FromNibbles(block.codes).Minus(block.scale.Zero()), block.scale.Value()};
   }
+
+  static constexpr Tiling kTiling = {
+      .code_bits = 4, .scaling = Scaling::kShortFloat, .has_zero = true};
+
+  static constexpr int CodeBit(int value, int bit) {
+    return NibbleBit(offsetof(Block, codes), value, bit);
+  }
+
+  static constexpr int ScaleBit(int /*group*/, int bit) {
+    return BitAt(offsetof(Block, scale), (bit + 8) % 24);
+  }
 };
 static_assert(kHasDeclaredSize<INT4_G32>);
 

@@ -4,6 +4,7 @@
 
 #include "kernels/formats/codebook.h"
 #include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -31,6 +32,23 @@ struct IQ1_M : Format<IQ1_M> {
     const int steps = Bits(block.steps[group / 2], group % 2 * 6, 6);
     return {codes, {OddMultiple(scale, steps & 7) / 8, OddMultiple(scale, steps >> 3) / 8}};
   }
+
+  static constexpr const auto& kCodebook = kIq1Codebook;
+  static constexpr Tiling kTiling = {
+      .code_bits = 1,
+      .coding = Coding::kCodebook,
+      .scaling = Scaling::kScatteredSteps,
+      .runs = 2,
+      .step_bits = 3,
+      .block_scale_at = offsetof(Block, steps),
+      .codebook = {.entry_levels = {0, 1, 2}, .index_bits = 11, .shifts = 4, .unit_bits = 3}};
+
+  static constexpr int IndexBit(int index, int bit) {
+    if (bit < 8) return BitAt(offsetof(Block, indices) + index, bit);
+    return BitAt(offsetof(Block, high), 4 * index + bit - 8);
+  }
+
+  static constexpr int ShiftBit(int shift) { return BitAt(offsetof(Block, high), 4 * shift + 3); }
 };
 static_assert(kHasDeclaredSize<IQ1_M>);
 

@@ -4,6 +4,7 @@
 
 #include "kernels/formats/codebook.h"
 #include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -24,6 +25,28 @@ struct IQ1_S : Format<IQ1_S> {
       return Iq1Eighths(index, Bits(word, 15, 1) != 0);
     });
     return {codes, OddMultiple(block.scale, Bits(word, 12, 3)) / 8};
+  }
+
+  static constexpr const auto& kCodebook = kIq1Codebook;
+  static constexpr Tiling kTiling = {
+      .code_bits = 1,
+      .coding = Coding::kCodebook,
+      .scaling = Scaling::kSteps,
+      .step_bits = 3,
+      .block_scale_at = offsetof(Block, scale),
+      .codebook = {.entry_levels = {0, 1, 2}, .index_bits = 11, .shifts = 1, .unit_bits = 3}};
+
+  static constexpr int IndexBit(int index, int bit) {
+    if (bit < 8) return BitAt(offsetof(Block, indices) + index, bit);
+    return BitAt(offsetof(Block, groups) + index / 4 * 2, index % 4 * 3 + bit - 8);
+  }
+
+  static constexpr int ShiftBit(int shift) {
+    return BitAt(offsetof(Block, groups) + 2 * shift, 15);
+  }
+
+  static constexpr int ScaleBit(int group, int bit) {
+    return BitAt(offsetof(Block, groups) + 2 * group, 12 + bit);
   }
 };
 static_assert(kHasDeclaredSize<IQ1_S>);

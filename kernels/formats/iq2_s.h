@@ -3,6 +3,7 @@
 
 #include "kernels/formats/codebook.h"
 #include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -23,6 +24,29 @@ struct IQ2_S : Format<IQ2_S> {
       return WithSigns(Iq2SCodebook(index), block.signs[4 * group + j]);
     });
     return {codes, Iq2Scales(block.scale, block.steps[group])};
+  }
+
+  static constexpr const auto& kCodebook = kIq2SCodebook;
+  static constexpr Tiling kTiling = {
+      .code_bits = 2,
+      .coding = Coding::kCodebook,
+      .scaling = Scaling::kSteps,
+      .runs = 2,
+      .step_bits = 4,
+      .block_scale_at = offsetof(Block, scale),
+      .codebook = {.entry_levels = {8, 25, 43}, .index_bits = 10, .signs = 8, .unit_bits = 3}};
+
+  static constexpr int IndexBit(int index, int bit) {
+    if (bit < 8) return BitAt(offsetof(Block, indices) + index, bit);
+    return BitAt(offsetof(Block, high), 2 * index + bit - 8);
+  }
+
+  static constexpr int SignBit(int octet, int value) {
+    return BitAt(offsetof(Block, signs) + octet, value);
+  }
+
+  static constexpr int ScaleBit(int group, int bit) {
+    return BitAt(offsetof(Block, steps) + group, bit);
   }
 };
 static_assert(kHasDeclaredSize<IQ2_S>);

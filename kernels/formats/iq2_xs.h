@@ -3,6 +3,7 @@
 
 #include "kernels/formats/codebook.h"
 #include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -21,6 +22,28 @@ struct IQ2_XS : Format<IQ2_XS> {
       return WithSigns(Iq2XsCodebook(Bits(word, 0, 9)), WithEvenParity(Bits(word, 9, 7)));
     });
     return {codes, Iq2Scales(block.scale, block.steps[group])};
+  }
+
+  static constexpr const auto& kCodebook = kIq2XsCodebook;
+  static constexpr Tiling kTiling = {
+      .code_bits = 2,
+      .coding = Coding::kCodebook,
+      .scaling = Scaling::kSteps,
+      .runs = 2,
+      .step_bits = 4,
+      .block_scale_at = offsetof(Block, scale),
+      .codebook = {.entry_levels = {8, 25, 43}, .index_bits = 9, .signs = 7, .unit_bits = 3}};
+
+  static constexpr int IndexBit(int index, int bit) {
+    return BitAt(offsetof(Block, octets), 16 * index + bit);
+  }
+
+  static constexpr int SignBit(int octet, int value) {
+    return BitAt(offsetof(Block, octets), 16 * octet + 9 + value);
+  }
+
+  static constexpr int ScaleBit(int group, int bit) {
+    return BitAt(offsetof(Block, steps) + group, bit);
   }
 };
 static_assert(kHasDeclaredSize<IQ2_XS>);

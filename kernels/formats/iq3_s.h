@@ -4,6 +4,7 @@
 
 #include "kernels/formats/codebook.h"
 #include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -27,6 +28,27 @@ struct IQ3_S : Format<IQ3_S> {
                        block.signs[4 * group + j]);
     });
     return {codes, OddMultiple(block.scale, Bits(block.steps[group / 2], group % 2 * 4, 4))};
+  }
+
+  static constexpr const auto& kCodebook = kIq3SCodebook;
+  static constexpr Tiling kTiling = {.code_bits = 3,
+                                     .coding = Coding::kCodebook,
+                                     .scaling = Scaling::kSteps,
+                                     .step_bits = 4,
+                                     .block_scale_at = offsetof(Block, scale),
+                                     .codebook = {.entry_values = 4, .index_bits = 9, .signs = 8}};
+
+  static constexpr int IndexBit(int index, int bit) {
+    if (bit < 8) return BitAt(offsetof(Block, indices) + index, bit);
+    return BitAt(offsetof(Block, high), index);
+  }
+
+  static constexpr int SignBit(int octet, int value) {
+    return BitAt(offsetof(Block, signs) + octet, value);
+  }
+
+  static constexpr int ScaleBit(int group, int bit) {
+    return BitAt(offsetof(Block, steps), 4 * group + bit);
   }
 };
 static_assert(kHasDeclaredSize<IQ3_S>);

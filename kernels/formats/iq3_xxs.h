@@ -4,6 +4,7 @@
 
 #include "kernels/formats/codebook.h"
 #include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -24,6 +25,26 @@ struct IQ3_XXS : Format<IQ3_XXS> {
                        WithEvenParity(Bits(word, 7 * j, 7)));
     });
     return {codes, OddMultiple(block.scale, Bits(word, 28, 4)) / 4};
+  }
+
+  static constexpr const auto& kCodebook = kIq3XxsCodebook;
+  static constexpr Tiling kTiling = {.code_bits = 3,
+                                     .coding = Coding::kCodebook,
+                                     .scaling = Scaling::kSteps,
+                                     .step_bits = 4,
+                                     .block_scale_at = offsetof(Block, scale),
+                                     .codebook = {.entry_values = 4, .signs = 7, .unit_bits = 2}};
+
+  static constexpr int IndexBit(int index, int bit) {
+    return BitAt(offsetof(Block, indices) + index, bit);
+  }
+
+  static constexpr int SignBit(int octet, int value) {
+    return BitAt(offsetof(Block, signs_and_step) + octet / 4 * 4, octet % 4 * 7 + value);
+  }
+
+  static constexpr int ScaleBit(int group, int bit) {
+    return BitAt(offsetof(Block, signs_and_step) + 4 * group, 28 + bit);
   }
 };
 static_assert(kHasDeclaredSize<IQ3_XXS>);

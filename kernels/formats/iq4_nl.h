@@ -24,7 +24,7 @@ struct IQ4_NL : Format<IQ4_NL> {
     return {Levels(block.codes), ToFloat(block.scale)};
   }
 
-  static constexpr Tiling kTiling = {.code_bits = 4, .has_levels = true};
+  static constexpr Tiling kTiling = {.code_bits = 4, .coding = Coding::kLevels};
 
   static constexpr int CodeBit(int value, int bit) {
     return NibbleBit(offsetof(Block, codes), value, bit);

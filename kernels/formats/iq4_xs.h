@@ -28,7 +28,7 @@ struct IQ4_XS : Format<IQ4_XS> {
   }
 
   static constexpr Tiling kTiling = {.code_bits = 4,
-                                     .has_levels = true,
+                                     .coding = Coding::kLevels,
                                      .scaling = Scaling::kSteps,
                                      .step_bits = 6,
                                      .step_zero = 32,

@@ -36,7 +36,7 @@ struct MXFP4 : Format<MXFP4> {
   }
 
   static constexpr Tiling kTiling = {
-      .code_bits = 4, .has_levels = true, .scaling = Scaling::kPowerOfTwo};
+      .code_bits = 4, .coding = Coding::kE2M1, .scaling = Scaling::kPowerOfTwo};
 
   static constexpr int CodeBit(int value, int bit) {
     return NibbleBit(offsetof(Block, codes), value, bit);

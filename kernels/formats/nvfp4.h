@@ -4,6 +4,7 @@
 
 #include "kernels/formats/group.h"
 #include "kernels/formats/mxfp4.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -31,6 +32,17 @@ struct NVFP4 : Format<NVFP4> {
     });
     return {MXFP4::Doubled(codes),
             {HalfScale(block.scales[2 * group]), HalfScale(block.scales[2 * group + 1])}};
+  }
+
+  static constexpr Tiling kTiling = {
+      .code_bits = 4, .coding = Coding::kE2M1, .scaling = Scaling::kE4M3, .runs = 2};
+
+  static constexpr int CodeBit(int value, int bit) {
+    return BitAt(offsetof(Block, codes) + value / 16 * 8 + value % 8, value / 8 % 2 * 4 + bit);
+  }
+
+  static constexpr int ScaleBit(int group, int bit) {
+    return BitAt(offsetof(Block, scales) + 2 * group, bit);
   }
 };
 static_assert(kHasDeclaredSize<NVFP4>);

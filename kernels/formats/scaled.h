@@ -68,6 +68,17 @@ struct ScaledFp8 : Format<Self> {
             .scale = block.scale.Value(),
             .is_e4m3 = true};
   }
+
+  static constexpr Tiling kTiling = {
+      .code_bits = 8, .coding = Coding::kE4M3, .scaling = Scaling::kFloat};
+
+  static constexpr int CodeBit(int value, int bit) {
+    return BitAt(offsetof(Block, codes) + value, bit);
+  }
+
+  static constexpr int ScaleBit(int /*group*/, int bit) {
+    return BitAt(offsetof(Block, scale), bit);
+  }
 };
 
 // Codes and the zero are signed bytes.
@@ -90,6 +101,16 @@ struct ScaledInt8 : Format<Self> {
             .scale = block.scale.Value(),
             .zero = static_cast<float>(block.zero)};
   }
+
+  static constexpr Tiling kTiling = {.code_bits = 8, .scaling = Scaling::kFloat, .has_zero = true};
+
+  static constexpr int CodeBit(int value, int bit) {
+    return BitAt(offsetof(Block, codes) + value, bit);
+  }
+
+  static constexpr int ScaleBit(int /*group*/, int bit) {
+    return BitAt(offsetof(Block, scale), bit);
+  }
 };
 
 // Codes are nibbles, and the zero is a byte.
@@ -110,6 +131,16 @@ struct ScaledInt4 : Format<Self> {
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int group) {
     return {Codes::FromNibbles(block.codes + 16 * group).Minus(block.zero & 15),
             block.scale.Value()};
+  }
+
+  static constexpr Tiling kTiling = {.code_bits = 4, .scaling = Scaling::kFloat, .has_zero = true};
+
+  static constexpr int CodeBit(int value, int bit) {
+    return NibbleBit(offsetof(Block, codes), value, bit);
+  }
+
+  static constexpr int ScaleBit(int /*group*/, int bit) {
+    return BitAt(offsetof(Block, scale), bit);
   }
 };
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -32,6 +33,12 @@ struct TQ1_0 : Format<TQ1_0> {
     });
     return {digits.Minus(1), ToFloat(block.scale)};
   }
+
+  static constexpr Tiling kTiling = {.code_bits = 2,
+                                     .zero = 1,
+                                     .coding = Coding::kTernary,
+                                     .scaling = Scaling::kSteps,
+                                     .block_scale_at = offsetof(Block, scale)};
 };
 static_assert(kHasDeclaredSize<TQ1_0>);
 

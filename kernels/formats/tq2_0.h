@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/formats/group.h"
+#include "kernels/formats/tiling.h"
 
 namespace ballast::kernels::formats {
 
@@ -16,6 +17,15 @@ struct TQ2_0 : Format<TQ2_0> {
   static BALLAST_HOST_DEVICE Group GroupAt(const Block& block, int group) {
     return {Codes::FromField(block.codes + group / 4 * 32, group % 4 * 2, 2).Minus(1),
             ToFloat(block.scale)};
+  }
+
+  static constexpr Tiling kTiling = {.code_bits = 2,
+                                     .zero = 1,
+                                     .scaling = Scaling::kSteps,
+                                     .block_scale_at = offsetof(Block, scale)};
+
+  static constexpr int CodeBit(int value, int bit) {
+    return FieldBit(offsetof(Block, codes), 2, value, bit);
   }
 };
 static_assert(kHasDeclaredSize<TQ2_0>);

@@ -51,7 +51,7 @@ TEST_P(GatherTest, TakesEitherIndexTypeAndRoundsToAnyFloat) {
 }
 
 TEST_P(GatherTest, BadIndexRaisesTheFaultAndGivesZeros) {
-  for (const DType format : {DType::kF16, DType::kQ4_0, DType::kTQ2_0}) {
+  for (const DType format : {DType::kF16, DType::kQ4_0, DType::kQ2_0}) {
     for (const int64_t rows : {2, 20}) {
       const Weights table = RandomWeights(format, rows, 64);
       for (const int64_t bad : {rows, int64_t{-1}, int64_t{1} << 32}) {

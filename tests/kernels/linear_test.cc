@@ -16,7 +16,7 @@ using enum DType;
 constexpr int64_t kEveryPath[] = {1, 3, 8, 20, 70};
 
 // One of each way in which weights are stored.
-constexpr DType kEveryKind[] = {kQ4_0, kQ6_K, kIQ3_S, kF32, kF16, kBF16};
+constexpr DType kEveryKind[] = {kQ4_0, kQ6_K, kIQ3_S, kFP8_G128, kQ2_0, kF32, kF16, kBF16};
 
 struct Options {
   DType x_type = kF32;
@@ -228,7 +228,9 @@ TEST_P(LinearTest, WeightsMayHaveAnyMagnitudeThatTheFormatHolds) {
        {Range{kQ4_0, 1e-6F, 5e5F}, Range{kQ5_1, 1e-5F, 1e5F}, Range{kQ2_K, 1e-5F, 5e5F},
         Range{kQ4_K, 1e-4F, 1e7F}, Range{kQ6_K, 1e-3F, 2e8F}, Range{kQ8_K, 1e-30F, 1e30F},
         Range{kIQ4_XS, 1e-3F, 2e8F}, Range{kMXFP4, 1e-30F, 1e30F}, Range{kIQ2_S, 1e-4F, 5e6F},
-        Range{kBF16, 1e-30F, 1e30F}, Range{kF16, 1e-6F, 6e4F}}) {
+        Range{kIQ1_M, 1e-5F, 5e5F}, Range{kFP8_G32, 1e-30F, 1e30F}, Range{kINT4_G32, 1e-30F, 1e30F},
+        Range{kINT8_G128, 1e-30F, 1e30F}, Range{kQ2_0, 1e-6F, 1e5F}, Range{kBF16, 1e-30F, 1e30F},
+        Range{kF16, 1e-6F, 6e4F}}) {
     std::vector<uint8_t> file = formats::RandomWeights(format, 72 * 512, random_, least);
     const std::vector<uint8_t> large = formats::RandomWeights(format, 72 * 512, random_, most);
     file.insert(file.end(), large.begin(), large.end());

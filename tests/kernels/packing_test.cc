@@ -71,7 +71,7 @@ TEST_P(PackingTest, AnyBytesComeBackUnchanged) {
       EXPECT_TRUE(Download(back, bytes) == noise) << weights.Name();
     }
   }
-  EXPECT_EQ(repacked, 15 * 3);
+  EXPECT_EQ(repacked, 32 * 3);
 }
 
 TEST_P(PackingTest, PieceOffTheGranuleIsRefused) {

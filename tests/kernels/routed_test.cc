@@ -14,7 +14,7 @@ using enum DType;
 using Indices = std::vector<int64_t>;
 
 // One of each way that a GPU stores a matrix.
-constexpr DType kStorages[] = {kQ4_0, kIQ2_XXS, kBF16, kF32};
+constexpr DType kStorages[] = {kQ4_0, kIQ2_XXS, kFP8_G128, kQ2_0, kBF16, kF32};
 
 // What a product chooses from: one weight, or one for each matrix.
 struct Experts {

@@ -19,6 +19,7 @@ constexpr TileKernels MakeTileKernels(std::index_sequence<kSizes...> /*sizes*/,
   return {
       Tile<F>::kSlabBytes,
       Tile<F>::kLiveBytes,
+      Tile<F>::kCodebookBytes,
       RepackTiles<F>,
       FindExponents<F>,
       GatherGroups<TiledRows<F>>,

@@ -150,7 +150,7 @@ struct ByteToken {
 
 // Exactly kTokens tokens, 1 or 2, on integer tensor cores: the codes need a mask and nothing more.
 template <class F, int kTokens>
-class ByteMultiplier {
+class IntegerMultiplier {
   using T = Tile<F>;
   using Token = ByteToken<T::kRuns>;
 
@@ -163,7 +163,7 @@ class ByteMultiplier {
   static BALLAST_DEVICE int SumSlot(int token, int row) { return token * kTileRows + row; }
 
   // Lane (g, t) adds up row g + 8 (t % 2) of token t / 2.
-  explicit BALLAST_DEVICE ByteMultiplier(int /*tokens*/)
+  explicit BALLAST_DEVICE IntegerMultiplier(int /*tokens*/)
       : slot_(SumSlot(LaneIndex() % 4 / 2, LaneIndex() / 4 + LaneIndex() % 2 * 8)) {
     Keep(slot_);
   }
@@ -227,9 +227,9 @@ class ByteMultiplier {
         const float sum = token.sum[half][run];
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
-          const float unit = token.scale[half] * (1.0F / (1 << slab.Shift(row)));
+          const float unit = token.scale[half] * (1.0F / (1 << T::Shift(row)));
           float dot = static_cast<float>(d[run][2 * row] * 256 + d[run][2 * row + 1]) * unit;
-          if (T::kZero != 0) dot -= T::kZero * sum;
+          if (T::kZero != 0 || T::kHasZeros) dot -= OfRow(slab.Zero(), row) * sum;
           scaled[row] += dot * OfRow(slab.Step(run), row);
           if constexpr (T::kHasOffset) offsets[row] += sum * OfRow(slab.Min(run), row);
         }
@@ -253,7 +253,7 @@ template <class F>
 class HalfMultiplier {
  public:
   static constexpr bool kUsesExponents = true;
-  static constexpr bool kCanNormalize = false;
+  static constexpr bool kCanNormalize = Tile<F>::kHasFloatCodes;
 
   static constexpr int StagingBytes(int tokens) {
     return (tokens < kStagedTokens ? RoundUp(tokens, 2) : kStagedTokens) * kStagedPieces * 16;
@@ -352,5 +352,10 @@ class HalfMultiplier {
   uint4 b_[2][4] = {};
   float factor_[2] = {};  // Of tokens 2t and 2t + 1.
 };
+
+// For exactly kTokens tokens, 1 or 2. Codes that are floats are no operands of integer MMAs.
+template <class F, int kTokens>
+using ByteMultiplier =
+    std::conditional_t<Tile<F>::kHasFloatCodes, HalfMultiplier<F>, IntegerMultiplier<F, kTokens>>;
 
 }  // namespace ballast::kernels::cuda

@@ -295,8 +295,9 @@ struct RepackOperands {
 // ---- The table ----
 
 struct TileKernels {
-  int slab_bytes = 0;  // Zero if the format has no tiled layout.
-  int live_bytes = 0;  // What multiplying reads of a whole tile.
+  int slab_bytes = 0;      // Zero if the format has no tiled layout.
+  int live_bytes = 0;      // What multiplying reads of a whole tile.
+  int codebook_bytes = 0;  // The static shared memory of a kernel that has rings of tiles.
   void (*repack)(RepackOperands);
   void (*find_exponents)(TileRange);
   void (*gather)(Gather, TileRange);

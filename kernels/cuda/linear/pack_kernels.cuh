@@ -16,24 +16,20 @@ template <class F, class Pair>
 BALLAST_DEVICE void ForEachBit(int slabs, int slab, int row, Pair pair) {
   using T = Tile<F>;
   const int group = slab % formats::kBlockGroups<F>;
-#pragma unroll 1
-  for (int column = 0; column < kSlabColumns; ++column) {
-#pragma unroll
-    for (int bit = 0; bit < T::kCodeBits; ++bit) {
-      // Inverting the sign of a byte adds 128 to it.
-      pair(F::CodeBit(group * kSlabColumns + column, bit), T::CodeBit(slab, row, column, bit),
-           bit == 7);
-    }
-  }
+  CodesOf<F>::ForEachBit(slab, row, pair);
   const auto field = [&]<class Plane>(Plane, int plane_at, int of_slab, auto file_bit) {
 #pragma unroll 1
     for (int bit = 0; bit != Plane::kFieldBits; ++bit) {
       pair(file_bit(bit), 8 * plane_at + Plane::Bit(of_slab, row, bit), false);
     }
   };
-  if constexpr (T::kScaleBits > 0) {
-    field(typename T::Scales{}, T::kScalesAt, slab,
-          [&](int bit) { return F::ScaleBit(group, bit); });
+  if constexpr (T::kScaleBits > 0 && !T::kHasCodebook) {
+    if (slab == T::ScaleOwner(slab)) {
+      field(typename T::Scales{}, T::kScalesAt, slab,
+            [&](int bit) { return F::ScaleBit(group, bit); });
+      field(typename T::Zeros{}, T::kZerosAt, slab,
+            [&](int bit) { return F::ScaleBit(group, T::kScaleBits + bit); });
+    }
   }
   constexpr int kBlockScaleAt = F::kTiling.block_scale_at;
   if (slab == 0) {
@@ -111,7 +107,6 @@ __global__ void __launch_bounds__(kRepackThreads) RepackTiles(const RepackOperan
 template <class F>
 __global__ void __launch_bounds__(kWarpSize) FindExponents(const TileRange range) {
   using T = Tile<F>;
-  constexpr int kPeakCode = T::kZero != 0 ? T::kZero : (1 << T::kValueBits) - 1;
   const int g = static_cast<int>(threadIdx.x / 4);
   const int t = static_cast<int>(threadIdx.x % 4);
   double peaks[2] = {};
@@ -120,7 +115,7 @@ __global__ void __launch_bounds__(kWarpSize) FindExponents(const TileRange range
     const Slab<F> slab = SlabOf<F>(range, blockIdx.x, i, g);
 #pragma unroll
     for (int j = 0; j < 2 * T::kRuns; ++j) {
-      const double peak = fabs(double{slab.Scale(j / 2, j % 2)}) * kPeakCode +
+      const double peak = fabs(double{slab.Scale(j / 2, j % 2)}) * Slab<F>::kPeakCode +
                           fabs(double{slab.Offset(j / 2, j % 2)});
       if (isfinite(peak)) peaks[j % 2] = fmax(peaks[j % 2], peak);
     }
@@ -130,7 +125,7 @@ __global__ void __launch_bounds__(kWarpSize) FindExponents(const TileRange range
     int exponent = (__double2hiint(peaks[row]) >> 20) - 1023 - 14;
     exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, 1));
     exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, 2));
-    exponent = min(max(exponent, Slab<F>::kHalfScales ? 0 : -126), 126);
+    exponent = min(max(exponent, Slab<F>::kHalfScales ? -T::kUnitBits : -126), 126);
     if (t == 0) {
       range.exponents[int64_t{blockIdx.x} * kTileRows + ExponentSlot(g + 8 * row)] = exponent + 127;
     }

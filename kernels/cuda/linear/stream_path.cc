@@ -106,7 +106,7 @@ Grid PlanBlocks(const TileKernels& kernels, const StreamKernel& kernel, dim3 blo
       static_cast<int>(operands.norm.weight != nullptr ? ByteSize(DType::kF32, values) : 0);
   const int other_bytes = staging_bytes + sum_bytes + exponent_bytes + normalized_bytes;
   const int stage_bytes = kStreamWarps * (kernels.live_bytes + kBarrierBytes);
-  const SharedHalves halves(context);
+  const SharedHalves halves(kernels, context);
   const int stages = (halves.lesser - other_bytes) / stage_bytes;
   PlanRings(row_tiles, std::clamp(stages, 1, kMaxRingStages), stage_bytes, operands);
   operands.barriers_at = operands.stages * kStreamWarps * kernels.live_bytes;
@@ -133,7 +133,7 @@ cudaError_t LaunchPanel(const Products& op, Context& context) {
   const Grid grid =
       PlanBlocks(kernels, kernel, Blocks(blocks, CeilDiv(m, kStreamTokens)), context, operands);
   if (op.is_overtaken) operands.lead = std::numeric_limits<int>::max();
-  return LaunchKernel(kernel.function, grid, context, operands);
+  return LaunchInHalf(kernels, kernel.function, grid, context, operands);
 }
 
 // How many slots will have work, if the matrices are evenly used: half of them all, and another
@@ -177,7 +177,7 @@ cudaError_t StreamRouted(const RoutedProducts& op, bool follows, Context& contex
                                operands.stream);
   // One token's product starts with no weights on their way, and latency is all.
   if (op.m() == 1) operands.stream.in_flight = operands.stream.stages;
-  return LaunchKernel(kernels.stream_routed, grid, context, operands);
+  return LaunchInHalf(kernels, kernels.stream_routed, grid, context, operands);
 }
 
 cudaError_t LaunchStream(const Products& op, Context& context) {

@@ -16,9 +16,10 @@
 //             +------+------+------+------+------+------+------+------+
 //
 // In memory, with blocks of 256:  | codes, by slab | scale fields, by slab | block scales | sums |
-//            with blocks of 32:   | codes, scale fields | codes, scale fields | ...       | sums |
+//            with smaller ones:   | codes, scale fields | codes, scale fields | ...       | sums |
 //
-// So a short tile is the start of a whole one, but for the sums, which no product reads.
+// The latter go slab by slab, or by four if those share their fields. So a short tile is the start
+// of a whole one, but for the sums, which no product reads.
 //
 // A slab is 8 quads (4 columns). The four bytes of a word of codes belong to columns 0, 2, 1, 3 of
 // a quad, so a mask makes four 8-bit operands of it, or two 16-bit ones that are neighbours. With a
@@ -32,8 +33,14 @@
 //   8 bits   aaaaaaaa
 //
 // Codes that pick levels are instead a nibble each, row g in the low half: that is what a byte
-// permute takes as indices. Every other field has row g in the low half of a word and row g + 8 in
-// the high one.
+// permute takes as indices. Codes that are floats are F16s once masked. Each half of a word has one
+// in place, and others in the bits that this leaves (capitals are signs):
+//
+//   E4M3     ABaaaaaaabbbbbbb   a word for each quad of each row
+//   E2M1     ACDBaaabbbcccddd   a word for each quad: a and b of row g, c and d of row g + 8
+//
+// Digits and codebooks have layouts of their own (lane_codes.cuh, codebook_codes.cuh). Every other
+// field has row g in the low half of a word and row g + 8 in the high one.
 //
 // A row's exponent e is the only thing derived. Its weights times 2^-e lie within F16's range.
 #pragma once
@@ -88,44 +95,92 @@ struct FieldPlane {
   }
 };
 
+// How many bits a row of a slab has for its scales, and with a codebook, for what its words lack.
+constexpr int ScaleFieldBits(const formats::Tiling& tiling) {
+  using enum formats::Scaling;
+  const int fields = tiling.runs * (tiling.has_offset ? 2 : 1);
+  const formats::Codebook& book = tiling.codebook;
+  const int of_codebook = kSlabColumns / book.entry_values * (book.index_bits - 8) + book.shifts -
+                          (book.signs == 7 ? tiling.step_bits : 0);
+  switch (tiling.scaling) {
+    case kHalf:
+    case kShortFloat:
+      return 16 * fields;
+    case kSteps:
+      return fields * tiling.step_bits + of_codebook;
+    case kPowerOfTwo:
+    case kE4M3:
+      return 8 * fields;
+    case kFloat:
+      return 32;
+    default:
+      return of_codebook;
+  }
+}
+
 template <formats::Tiled F>
 struct Tile {
+  using Coding = formats::Coding;
   using Scaling = formats::Scaling;
 
   static constexpr int kCodeBits = F::kTiling.code_bits;
   static constexpr int kCodeWords = 2 * kCodeBits;  // Of one lane, in one slab.
-  static constexpr bool kHasLevels = F::kTiling.has_levels;
+  static constexpr Coding kCoding = F::kTiling.coding;
+  static constexpr bool kHasCodebook = kCoding == Coding::kCodebook;
+  static constexpr bool kHasFloatCodes = kCoding == Coding::kE4M3 || kCoding == Coding::kE2M1;
   static constexpr bool kHasOffset = F::kTiling.has_offset;
+  static constexpr bool kHasZeros = F::kTiling.has_zero;
   static constexpr Scaling kScaling = F::kTiling.scaling;
+  static constexpr bool kHasSteps =
+      kScaling == Scaling::kSteps || kScaling == Scaling::kScatteredSteps;
   static constexpr int kRuns = F::kTiling.runs;
   static constexpr int kStepBits = F::kTiling.step_bits;
+  static constexpr int kUnitBits = F::kTiling.codebook.unit_bits;
   static constexpr int kSumBits = F::kTiling.sum_bits;
   static constexpr bool kMayBeShort = formats::kBlockValues<F> < kTileColumns;
 
-  // As the kernels see them, all codes are unsigned, and levels are 8-bit codes.
-  static constexpr int kValueBits = kHasLevels ? 8 : kCodeBits;
-  static constexpr int kZero = kValueBits == 8 ? 128 : F::kTiling.zero;
+  // As the kernels see them, all integers are unsigned, and what is not a field of bits is a byte.
+  static constexpr int kValueBits = kCoding == Coding::kIntegers ? kCodeBits : 8;
+  static constexpr int kZero = kHasZeros || kHasFloatCodes                     ? 0
+                               : kValueBits < 8 || kCoding == Coding::kTernary ? F::kTiling.zero
+                                                                               : 128;
+
+  // How far up in their bytes the codes of a row are.
+  static BALLAST_HOST_DEVICE constexpr int Shift(int row) {
+    return row * (kValueBits <= 4 ? kValueBits : 8 - kValueBits);
+  }
 
   static constexpr int kRunFields = kHasOffset ? 2 : 1;
-  static constexpr int kScaleBits = kScaling == Scaling::kHalf    ? 16 * kRunFields
-                                    : kScaling == Scaling::kSteps ? kRuns * kRunFields * kStepBits
-                                    : kScaling == Scaling::kPowerOfTwo ? 8
-                                                                       : 0;
-  static constexpr int kBlockScaleBits = kScaling == Scaling::kSteps        ? 16 * kRunFields
-                                         : kScaling == Scaling::kBlockFloat ? 32
-                                                                            : 0;
+  static constexpr int kScaleBits = ScaleFieldBits(F::kTiling);
+  static constexpr int kZeroBits = kHasZeros ? 8 : 0;
+  static constexpr int kBlockScaleBits = kScaling == Scaling::kSteps            ? 16 * kRunFields
+                                         : kScaling == Scaling::kScatteredSteps ? 64
+                                         : kScaling == Scaling::kBlockFloat     ? 32
+                                                                                : 0;
   using BlockScales = FieldPlane<kBlockScaleBits>;  // As if of one slab.
   using Sums = FieldPlane<kSumBits>;
   static_assert(!kMayBeShort || (kBlockScaleBits == 0 && kScaleBits != 12));
 
-  static constexpr int kSlabCodeBytes = 8 * kCodeWords * 4;
-  static constexpr int kSlabScaleBytes = FieldPlane<kScaleBits>::kSlabBytes;
+  // So many slabs have the scale fields of the first among them.
+  static constexpr int kSharingSlabs = kScaling == Scaling::kFloat ? formats::kBlockGroups<F> : 1;
+  static_assert(kSharingSlabs == 1 || kSharingSlabs == kTileSlabs / 2);
+  static BALLAST_HOST_DEVICE constexpr int ScaleOwner(int slab) {
+    return slab / kSharingSlabs * kSharingSlabs;
+  }
+
+  static constexpr int kSlabCodeBytes = kCoding == Coding::kTernary
+                                            ? kTileRows * F::kTiling.block_scale_at / kTileSlabs
+                                            : 8 * kCodeWords * 4;
+  static constexpr int kSlabScaleBytes =
+      (FieldPlane<kScaleBits>::kSlabBytes + FieldPlane<kZeroBits>::kSlabBytes) / kSharingSlabs;
   // A slab's share of what multiplying reads, and of the whole.
   static constexpr int kSlabLiveBytes =
       kSlabCodeBytes + kSlabScaleBytes + BlockScales::kSlabBytes / kTileSlabs;
   static constexpr int kSlabBytes = kSlabLiveBytes + Sums::kSlabBytes;
   static constexpr int kLiveBytes = kTileSlabs * kSlabLiveBytes;
   static constexpr int kBytes = kTileSlabs * kSlabBytes;
+  // Of a block's static shared memory.
+  static constexpr int kCodebookBytes = kHasCodebook ? 4 << F::kTiling.codebook.index_bits : 0;
 
   // How many slabs tile `k_tile` has, in a matrix that is `row_slabs` wide.
   static BALLAST_HOST_DEVICE int Slabs(int row_slabs, int k_tile) {
@@ -138,9 +193,13 @@ struct Tile {
   }
 
   // Byte offsets within a tile.
-  static constexpr int kCodeStride = kMayBeShort ? kSlabLiveBytes : kSlabCodeBytes;
-  static constexpr int kScalesAt = (kMayBeShort ? 1 : kTileSlabs) * kSlabCodeBytes;
+  static constexpr int kCodeStride =
+      kMayBeShort && kSharingSlabs == 1 ? kSlabLiveBytes : kSlabCodeBytes;
+  static constexpr int kHalfStride = 4 * (kMayBeShort ? kSlabLiveBytes : kSlabCodeBytes);
+  static constexpr int kScalesAt = (kMayBeShort ? kSharingSlabs : kTileSlabs) * kSlabCodeBytes;
   using Scales = FieldPlane<kScaleBits, kMayBeShort ? kSlabLiveBytes : 0>;
+  static constexpr int kZerosAt = kScalesAt + Scales::kSlabBytes;
+  using Zeros = FieldPlane<kZeroBits, kSlabLiveBytes>;
   static constexpr int kBlockScalesAt = kTileSlabs * (kSlabCodeBytes + kSlabScaleBytes);
   static BALLAST_HOST_DEVICE int SumsAt(int slabs) { return slabs * kSlabLiveBytes; }
 
@@ -150,7 +209,9 @@ struct Tile {
   static constexpr int kPieceStride = 8 * 16;
   static BALLAST_HOST_DEVICE int FirstPieceAt(int slab, int g, int piece_bytes) {
     constexpr unsigned kRotation = (2U - kCodeStride / 16) % 8;
-    return slab * kCodeStride + (g + slab % 4 * kRotation) % 8 * piece_bytes;
+    constexpr int kBetweenHalves = kHalfStride - 4 * kCodeStride;
+    return slab * kCodeStride + slab / 4 * kBetweenHalves +
+           (g + slab % 4 * kRotation) % 8 * piece_bytes;
   }
 
   static BALLAST_HOST_DEVICE int CodeWordAt(int slab, int g, int word) {
@@ -170,8 +231,16 @@ struct Tile {
     const auto at = [&](int word, int position) {
       return 8 * CodeWordAt(slab, row % 8, word) + position;
     };
-    if constexpr (kHasLevels) {
+    if constexpr (kCoding == Coding::kLevels) {
       return at(quad, 16 * lower + 4 * byte + bit);
+    } else if constexpr (kCoding == Coding::kE4M3) {
+      const int second = column / 2 % 2;
+      const int in_half = bit == 7 ? 15 - second : bit + 7 * (1 - second);
+      return at(lower * kSlabQuads + quad, column % 2 * 16 + in_half);
+    } else if constexpr (kCoding == Coding::kE2M1) {
+      const int code = 2 * lower + column / 2 % 2;
+      const int sign = code < 2 ? 15 - 3 * code : 16 - code;
+      return at(quad, column % 2 * 16 + (bit == 3 ? sign : 9 - 3 * code + bit));
     } else if constexpr (kCodeBits == 2) {
       return at(quad / 2, 8 * byte + quad % 2 * 4 + in_pair);
     } else if constexpr (kCodeBits == 3) {

@@ -48,18 +48,22 @@ class TileRing {
 
  public:
   // The warp's part of two arrays that have `stages` tiles and barriers for each warp.
-  BALLAST_DEVICE TileRing(uint8_t* tiles, uint8_t* barriers, int warp, int stages)
+  // The block's first `warps` must all make a ring and fill it, since they bring the codebook too.
+  BALLAST_DEVICE TileRing(uint8_t* tiles, uint8_t* barriers, int warp, int stages,
+                          int warps = kStreamWarps)
       : tiles_(tiles + warp * stages * T::kLiveBytes),
         barriers_(ptx::SharedAddress(barriers) + warp * stages * kBarrierBytes),
         stages_(stages),
-        t_(LaneIndex() % 4),
-        place_(LaneIndex() / 4, t_) {
+        threads_(warps * kWarpSize),
+        place_(LaneIndex() / 4, LaneIndex() % 4, T::kHasCodebook) {
+    if constexpr (T::kHasCodebook) DeviceCodebook<F>::StartCopy(threads_);
     Keep(place_.wide_codes);
     if (T::kWideWords < T::kCodeWords) Keep(place_.narrow_codes);
     if (T::kScaleBits > 0) Keep(place_.scales);
     if (T::kScaleBits == 12) Keep(place_.scale_nibbles);
     if (T::kBlockScaleBits > 0) Keep(place_.block_scales);
-    if (T::kMayBeShort) Keep(t_);
+    if (T::kHasZeros) Keep(place_.zeros);
+    if (T::kMayBeShort) Keep(place_.t);
     const uint32_t barrier = barriers_ + LaneIndex() * kBarrierBytes;
 #ifdef BALLAST_HAS_BULK_COPY
     if (LaneIndex() < stages) ptx::InitBarrier(barrier, 1);
@@ -85,14 +89,18 @@ class TileRing {
       Fetch(back, source.Next());
       back.Advance(stages_);
     }
+    if constexpr (T::kHasCodebook) {
+      if (awaits_codebook_) DeviceCodebook<F>::AwaitCopy(threads_);
+      awaits_codebook_ = false;
+    }
   }
 
   // Waits for the oldest tile and loads it into registers.
   BALLAST_DEVICE LaneSlabs<F> Front(int slabs) const {
     ptx::AwaitPhase(Barrier(front_), front_.parity);
     const uint8_t* tile = Stage(front_);
-    return {{{tile, place_, 0, !T::kMayBeShort || t_ < slabs},
-             {tile, place_, 1, !T::kMayBeShort || t_ + 4 < slabs}}};
+    return {{{tile, place_, 0, !T::kMayBeShort || place_.t < slabs},
+             {tile, place_, 1, !T::kMayBeShort || place_.t + 4 < slabs}}};
   }
 
   // Drops the oldest tile, and if `more`, starts `next` on its way. The oldest must have been
@@ -129,9 +137,10 @@ class TileRing {
   uint8_t* tiles_;
   uint32_t barriers_;
   int stages_;
-  int t_;
+  int threads_;
   LanePlace<F> place_;
   RingCursor front_;
+  bool awaits_codebook_ = true;
 };
 
 }  // namespace ballast::kernels::cuda

@@ -493,7 +493,8 @@ __global__ void __maxnreg__((WgmmaRegisters(WgmmaBlock{kTokens, kRouted})))
     }
   } else {
     if constexpr (kBlock.IsLarge()) ptx::GrowRegisters<kBlock.IsTall() ? 112 : 232>();
-    TileRing<F> weights(tiles, barriers + kWgmmaBarriers * kBarrierBytes, warp, op.weight_stages);
+    TileRing<F> weights(tiles, barriers + kWgmmaBarriers * kBarrierBytes, warp, op.weight_stages,
+                        kBlock.RowTiles());
     WgmmaWarp<F, kTokens, kRouted>(op, warp, weights, activations).Run(shares);
   }
 #else

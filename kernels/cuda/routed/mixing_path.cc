@@ -40,7 +40,7 @@ cudaError_t StreamAndMix(const RoutedProducts& op, bool follows, Context& contex
   const int parts = linear.choices + kStreamWarps - 1;
   const int sum_bytes = parts * (1 + operands.row_tiles * kTileRows) * int{sizeof(float)};
   const int stage_bytes = kStreamWarps * (kernels.live_bytes + kBarrierBytes);
-  const SharedHalves halves(context);
+  const SharedHalves halves(kernels, context);
   operands.stages =
       std::clamp((halves.lesser - staging_bytes - sum_bytes) / stage_bytes, 1, kMostStages);
   operands.barriers_at = operands.stages * kStreamWarps * kernels.live_bytes;
@@ -52,7 +52,7 @@ cudaError_t StreamAndMix(const RoutedProducts& op, bool follows, Context& contex
                      .threads = kStreamThreads,
                      .shared_bytes = halves.Next(int64_t{blocks} * op.m(), context),
                      .most_shared = true};
-  return LaunchKernel(kernels.stream_mixing, grid, context, operands);
+  return LaunchInHalf(kernels, kernels.stream_mixing, grid, context, operands);
 }
 
 }  // namespace ballast::kernels::cuda
