@@ -32,10 +32,97 @@ struct ExpandOperands {
   bool paired;
   Function function;
   In other;
-  int chunks_ahead;
 };
 
 using RunFactors = float[kRunRows][kMaxAdapterRank];
+
+// A warp's view of some stages of shared memory, which a `source` keeps full of b. Loads
+// into registers would each hold a whole line of L1, however little of it they wanted.
+template <int kStages, int kStageBytes>
+class CopyRing {
+ public:
+  static constexpr int kBytes = kStages * kStageBytes;
+
+  template <class Source>
+  BALLAST_DEVICE CopyRing(const uint8_t* stages, Source& source) : stages_(stages) {
+#pragma unroll 1
+    for (int i = 0; i < kStages; ++i) Replace(source);
+  }
+
+  BALLAST_DEVICE const uint8_t* Front() const {
+    ptx::AwaitCopies<kStages - 1>();
+    __syncwarp();
+    return stages_ + stage_ * kStageBytes;
+  }
+
+  template <class Source>
+  BALLAST_DEVICE void Replace(Source& source) {
+    __syncwarp();
+    source.CopyNext(ptx::SharedAddress(stages_) + stage_ * kStageBytes);
+    ptx::CommitCopies();
+    stage_ = stage_ + 1 == kStages ? 0 : stage_ + 1;
+  }
+
+ private:
+  const uint8_t* stages_;
+  int stage_ = 0;
+};
+
+// A stage has two pieces of each of a chunk's rows of b, which is the least that memory delivers.
+inline constexpr int kStagedRowBytes = 2 * kPieceBytes;
+using ExpandRing = CopyRing<3, kExpandChunk * kStagedRowBytes>;
+
+struct ExpandShared {
+  alignas(kPieceBytes) uint8_t stages[ExpandRing::kBytes];
+  RunFactors factors[2];
+  Adapter adapters[2];
+};
+
+// Eight adjacent rows have each piece in different banks.
+BALLAST_DEVICE int PlaceInStage(int row, int piece) {
+  return row * kStagedRowBytes + (piece ^ row / 4 % 2) * kPieceBytes;
+}
+
+// Of a row of b. None if rows are not whole pieces.
+BALLAST_DEVICE int StagedBytes(const Adapter& adapter) {
+  const int bytes = adapter.rank * ValueBytes(adapter);
+  return bytes % kPieceBytes == 0 ? bytes : 0;
+}
+
+// Goes through a block's chunks, the sides of each, and the ranks of each side.
+struct ExpandSource {
+  const ExpandOperands::Update* updates;
+  const Adapter* adapters;
+  int sides;
+  int chunk;
+  int stride;
+  int side = 0;
+  int offset = 0;
+
+  BALLAST_DEVICE void CopyNext(uint32_t stage) {
+    const int n = updates[0].n;
+    for (; chunk * kExpandChunk < n && offset >= StagedBytes(adapters[side]); offset = 0) {
+      side = side + 1 == sides ? 0 : side + 1;
+      chunk += side == 0 ? stride : 0;
+    }
+    if (chunk * kExpandChunk >= n) return;
+    const int thread = static_cast<int>(threadIdx.x);
+    const int pitch = StagedBytes(adapters[side]);
+    const int piece = thread % 2;
+    const int first = thread / kWarpSize * kWarpSize + thread % kWarpSize / 2;
+    const int column = chunk * kExpandChunk + first;
+    const int rows = offset + piece * kPieceBytes < pitch ? n - column : 0;
+    const auto* source = static_cast<const uint8_t*>(adapters[side].b) +
+                         (updates[side].first_row + column) * pitch + offset + piece * kPieceBytes;
+    Unrolled<2 * kExpandColumns>([&](int i) {
+      const int row = i / 2 * kExpandThreads + i % 2 * kWarpSize / 2;
+      if (row >= rows) return;
+      ptx::CopyAsync(stage + PlaceInStage(first, piece) + row * kStagedRowBytes,
+                     source + row * pitch);
+    });
+    offset += kStagedRowBytes;
+  }
+};
 
 // A thread's values of one chunk.
 class RunColumns {
@@ -61,21 +148,37 @@ class RunColumns {
     });
   }
 
-  BALLAST_DEVICE void Add(const Adapter& adapter, int64_t first_row, const RunFactors& factors,
-                          Sums& sums) const {
-    int64_t starts[kExpandColumns];
-    Unrolled<kExpandColumns>([&](int j) {
-      starts[j] = (first_row + min(column_ + j * kExpandThreads, n_ - 1)) * adapter.rank;
-    });
-    const In b = {adapter.b, adapter.dtype};
-    if (adapter.rank % 8 != 0) return AddRanks<1, 1>(b, starts, adapter.rank, factors, sums);
-    // 32 bytes of a row at once, which is the least that memory delivers.
-    if (b.dtype == DType::kF32) {
-      AddRanks<8, 1>({b.data, DType::kF32}, starts, adapter.rank, factors, sums);
-    } else if (b.dtype == DType::kF16) {
-      AddRanks<8, 2>({b.data, DType::kF16}, starts, adapter.rank, factors, sums);
-    } else {
-      AddRanks<8, 2>({b.data, DType::kBF16}, starts, adapter.rank, factors, sums);
+  // The ranks that a stage has, from byte `offset` of b's rows on.
+  BALLAST_DEVICE void AddStaged(const uint8_t* stage, const Adapter& adapter, int offset,
+                                const RunFactors& factors, Sums& sums) const {
+    const int pieces = min(StagedBytes(adapter) - offset, kStagedRowBytes) / kPieceBytes;
+    const DType dtype = adapter.dtype;
+#pragma unroll 1
+    for (int piece = 0; piece < pieces; ++piece) {
+      const uint8_t* own = stage + PlaceInStage(threadIdx.x, piece);
+      const auto add = [&]<int kRanks>(DType known) {
+        AddRanks<kRanks>(factors, (offset / kPieceBytes + piece) * kRanks, sums, [&](int j) {
+          return Packet<kRanks>::Load({own + j * kExpandThreads * kStagedRowBytes, known}, 0);
+        });
+      };
+      if (dtype == DType::kF32) {
+        add.template operator()<4>(DType::kF32);
+      } else if (dtype == DType::kF16) {
+        add.template operator()<8>(DType::kF16);
+      } else {
+        add.template operator()<8>(DType::kBF16);
+      }
+    }
+  }
+
+  BALLAST_DEVICE void AddUnstaged(const Adapter& adapter, int64_t first_row,
+                                  const RunFactors& factors, Sums& sums) const {
+#pragma unroll 1
+    for (int rank = 0; rank < adapter.rank; ++rank) {
+      AddRanks<1>(factors, rank, sums, [&](int j) {
+        const int64_t row = first_row + min(column_ + j * kExpandThreads, n_ - 1);
+        return Packet<1>::Load({adapter.b, adapter.dtype}, row * adapter.rank + rank);
+      });
     }
   }
 
@@ -113,33 +216,17 @@ class RunColumns {
     });
   }
 
-  template <int kWidth, int kPackets>
-  BALLAST_DEVICE void AddRanks(In b, const int64_t (&starts)[kExpandColumns], int rank,
-                               const RunFactors& factors, Sums& sums) const {
-    constexpr int kTogether = kWidth < 4 ? kWidth : 4;
-#pragma unroll 1
-    for (int first = 0; first < rank; first += kPackets * kWidth) {
-      Packet<kWidth> packets[kPackets][kExpandColumns];
-      Unrolled<kPackets * kExpandColumns>([&](int i) {
-        const int at = min(first + i % kPackets * kWidth, rank - kWidth);
-        packets[i % kPackets][i / kPackets].Fetch(b, starts[i / kPackets] + at);
+  template <int kRanks, class OfColumn>
+  BALLAST_DEVICE void AddRanks(const RunFactors& factors, int first, Sums& sums,
+                               OfColumn of_column) const {
+    Values<kRanks> b[kExpandColumns];
+    Unrolled<kExpandColumns>([&](int j) { b[j] = of_column(j); });
+    ForEachRow([&](int row) {
+      const Values<kRanks> own = Packet<kRanks>::Load({factors[row], DType::kF32}, first);
+      Unrolled<kRanks>([&](int i) {
+        Unrolled<kExpandColumns>([&](int j) { sums[row][j] += own.at[i] * b[j].at[i]; });
       });
-      Unrolled<kPackets * kWidth / kTogether>([&](int step) {
-        const int offset = step * kTogether;
-        if (first + offset >= rank) return;
-        Values<kWidth> weights[kExpandColumns];
-        Unrolled<kExpandColumns>(
-            [&](int j) { weights[j] = packets[offset / kWidth][j].Widen(b.dtype); });
-        ForEachRow([&](int row) {
-          const auto own = Packet<kTogether>::Load({factors[row], DType::kF32}, first + offset);
-          Unrolled<kTogether * kExpandColumns>([&](int i) {
-            sums[row][i % kExpandColumns] +=
-                own.at[i / kExpandColumns] *
-                weights[i % kExpandColumns].at[offset % kWidth + i / kExpandColumns];
-          });
-        });
-      });
-    }
+    });
   }
 
   int rows_;
@@ -166,33 +253,29 @@ BALLAST_DEVICE void GatherFactors(const Shrunk& shrunk, int update, const Run& r
 }
 
 // The grid is slots by the updates' blocks.
-__global__ void __launch_bounds__(kExpandThreads, 4)
+__global__ void __launch_bounds__(kExpandThreads, 3)
     Expand(const __grid_constant__ ExpandOperands op) {
-  constexpr int kMostPrefetchedBytes = 64 << 10;
-  __shared__ __align__(16) RunFactors factors[2];
-  __shared__ alignas(Adapter) uint8_t adapter_bytes[2 * sizeof(Adapter)];
-  auto* adapters = reinterpret_cast<Adapter*>(adapter_bytes);
+  extern __shared__ __align__(kPieceBytes) uint8_t expand_shared[];
+  auto& [stages, factors, adapters] = *reinterpret_cast<ExpandShared*>(expand_shared);
   const Run run = op.tables.RunOf(blockIdx.x);
   int first = 0;
   while (static_cast<int>(blockIdx.y) >= op.updates[first].first_block + op.updates[first].blocks) {
     ++first;
   }
+  const ExpandOperands::Update* updates = op.updates + first;
   const int sides = op.paired ? 2 : 1;
-  const int n = op.updates[first].n;
-  const int way = (blockIdx.y - op.updates[first].first_block) * run.members + run.member;
-  const int ways = op.updates[first].blocks * run.members;
-  if (run.rows == 0 || way * kExpandChunk >= n) return AwaitPredecessor();
+  const int n = updates->n;
+  const int way = (blockIdx.y - updates->first_block) * run.members + run.member;
+  const int ways = updates->blocks * run.members;
+  // The first block is enough to make the kernel after wait for those before.
+  if (run.rows == 0 || way * kExpandChunk >= n) {
+    return blockIdx.x + blockIdx.y == 0 ? AwaitPredecessor() : void();
+  }
 
   if (threadIdx.x < sides) adapters[threadIdx.x] = op.tables.Of(first + threadIdx.x, run.sequence);
   __syncthreads();
-  const auto prefetch = [&](int chunk) {
-    const int side = static_cast<int>(threadIdx.x) / kWarpSize;
-    const int column = chunk * kExpandChunk;
-    if (side >= sides || column >= n || run.rows == kRunRows) return;
-    PrefetchRows(adapters[side], op.updates[first + side].first_row + column,
-                 min(n - column, kExpandChunk), kMostPrefetchedBytes);
-  };
-  for (int i = 0; i < op.chunks_ahead; ++i) prefetch(way + i * ways);
+  ExpandSource source = {updates, adapters, sides, way, ways};
+  ExpandRing ring(stages, source);
   AwaitPredecessor();
   for (int side = 0; side < sides; ++side) {
     GatherFactors(op.shrunk, first + side, run, adapters[side], factors[side]);
@@ -201,7 +284,6 @@ __global__ void __launch_bounds__(kExpandThreads, 4)
 
 #pragma unroll 1
   for (int chunk = way; chunk * kExpandChunk < n; chunk += ways) {
-    prefetch(chunk + op.chunks_ahead * ways);
     const RunColumns columns(run, chunk, n);
     RunColumns::Sums sums = {};
     RunColumns::Sums others;
@@ -209,12 +291,18 @@ __global__ void __launch_bounds__(kExpandThreads, 4)
 #pragma unroll 1
     for (int side = 0; side < sides; ++side) {
       memcpy(others, sums, sizeof(sums));
-      const ExpandOperands::Update& update = op.updates[first + side];
-      columns.Load(update.y, sums);
-      columns.Add(adapters[side], update.first_row, factors[side], sums);
+      columns.Load(updates[side].y, sums);
+      const Adapter& adapter = adapters[side];
+      const int staged = StagedBytes(adapter);
+      if (staged == 0) columns.AddUnstaged(adapter, updates[side].first_row, factors[side], sums);
+#pragma unroll 1
+      for (int offset = 0; offset < staged; offset += kStagedRowBytes) {
+        columns.AddStaged(ring.Front(), adapter, offset, factors[side], sums);
+        ring.Replace(source);
+      }
     }
     if (op.joins) columns.Join(op.function, others, sums);
-    columns.Store(op.updates[first + sides - 1].out, sums);
+    columns.Store(updates[sides - 1].out, sums);
   }
 }
 

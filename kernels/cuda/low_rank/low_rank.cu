@@ -11,9 +11,8 @@
 namespace ballast::kernels::cuda {
 namespace {
 
-constexpr int kResidentBlocks = 4;  // Of either kernel, on a multiprocessor.
-// How much of the b's is brought into L2 while the Linears run. More would push out the first.
-constexpr int kPrefetchedBytes = 16 << 20;
+constexpr int kResidentBlocks = 3;  // Of either kernel, on a multiprocessor.
+constexpr int kStagesAhead = 6;     // Enough to cover the latency of memory.
 
 using Updates = std::span<const LowRank>;
 
@@ -36,10 +35,20 @@ int64_t BlocksOfRun(Updates updates, int resident, const Context& context) {
   return std::max<int64_t>(resident * context.multiprocessors() / runs, 1);
 }
 
+bool HasLongSequences(Updates updates) {
+  return updates.front().m > kRunRows * updates.front().sequences;
+}
+
+// For each run. A Linear of few tokens leaves room for one block on each multiprocessor. One of
+// many leaves none, and the blocks that follow it may as well fill the device.
+int64_t ShrinkBlocks(Updates updates, const Context& context) {
+  return BlocksOfRun(updates, HasLongSequences(updates) ? kResidentBlocks : 1, context);
+}
+
 int SplitsOf(Updates updates, const Context& context) {
-  const int64_t useful =
-      std::min<int64_t>({BlocksOfRun(updates, kResidentBlocks, context) / std::ssize(updates),
-                         updates.front().k / (kShrinkWarps * kShrinkColumns), kMostShrinkSplits});
+  const int64_t useful = std::min<int64_t>(
+      {ShrinkBlocks(updates, context), ByteSize(DType::kF16, updates.front().k) / kShrinkRowBytes,
+       kMostShrinkSplits});
   return static_cast<int>(std::bit_floor(static_cast<uint64_t>(std::max<int64_t>(useful, 1))));
 }
 
@@ -50,24 +59,19 @@ int64_t ShrunkBytes(Updates updates, const Context& context) {
 
 cudaError_t LaunchShrink(Updates updates, const Shrunk& shrunk, bool overtakes, Context& context) {
   const LowRank& first = updates.front();
-  const int64_t matrices = std::ssize(updates) * std::max<int64_t>(first.sequences, 1);
   ShrinkOperands op = {.tables = TablesOf(updates),
                        .shrunk = shrunk,
                        .x = first.x.data,
                        .k = static_cast<int>(first.k),
                        .overtakes = overtakes,
-                       .prefetched_bytes = static_cast<int>(kPrefetchedBytes / matrices)};
-  for (size_t i = 0; i < updates.size(); ++i) {
-    op.rows_of_b[i] = {updates[i].first_row, static_cast<int>(updates[i].n)};
-  }
-  const int64_t spare = BlocksOfRun(updates, kResidentBlocks, context) / std::ssize(updates);
-  const auto ways = std::clamp<int64_t>(spare / shrunk.splits, 1, kMaxAdapterRank / kShrinkRanks);
-  dim3 blocks = Blocks(op.tables.Slots(), ways * shrunk.splits);
-  blocks.z = op.tables.updates;
-  const auto kernel = first.x.dtype == DType::kF32   ? Shrink<DType::kF32>
-                      : first.x.dtype == DType::kF16 ? Shrink<DType::kF16>
-                                                     : Shrink<DType::kBF16>;
-  const Grid grid = {.blocks = blocks, .threads = kShrinkWarps * kWarpSize, .most_shared = true};
+                       .stages_ahead = HasLongSequences(updates) ? 0 : kStagesAhead};
+  dim3 blocks = Blocks(op.tables.Slots(), shrunk.splits);
+  blocks.z = std::clamp<int64_t>(ShrinkBlocks(updates, context) / shrunk.splits, 1,
+                                 kMaxAdapterRank / kShrinkRanks);
+  const auto kernel = first.x.dtype == DType::kF32   ? Shrink<float, DType::kF32>
+                      : first.x.dtype == DType::kF16 ? Shrink<Half, DType::kF16>
+                                                     : Shrink<BFloat16, DType::kBF16>;
+  const Grid grid = {blocks, kShrinkThreads, sizeof(ShrinkShared), /*most_shared=*/true};
   return LaunchKernel(kernel, grid, context, op);
 }
 
@@ -76,8 +80,7 @@ cudaError_t LaunchExpand(Updates updates, const std::optional<Elementwise>& join
   ExpandOperands op = {.tables = TablesOf(updates),
                        .shrunk = shrunk,
                        .joins = join.has_value(),
-                       .paired = join && updates.size() == 2,
-                       .chunks_ahead = 1};
+                       .paired = join && updates.size() == 2};
   int64_t chunks = 0;
   for (const LowRank& update : updates.last(op.paired ? 1 : updates.size())) {
     chunks += CeilDiv(update.n, kExpandChunk);
@@ -97,8 +100,8 @@ cudaError_t LaunchExpand(Updates updates, const std::optional<Elementwise>& join
     op.other = join->a.array;
     op.updates[updates.size() - 1].out = join->out;
   }
-  const Grid grid = {
-      .blocks = Blocks(op.tables.Slots(), blocks), .threads = kExpandThreads, .most_shared = true};
+  const Grid grid = {Blocks(op.tables.Slots(), blocks), kExpandThreads, sizeof(ExpandShared),
+                     /*most_shared=*/true};
   return LaunchKernel(Expand, grid, context, op);
 }
 

@@ -17,6 +17,7 @@ namespace ballast::kernels::cuda {
 inline constexpr int kRunRows = 8;
 inline constexpr int kMaxUpdates = 3;  // Of one launch.
 inline constexpr int kMostShrinkSplits = 8;
+inline constexpr int kPieceBytes = 16;  // What a thread loads at once.
 
 struct Run {
   int first = 0;
@@ -99,17 +100,8 @@ struct Shrunk {
   }
 };
 
-// The lanes of a warp ask L2 for rows [first, first + count) of b, or for their first `most` bytes.
-BALLAST_DEVICE void PrefetchRows(const Adapter& adapter, int64_t first, int count, int most) {
-#ifdef BALLAST_HAS_BULK_COPY
-  constexpr int kPiece = 4096;
-  const int64_t pitch = adapter.rank * (adapter.dtype == DType::kF32 ? 4 : 2);
-  const auto* start = static_cast<const uint8_t*>(adapter.b) + first * pitch / 16 * 16;
-  const int bytes = static_cast<int>(min(count * pitch, int64_t{most})) / 16 * 16;
-  for (int at = threadIdx.x % kWarpSize * kPiece; at < bytes; at += kWarpSize * kPiece) {
-    ptx::PrefetchBulk(start + at, min(bytes - at, kPiece));
-  }
-#endif
+BALLAST_DEVICE int ValueBytes(const Adapter& adapter) {
+  return adapter.dtype == DType::kF32 ? 4 : 2;
 }
 
 }  // namespace ballast::kernels::cuda

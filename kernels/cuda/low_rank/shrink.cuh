@@ -1,8 +1,11 @@
-// The first half of a low-rank update: x a^T, for a run and a share of k.
+// The first half of low-rank updates: x a^T, for a run and a share of k.
 //
 // It multiplies in TF32, which holds F16 and BF16 exactly. With F32 matrices both operands are
-// split in two terms. Lane (g, t) loads the t-th eight of each 32 columns: of rows g and g + 8 of
-// a, and of row g of the run.
+// split in two terms. A stage has a line of each of 16 rows of a for each warp. Lane (g, t) takes
+// pieces t and t + 4 of rows g and g + 8, and those columns of row g of the run.
+//
+// The Linear beside it leaves few registers and may leave no shared memory, so L2 holds the stages
+// that are under way.
 #pragma once
 
 #include "kernels/cuda/low_rank/runs.cuh"
@@ -10,9 +13,11 @@
 
 namespace ballast::kernels::cuda {
 
-inline constexpr int kShrinkWarps = 4;
-inline constexpr int kShrinkRanks = 16;     // That a block works on at once.
-inline constexpr int kShrinkColumns = 128;  // Of a warp's turn.
+inline constexpr int kShrinkWarps = 8;
+inline constexpr int kShrinkThreads = kShrinkWarps * kWarpSize;
+inline constexpr int kShrinkRegisters = 80;  // A narrow block of wgmma leaves that many.
+inline constexpr int kShrinkRanks = 16;      // Of a tile.
+inline constexpr int kShrinkRowBytes = kShrinkWarps * ptx::kLineBytes;  // Of a stage.
 
 struct ShrinkOperands {
   AdapterTables tables;
@@ -21,114 +26,201 @@ struct ShrinkOperands {
   int k;
   // The kernel before only reads x, and has waited for it. So this one runs beside it.
   bool overtakes;
-  struct {
-    int64_t first;
-    int count;
-  } rows_of_b[kMaxUpdates];
-  int prefetched_bytes;  // Of each b.
+  int stages_ahead;  // Of a, in L2.
 };
 
-BALLAST_DEVICE void AddEight(float (&sums)[4], const Values<8>& upper, const Values<8>& lower,
-                             const Values<8>& x, bool splits_terms) {
+struct ShrinkStage {
+  uint4 pieces[2][2];  // By row, and then along it.
+};
+
+struct ShrinkShared {
+  float of_warps[kShrinkWarps][kRunRows][kShrinkRanks];
+  Adapter adapters[kMaxUpdates];
+};
+
+// Goes through a block's tiles, of one update after another, and through its share of k in each.
+class ShrinkWalk {
+ public:
+  BALLAST_DEVICE ShrinkWalk(const ShrinkOperands& op, const Run& run, const Adapter* adapters)
+      : op_(op),
+        adapters_(adapters),
+        ways_(static_cast<int>(gridDim.z) * run.members),
+        tile_(static_cast<int>(blockIdx.z) * run.members + run.member) {
+    BeginTile();
+  }
+
+  BALLAST_DEVICE bool done() const { return update_ == op_.tables.updates; }
+  BALLAST_DEVICE int update() const { return update_; }
+  BALLAST_DEVICE int first_rank() const { return tile_ * kShrinkRanks; }
+
+  // Where the lane's piece is in a row of a.
+  BALLAST_DEVICE int Offset(int piece) const {
+    const auto thread = static_cast<int>(threadIdx.x);
+    return offset_ + thread / kWarpSize * ptx::kLineBytes + (piece * 4 + thread % 4) * kPieceBytes;
+  }
+
+  // Returns whether that ended a tile.
+  BALLAST_DEVICE bool Advance() {
+    offset_ += op_.shrunk.splits * kShrinkRowBytes;
+    if (offset_ < Pitch()) return false;
+    tile_ += ways_;
+    BeginTile();
+    return true;
+  }
+
+  BALLAST_DEVICE ShrinkStage Fetch() const {
+    ShrinkStage stage = {};
+    if (done()) return stage;
+    const Adapter& adapter = adapters_[update_];
+    const int pitch = Pitch();
+    Unrolled<4>([&](int i) {
+      const int rank = first_rank() + static_cast<int>(threadIdx.x) % kWarpSize / 4 + i / 2 * 8;
+      if (rank >= adapter.rank || Offset(i % 2) >= pitch) return;
+      const auto* row = static_cast<const uint8_t*>(adapter.a) + int64_t{rank} * pitch;
+      stage.pieces[i / 2][i % 2] = __ldg(reinterpret_cast<const uint4*>(row + Offset(i % 2)));
+    });
+    return stage;
+  }
+
+  // Asks L2 for the stage, half a line a thread, and goes on to the next.
+  BALLAST_DEVICE void Prefetch() {
+    if (done()) return;
+    const Adapter& adapter = adapters_[update_];
+    const auto thread = static_cast<int>(threadIdx.x);
+    const int rank = first_rank() + thread / (2 * kShrinkWarps);
+    const int offset = offset_ + thread % (2 * kShrinkWarps) * (ptx::kLineBytes / 2);
+    if (rank < adapter.rank && offset < Pitch()) {
+      ptx::PrefetchLine(static_cast<const uint8_t*>(adapter.a) + int64_t{rank} * Pitch() + offset);
+    }
+    Advance();
+  }
+
+ private:
+  BALLAST_DEVICE int Pitch() const { return op_.k * ValueBytes(adapters_[update_]); }
+
+  BALLAST_DEVICE void BeginTile() {
+    for (; !done() && first_rank() >= adapters_[update_].rank; ++update_) {
+      tile_ -= CeilDiv(int{adapters_[update_].rank}, kShrinkRanks);
+    }
+    offset_ = static_cast<int>(blockIdx.y) * kShrinkRowBytes;
+  }
+
+  const ShrinkOperands& op_;
+  const Adapter* adapters_;
+  int ways_;
+  int tile_;
+  int update_ = 0;
+  int offset_ = 0;
+};
+
+template <int kCount>
+BALLAST_DEVICE void AddPiece(float (&sums)[4], const Values<kCount>& upper,
+                             const Values<kCount>& lower, const Values<kCount>& x) {
   const auto high = [](float value) { return ptx::RoundToTf32(value); };
   const auto low = [&](float value) { return high(value - __uint_as_float(high(value))); };
   const auto exact = [](float value) { return __float_as_uint(value); };
-  const auto add = [&](float (&to)[4], auto of_a, auto of_x) {
+  float part[4] = {};  // The tensor cores truncate, which a long sum would show.
+  const auto add = [&](auto of_a, auto of_x) {
 #pragma unroll
-    for (int j = 0; j < 8; j += 2) {
+    for (int j = 0; j < kCount; j += 2) {
       const uint32_t a[4] = {of_a(upper.at[j]), of_a(lower.at[j]), of_a(upper.at[j + 1]),
                              of_a(lower.at[j + 1])};
-      ptx::MmaTf32(to, a, of_x(x.at[j]), of_x(x.at[j + 1]));
+      ptx::MmaTf32(part, a, of_x(x.at[j]), of_x(x.at[j + 1]));
     }
   };
-  if (!splits_terms) return add(sums, exact, high);
-  float part[4] = {};  // The tensor cores truncate, which a long sum would show.
-  add(part, low, high);
-  add(part, high, low);
-  add(part, high, high);
+  if constexpr (kCount * sizeof(float) == kPieceBytes) {
+    add(low, high);
+    add(high, low);
+    add(high, high);
+  } else {
+    add(exact, high);
+  }
   Unrolled<4>([&](int i) { sums[i] += part[i]; });
 }
 
-// `a` and `x` start at the lane's rows, and at the indices that follow them.
-BALLAST_DEVICE void ShrinkColumns(float (&sums)[4], In a, int64_t upper, int64_t lower, In x,
-                                  int64_t row, int first, int stride, int k) {
-  constexpr int kSteps = kShrinkColumns / 32;
-  const bool wide = a.dtype == DType::kF32;
-  const int together = wide ? kSteps / 2 : kSteps;  // As many as there are registers for.
-#pragma unroll 1
-  for (int turn = first; turn < k; turn += stride) {
-#pragma unroll 1
-    for (int start = 0; start < kSteps; start += together) {
-      Packet<8> packets[kSteps][3] = {};
-      Unrolled<kSteps>([&](int i) {
-        const int column = turn + (start + i) * 32 + static_cast<int>(threadIdx.x % 4) * 8;
-        if (i >= together || column >= k) return;
-        packets[i][0].Fetch(a, upper + column);
-        packets[i][1].Fetch(a, lower + column);
-        if (row >= 0) packets[i][2].Fetch(x, row + column);
-      });
-      Unrolled<kSteps>([&](int i) {
-        if (i >= together) return;
-        AddEight(sums, packets[i][0].Widen(a.dtype), packets[i][1].Widen(a.dtype),
-                 packets[i][2].Widen(x.dtype), wide);
-      });
-    }
-  }
+// Multiplies `stage`, whose pieces have kCount values of `dtype`, and replaces it by the next. `x`
+// is the lane's row, which has `k` columns or none. Returns whether that ended a tile.
+template <int kCount>
+BALLAST_DEVICE bool AddStage(float (&sums)[4], ShrinkStage& stage, ShrinkWalk& walk, DType dtype,
+                             In x, int k) {
+  Packet<kCount> own[2] = {};
+  Unrolled<2>([&](int piece) {
+    const int column = walk.Offset(piece) / kPieceBytes * kCount;
+    if (column < k) own[piece].Fetch(x, column);
+  });
+  const bool ends_tile = walk.Advance();
+  const ShrinkStage next = walk.Fetch();
+  Unrolled<2>([&](int piece) {
+    AddPiece(sums, Packet<kCount>::Load({&stage.pieces[0][piece], dtype}, 0),
+             Packet<kCount>::Load({&stage.pieces[1][piece], dtype}, 0), own[piece].Widen(x.dtype));
+  });
+  stage = next;
+  return ends_tile;
 }
 
-template <DType kX>
-BALLAST_DEVICE void ShrinkRun(const ShrinkOperands& op, const Run& run, const Adapter& adapter) {
-  __shared__ float of_warps[kShrinkWarps][kRunRows][kShrinkRanks];
-  const int splits = op.shrunk.splits;
-  const int split = static_cast<int>(blockIdx.y) % splits;
-  const int way = static_cast<int>(blockIdx.y) / splits * run.members + run.member;
-  const int ways = static_cast<int>(gridDim.y) / splits * run.members;
-  const int thread = static_cast<int>(threadIdx.x);
-  const int warp = thread / kWarpSize;
-  const int g = thread % kWarpSize / 4;
-  const int64_t k = op.k;
-#pragma unroll 1
-  for (int first = way * kShrinkRanks; first < adapter.rank; first += ways * kShrinkRanks) {
-    float sums[4] = {};
-    WithConstantDType(adapter.dtype, [&](DType dtype) {
-      ShrinkColumns(sums, {adapter.a, dtype}, min(first + g, adapter.rank - 1) * k,
-                    min(first + g + 8, adapter.rank - 1) * k, {op.x, kX},
-                    g < run.rows ? (run.first + g) * k : -1,
-                    (split * kShrinkWarps + warp) * kShrinkColumns,
-                    splits * kShrinkWarps * kShrinkColumns, op.k);
-    });
-    Unrolled<4>([&](int i) { of_warps[warp][thread % 4 * 2 + i % 2][g + i / 2 * 8] = sums[i]; });
-    __syncthreads();
-    static_assert(kShrinkWarps * kWarpSize == kRunRows * kShrinkRanks);
-    const int row = thread / kShrinkRanks;
-    const int rank = thread % kShrinkRanks;
+BALLAST_DEVICE void StoreTile(const float (&sums)[4], ShrinkShared& shared, const Run& run,
+                              const Shrunk& shrunk, int update, int first_rank) {
+  const auto thread = static_cast<int>(threadIdx.x);
+  Unrolled<4>([&](int i) {
+    shared
+        .of_warps[thread / kWarpSize][thread % 4 * 2 + i % 2][thread % kWarpSize / 4 + i / 2 * 8] =
+        sums[i];
+  });
+  __syncthreads();
+  if (const int row = thread / kShrinkRanks; row < run.rows) {
     float sum = 0;
-    Unrolled<kShrinkWarps>([&](int i) { sum += of_warps[i][row][rank]; });
-    if (row < run.rows) op.shrunk.Row(blockIdx.z, run.first + row, split)[first + rank] = sum;
-    __syncthreads();
+    Unrolled<kShrinkWarps>([&](int i) { sum += shared.of_warps[i][row][thread % kShrinkRanks]; });
+    shrunk.Row(update, run.first + row, blockIdx.y)[first_rank + thread % kShrinkRanks] = sum;
+  }
+  __syncthreads();
+}
+
+template <class X>
+BALLAST_DEVICE void ShrinkRun(const ShrinkOperands& op, const Run& run, DType x_dtype) {
+  extern __shared__ __align__(kPieceBytes) uint8_t shrink_shared[];
+  auto& shared = *reinterpret_cast<ShrinkShared*>(shrink_shared);
+  if (threadIdx.x < op.tables.updates) {
+    shared.adapters[threadIdx.x] = op.tables.Of(threadIdx.x, run.sequence);
+  }
+  __syncthreads();
+  ShrinkWalk walk(op, run, shared.adapters);
+  if (walk.done()) return;
+  ShrinkStage stage = walk.Fetch();
+  ShrinkWalk ahead = walk;
+#pragma unroll 1
+  for (int i = 0; i < op.stages_ahead; ++i) ahead.Prefetch();
+  if (op.overtakes) {
+    __threadfence();  // This drops stale lines of L1.
+  } else {
+    AwaitPredecessor();
+  }
+
+  const int g = static_cast<int>(threadIdx.x) % kWarpSize / 4;
+  const In x = {static_cast<const X*>(op.x) + int64_t{run.first + g} * op.k, x_dtype};
+  const int k = g < run.rows ? op.k : 0;
+  while (!walk.done()) {
+    const int update = walk.update();
+    const int first_rank = walk.first_rank();
+    const DType dtype = shared.adapters[update].dtype;
+    float sums[4] = {};
+    for (bool ends_tile = false; !ends_tile;) {
+      if (op.stages_ahead > 0) ahead.Prefetch();
+      ends_tile = dtype == DType::kF32   ? AddStage<4>(sums, stage, walk, DType::kF32, x, k)
+                  : dtype == DType::kF16 ? AddStage<8>(sums, stage, walk, DType::kF16, x, k)
+                                         : AddStage<8>(sums, stage, walk, DType::kBF16, x, k);
+    }
+    StoreTile(sums, shared, run, op.shrunk, update, first_rank);
   }
 }
 
-// The grid is slots by (shares of the ranks by splits of k) by updates.
-template <DType kX>
-__global__ void __launch_bounds__(kShrinkWarps* kWarpSize, 4)
-    Shrink(const __grid_constant__ ShrinkOperands op) {
-  if (op.overtakes) {
-    StartSuccessor();
-    __threadfence();  // This drops stale lines of L1.
-  }
+// The grid is slots, by splits of k, by shares of the tiles.
+template <class X, DType kDType>
+__global__ void __maxnreg__(kShrinkRegisters) Shrink(const __grid_constant__ ShrinkOperands op) {
+  if (op.overtakes) StartSuccessor();
   const Run run = op.tables.RunOf(blockIdx.x);
-  const Adapter adapter = run.rows > 0 ? op.tables.Of(blockIdx.z, run.sequence) : Adapter{};
-  if (!op.overtakes) AwaitPredecessor();
-  ShrinkRun<kX>(op, run, adapter);
-
-  // A full run is most likely one of many that read the same b.
-  if (blockIdx.y == 0 && threadIdx.x < kWarpSize && run.member == 0 && run.rows < kRunRows) {
-    const auto [first, count] = op.rows_of_b[blockIdx.z];
-    PrefetchRows(adapter, first, count, op.prefetched_bytes);
-  }
-  // The kernel after waits for this one alone.
-  if (op.overtakes && blockIdx.x + blockIdx.y + blockIdx.z == 0) AwaitEarlierWrites();
+  if (run.rows > 0) ShrinkRun<X>(op, run, kDType);
+  // One block is enough to make the kernel after wait for those before.
+  if (blockIdx.x + blockIdx.y + blockIdx.z == 0) AwaitEarlierWrites();
 }
 
 }  // namespace ballast::kernels::cuda
