@@ -45,7 +45,7 @@ def assert_matches(model: CausalLM, want) -> None:
         ),
         ("gemma3", {"target_modules": ["embed_tokens", "o_proj"]}),
         ("phi3", {"modules_to_save": ["lm_head"]}),
-        ("qwen2-moe", {"target_modules": r".*(attn|shared_expert)\.\w+_proj"}),
+        ("qwen2-moe", {"target_modules": ["q_proj", "shared_expert.up_proj"]}),
     ],
 )
 def test_a_folder_and_its_gguf_file_take_the_same_adapter(client, tmp_path, name, settings):

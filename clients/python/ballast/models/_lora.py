@@ -101,7 +101,7 @@ def _read_peft(files: AdapterFiles) -> Lora:
         if match := _PEFT_FACTOR.fullmatch(name):
             module, role, kind = match.groups()
             modules[module, len(role) > 1][role[-1] + " bias" * (kind == ".bias")] = tensor
-        else:
+        elif ".original_module." not in name:  # What a saved module stands in for.
             replacements[_WRAPPERS.sub("", name)] = tensor
     factors = {}
     for (module, is_for_table), parts in modules.items():
