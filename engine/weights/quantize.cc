@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <vector>
 
 #include "kernels/cpu/cpu.h"
 #include "kernels/float16.h"
@@ -46,14 +47,33 @@ float ToFourBits(const Block& values, float peak, std::byte* codes) {
   return scale;
 }
 
+// Infinities and NaNs are kept, but nothing may become one.
+template <class Narrow>
+bool ToSixteenBits(DType from, std::span<const std::byte> values, std::span<std::byte> rounded) {
+  const size_t count = rounded.size() / sizeof(Narrow);
+  std::vector<float> wide(count);
+  std::vector<Narrow> narrow(count);
+  kernels::cpu::Decode(from, values.data(), std::ssize(wide), wide.data());
+  int overflows = 0;
+  for (size_t i = 0; i < count; ++i) {
+    narrow[i] = Narrow(wide[i]);
+    overflows += std::isinf(static_cast<float>(narrow[i])) != std::isinf(wide[i]) ? 1 : 0;
+  }
+  std::ranges::copy(std::as_bytes(std::span(narrow)), rounded.begin());
+  return overflows == 0;
+}
+
 }  // namespace
 
-bool IsQuantizable(const TensorType& type) {
+bool IsQuantizable(const TensorType& type, DType to) {
+  if (IsFloat(to)) return IsFloat(type.dtype()) && type.dtype() != to && type.rank() > 0;
   return IsFloat(type.dtype()) && type.rank() == 2 && type.columns() % kBlockValues == 0;
 }
 
 bool Quantize(DType from, std::span<const std::byte> values, DType to,
               std::span<std::byte> blocks) {
+  if (to == DType::kF16) return ToSixteenBits<Half>(from, values, blocks);
+  if (to == DType::kBF16) return ToSixteenBits<BFloat16>(from, values, blocks);
   const auto round_block = to == DType::kQ8_0 ? ToEightBits : ToFourBits;
   for (; !blocks.empty(); blocks = blocks.subspan(Info(to).block_bytes)) {
     Block block;

@@ -70,7 +70,7 @@ absl::StatusOr<std::vector<WeightSpec>> SelectTensors(const Catalog& catalog, co
                                                       const Caller& caller,
                                                       std::vector<LoadResult::Skipped>& skipped) {
   if (request.quantize && !CanQuantizeTo(*request.quantize)) {
-    return InvalidArgument("a load can quantize to q8_0 or q4_0, not to ",
+    return InvalidArgument("a load can quantize to q8_0, q4_0, f16 or bf16, not to ",
                            Info(*request.quantize).name);
   }
   BALLAST_ASSIGN_OR_RETURN(TensorFilter wanted, TensorFilter::Create(request.tensors));
@@ -94,7 +94,8 @@ absl::StatusOr<std::vector<WeightSpec>> SelectTensors(const Catalog& catalog, co
       }
       WeightSpec& spec = specs.emplace_back(SpecOf(catalog, request, file, tensor));
       BALLAST_RETURN_IF_ERROR(CheckWeightName(spec.name));
-      if (request.quantize && !is_kept && !tensor.conversion && IsQuantizable(tensor.type)) {
+      if (request.quantize && !is_kept && !tensor.conversion &&
+          IsQuantizable(tensor.type, *request.quantize)) {
         spec.origin->quantized_from = tensor.type.dtype();
         BALLAST_ASSIGN_OR_RETURN(spec.type,
                                  TensorType::Make(*request.quantize, tensor.type.shape()));

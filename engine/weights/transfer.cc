@@ -144,9 +144,9 @@ class ParallelFill {
   }
 
   static absl::Status ReadAndQuantize(const File& file, Piece& piece, std::span<std::byte> data) {
-    constexpr size_t kBlocksAtATime = 2048;  // Whose values stay in the processor's cache.
+    constexpr size_t kValuesAtATime = 1 << 16;  // Which stay in the processor's cache.
     const WeightSpec& spec = *piece.job->spec;
-    const size_t step = kBlocksAtATime * Info(spec.type.dtype()).block_bytes;
+    const size_t step = ByteSize(spec.type.dtype(), kValuesAtATime);
     std::vector<std::byte> values;
     for (size_t done = 0; done < data.size(); done += step) {
       const std::span<std::byte> blocks = data.subspan(done, std::min(step, data.size() - done));

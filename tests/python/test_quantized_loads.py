@@ -42,6 +42,26 @@ def test_bits_are_those_of_the_gguf_package(client, tmp_path, rng, source, dtype
     assert client.read("w") == reference(values, dtype)
 
 
+@pytest.mark.parametrize(("source", "dtype"), [("f32", "f16"), ("f32", "bf16"), ("bf16", "f16")])
+def test_every_float_but_a_scalar_is_rounded_to_16_bits(client, tmp_path, rng, source, dtype):
+    values = normal(rng, 301, 259) * 10.0 ** rng.uniform(-9, 3, (301, 1))
+    values[0, :2] = np.inf, -np.inf
+    floats = {"w": values, "bias": values[1], "masked": np.array(-1e9)}
+    tensors = {name: each.astype(FLOATS[source]) for name, each in floats.items()}
+    write_safetensors(path := tmp_path / "m", tensors)
+    loaded = client.load(path, quantize=dtype)
+    assert {w.name: w.dtype for w in loaded} == {"w": dtype, "bias": dtype, "masked": source}
+    for name in ("w", "bias"):
+        want = tensors[name].astype(np.float32).astype(FLOATS[dtype])
+        assert client.read(name) == want.tobytes()
+
+
+def test_value_beyond_f16_refuses_the_load(client, tmp_path):
+    write_safetensors(path := tmp_path / "m", {"w": np.float32([1, 65520])})
+    with fails("INVALID_ARGUMENT", "'w'", "f16"):
+        client.load(path, quantize="f16")
+
+
 def test_big_endian_file_is_quantized_by_its_values(client, tmp_path, rng):
     values = normal(rng, 4, 64)
     client.load(write_gguf(tmp_path / "m.gguf", values, gguf.GGUFEndian.BIG), quantize="q4_0")

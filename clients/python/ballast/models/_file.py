@@ -141,12 +141,15 @@ class ModelFile:
     def keep(self, *tensors: str) -> None:
         """Exempts tensors from `quantize`. Weights' names from before it may no longer hold."""
         tensors = tuple(tensor for tensor in tensors if tensor not in self._sorted)
-        if self._quantize and not self._kept.issuperset(tensors):
-            if self.versions:
-                raise RuntimeError("keep() must come before load()")
+        if self._quantize not in (None, "f16", "bf16") and not self._kept.issuperset(tensors):
             self._kept.update(tensors)
-            for cached in ("_planned", "_loaded_dtypes", "prefix"):
-                vars(self).pop(cached, None)
+            self._plan_again()
+
+    def round_to(self, dtype: str) -> None:
+        """Has all floats load in 16 bits, unless the given prefix has them as they are already."""
+        if self._given_prefix not in self._contents.prefixes:
+            self._quantize = dtype
+            self._plan_again()
 
     @cached_property
     def prefix(self) -> str:
@@ -226,6 +229,12 @@ class ModelFile:
         if weight not in self.versions:
             return weight
         return self._orders.setdefault((weight.rsplit(".", 2)[0], self.versions[weight]), weight)
+
+    def _plan_again(self) -> None:
+        if self.versions:
+            raise RuntimeError("how tensors load must be settled before load()")
+        for cached in ("_planned", "_loaded_dtypes", "prefix"):
+            vars(self).pop(cached, None)
 
     @cached_property
     def _planned(self) -> Loaded:
