@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 
 #include "engine/ops/routed.h"
 #include "engine/ops/sample.h"
@@ -105,6 +106,18 @@ Estimate EstimateOf(const Executable& made, const DeviceInfo& device) {
   return estimate;
 }
 
+// A language model's batch should delay others' decoding only briefly. An encoder does so little
+// for each token that it needs many more to fill a GPU.
+int64_t MostTokens(const Executable& made, const RunOptions& options) {
+  constexpr double kUsual = 512;
+  constexpr double kMostForEncoder = 16384;
+  constexpr double kEncoderSeconds = 0.05;
+  if (options.max_batch_tokens > 0) return options.max_batch_tokens;
+  const bool encodes = made.cut == Cut::kBetweenSequences && made.graph.cache.empty();
+  const double per_token = std::max(made.estimate.per_token, kEncoderSeconds / kMostForEncoder);
+  return std::llround(std::max(encodes ? kEncoderSeconds / per_token : 0, kUsual));
+}
+
 }  // namespace
 
 double SecondsFor(const Node& node, const BatchShape& shape, const DeviceInfo& device) {
@@ -154,9 +167,9 @@ absl::StatusOr<std::shared_ptr<const Executable>> Executable::Make(
   made->adapters = std::move(adapters);
   ApplyBatchRules(*made);
   BALLAST_ASSIGN_OR_RETURN(const int64_t token_bytes, BytesPerToken(*made));
-  made->batch_tokens =
-      std::clamp<int64_t>(value_bytes * 3 / 4 / token_bytes, 1, options.max_batch_tokens);
   made->estimate = EstimateOf(*made, device);
+  made->batch_tokens =
+      std::clamp<int64_t>(value_bytes * 3 / 4 / token_bytes, 1, MostTokens(*made, options));
   made->program = std::move(program);
   return made;
 }

@@ -11,7 +11,8 @@ namespace ballast {
 struct RunOptions {
   int max_queue = 4096;  // Requests that wait for a device.
   // The most tokens in a batch. A longer request is cut into slices, if its program allows.
-  int max_batch_tokens = 512;
+  // If 0, it depends on the program.
+  int max_batch_tokens = 0;
   // A request that cannot be cut is refused if it is estimated to take longer.
   Seconds max_batch_time{60};
   // Work that is estimated to take longer lets others run, and can be cancelled, this often.

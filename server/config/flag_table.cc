@@ -38,8 +38,9 @@ std::vector<Flag> FlagsOf(Options& options) {
       {"fusion", &engine.run.fusion, "Compute neighbouring ops in one kernel, on a GPU."},
       {"prefix_sharing", &engine.pages.prefix_sharing,
        "Reuse the KV pages of a prefix that was computed before, under the same access token."},
-      {"max_batch_tokens", &engine.run.max_batch_tokens,
-       "Tokens in a batch. A longer request is cut into slices, if its program allows."},
+      {"max_batch_tokens", Flag::CountOrZero{&engine.run.max_batch_tokens},
+       "Tokens in a batch. A longer request is cut into slices, if its program allows. 0 means "
+       "512, or for a small encoder up to 16384."},
       {"max_batch_time", &engine.run.max_batch_time,
        "The most that a request which cannot be sliced may be estimated to take."},
 

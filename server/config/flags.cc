@@ -236,6 +236,8 @@ std::map<std::string, double> NumericFlags(Options options) {
   for (const Flag& flag : FlagsOf(options)) {
     const std::string name(flag.name);
     if (const auto* count = std::get_if<int*>(&flag.target)) values[name] = **count;
+    if (const auto* count = std::get_if<Flag::CountOrZero>(&flag.target))
+      values[name] = *count->value;
     if (const auto* size = std::get_if<int64_t*>(&flag.target)) {
       values[name] = static_cast<double>(**size);
     }
