@@ -8,7 +8,7 @@ import pytest
 
 import ballast
 from ballast.models import Encoder
-from checks import EXACT, assert_within, fails
+from checks import EXACT, FLOATS, assert_within, fails
 from reference import normalize
 from tiny_models import VOCABULARY, WIDTH, Bert
 
@@ -25,6 +25,79 @@ def test_mean_of_each_text_alone(client, tmp_path, rng, family, root, batch_toke
     texts = [rng.integers(VOCABULARY, size=length) for length in (5, 1, 38, 17, 12)]
     assert_within(encoder.embed(texts), [tiny.hidden_states(t).mean(0) for t in texts], EXACT)
     assert encoder.embed([]).shape == (0, WIDTH)
+
+
+ROUNDED = {"f32": EXACT, "f16": 1e-5, "bf16": 5e-4}
+
+
+def stored_in(dtype: str, folder):
+    """A folder in that type, and the model of its values."""
+    tiny = Bert()
+    exact = {name: tensor.astype(FLOATS[dtype]) for name, tensor in tiny.tensors.items()}
+    tiny.tensors.update(exact)
+    tiny.write(folder)
+    tiny.tensors.update({name: tensor.astype(np.float32) for name, tensor in exact.items()})
+    return tiny
+
+
+@pytest.mark.parametrize(
+    ("stored", "asked", "weights"),
+    [
+        ("f16", None, "f16"),
+        ("bf16", None, "bf16"),
+        ("f16", "f32", "f16"),
+        ("f32", "f16", "f16"),
+        ("f32", "bf16", "bf16"),
+    ],
+)
+def test_activations_are_in_the_folders_dtype_unless_another_is_asked(
+    client, tmp_path, rng, stored, asked, weights
+):
+    tiny = stored_in(stored, tmp_path)
+    encoder = Encoder(client, tmp_path, dtype=asked)
+    assert {weight.dtype for weight in client.weights()} == {weights}
+    texts = [rng.integers(VOCABULARY, size=length) for length in (5, 38, 17, 33)]
+    got, want = encoder.embed(texts), np.array([tiny.hidden_states(t).mean(0) for t in texts])
+    assert got.dtype == np.float32
+    assert_within(got, want, ROUNDED[asked or stored])
+    assert (np.abs(got - want).max() < 2e-5) == (asked == "f32")
+
+
+def test_values_that_outgrow_f16_are_an_error(client, tmp_path):
+    tiny = Bert()
+    tiny.tensors["encoder.layer.0.intermediate.dense.bias"][:] = 6e4
+    tiny.tensors["encoder.layer.0.output.dense.weight"][:] = 1
+    with fails("INVALID_ARGUMENT", "f32"):
+        Encoder(client, tiny.write(tmp_path), dtype="f16").embed([[4]])
+    with fails("INVALID_ARGUMENT", "float16", "f16"):
+        Encoder(client, tmp_path, dtype="float16")
+
+
+def test_long_work_reports_progress_and_stops_at_a_bad_text(client, tmp_path, rng):
+    tiny = Bert()
+    encoder = Encoder(client, tiny.write(tmp_path), batch_tokens=120)
+    kinds = [rng.integers(VOCABULARY, size=3) for _ in range(7)]
+    texts, reports = kinds * 40, []
+    for _ in range(2):
+        got = encoder.embed(texts, progress=lambda *report: reports.append(report))
+        assert_within(got, [tiny.hidden_states(t).mean(0) for t in kinds] * 40, EXACT)
+    assert reports == [(done, 280) for done in range(40, 281, 40)] * 2
+    with fails("INVALID_ARGUMENT", "text 280"):
+        encoder.embed([*texts, []])
+    with fails("INVALID_ARGUMENT", VOCABULARY):
+        encoder.embed([*texts, [VOCABULARY], *texts])
+    with fails("INVALID_ARGUMENT", 2**32 + 4):
+        encoder.embed([[2**32 + 4]])
+
+
+@pytest.mark.parametrize(("flags", "batches"), [({}, 1), ({"max_batch_tokens": 400}, 2)])
+def test_a_small_encoder_gets_large_batches_unless_they_are_limited(
+    start_server, tmp_path, flags, batches
+):
+    server = start_server(**flags)
+    with ballast.Client(server.address) as client:
+        Encoder(client, Bert().write(tmp_path)).embed([[4] * 10] * 60)
+    assert server.metrics().total("ballast_batch_tokens_count") == batches
 
 
 def test_folder_chooses_the_pooling_unless_the_caller_does(client, tmp_path):

@@ -201,6 +201,32 @@ class Connection:
         self._streams.give_back(stream)
         yield _checked(answer)
 
+    def pipeline(self, kind: str, requests: Iterable[Outgoing]) -> Generator[Answer, None, None]:
+        """As `exchange` for each of `requests`, but sends one ahead, so the server never waits."""
+        stream = self._take_stream(kind)
+        unanswered = False
+        try:
+            for request in requests:
+                stream.send(request)
+                if unanswered:
+                    yield _checked(self._next_answer(stream))
+                    self.check_process()
+                unanswered = True
+        except GeneratorExit:
+            # Waiting for the one request that is out keeps the stream fit for use.
+            with suppress(Error):
+                self._next_answer(stream)
+                self._streams.give_back(stream)
+            raise
+        except BaseException:
+            if not self.inherited:
+                self._streams.discard(stream)
+            raise
+        last = self._next_answer(stream) if unanswered else None
+        self._streams.give_back(stream)
+        if last:
+            yield _checked(last)
+
     def _begin(self, kind: str, request: Outgoing) -> tuple[Stream, Answer]:
         """If the server has just retired the pooled stream, the request goes on another."""
         while True:

@@ -58,14 +58,14 @@ def show(content: Table | str) -> None:
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Progress]:
+def progress_bar(label: str, *, of_bytes: bool = True) -> Iterator[Progress]:
     """A bar on standard error, if that is a terminal, which vanishes when done."""
     console = Console(stderr=True)
+    in_bytes = progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()
     with progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
-        progress.DownloadColumn(binary_units=True),
-        progress.TransferSpeedColumn(),
+        *(in_bytes if of_bytes else [progress.MofNCompleteColumn()]),
         progress.TimeRemainingColumn(),
         console=console,
         transient=True,

@@ -5,7 +5,7 @@ Opening one accounts for every tensor of the folder.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +27,8 @@ _HEADS = ("cls.*", "lm_head.*", "vocab_*", "qa_outputs.*", "classifier.*", "pre_
 class Bert:
     """With `classifies` it gives logits, and its program takes "types" beside "tokens"."""
 
-    def __init__(self, file: ModelFile, config: Settings, *, classifies: bool) -> None:
+    def __init__(self, file: ModelFile, config: Settings, dtype: str, *, classifies: bool) -> None:
+        self._dtype = dtype
         self._file = file
         self._config = read_config(config)
         self._family = family = self._config.family
@@ -59,38 +60,38 @@ class Bert:
             hidden = p.elementwise(self._config.activation, up)
             x = x + self._linear(p, hidden, f"{layer}.{family.down}")
             x = self._norm(p, x, f"{layer}.{family.output_norm}")
-        return packed_states(p, x)
+        return packed_states(p, x.astype("f32"))
 
     def logits(self, p: Program, inputs: Collection[str]) -> Value:
         first, activation, second = self._head
         x = self._linear(p, p.pool("first", self.states(p, inputs).values), first)
         return self._linear(p, p.elementwise(activation, x), second)
 
-    def batches(self, texts: Sequence[Text], tokens: int) -> Iterator[Batch]:
-        return (self._batch(texts, places) for places in packed_runs(texts, tokens))
+    def batches(self, texts: Iterable[Text], tokens: int) -> Iterator[Batch]:
+        return (self._batch(*run) for run in packed_runs(texts, tokens))
 
-    def _batch(self, texts: Sequence[Text], places: Sequence[int]) -> Batch:
-        chosen = [texts[place] for place in places]
-        inputs = {"tokens": [token for text in chosen for token in text.ids]}
+    def _batch(self, places: Sequence[int], chosen: Sequence[Text]) -> Batch:
+        inputs = {"tokens": np.concatenate([text.ids for text in chosen])}
         if "types" in self.inputs:
-            inputs["types"] = [kind for text in chosen for kind in text.types]
+            inputs["types"] = np.concatenate([text.types for text in chosen])
         padding_id = self._config.padding_id
         if padding_id is not None and any(t.is_tokenized and padding_id in t.ids for t in chosen):
-            positions = (_positions_around_padding(text, padding_id) for text in chosen)
-            inputs["positions"] = [position for each in positions for position in each]
+            positions = [_positions_around_padding(text, padding_id) for text in chosen]
+            inputs["positions"] = np.concatenate(positions).astype(np.int32)
         return Batch(places, inputs, [len(text.ids) for text in chosen])
 
     def _embeddings(self, p: Program, inputs: Collection[str]) -> Value:
         tokens = p.input("tokens", "i32", (TOKENS,))
-        x = p.gather(tokens, self._weight(self._root + _WORDS))
-        x = x + p.gather(self._positions(p, inputs), self._weight(self._root + _POSITIONS))
+        x = self._rows(p, tokens, _WORDS) + self._rows(p, self._positions(p, inputs), _POSITIONS)
         if self._family.has_types:
-            table = self._weight(self._root + _TYPES)
             if "types" in self.inputs:
-                x = x + p.gather(p.input("types", "i32", (TOKENS,)), table)
+                x = x + self._rows(p, p.input("types", "i32", (TOKENS,)), _TYPES)
             else:
-                x = x + p.slice(table, 0, 1, axis=0)
+                x = x + p.slice(self._weight(self._root + _TYPES), 0, 1, axis=0).astype(self._dtype)
         return self._norm(p, x, f"{self._root}embeddings.LayerNorm")
+
+    def _rows(self, p: Program, indices: Value, table: str) -> Value:
+        return p.gather(indices, self._weight(self._root + table), dtype=self._dtype)
 
     def _positions(self, p: Program, inputs: Collection[str]) -> Value:
         if "positions" in inputs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Collection, Iterable, Sequence
 
@@ -15,14 +16,14 @@ from ballast._weights import Progress
 from ballast.models._file import unsupported
 from ballast.models._network import Text
 from ballast.models._sentence_head import SentenceHead
-from ballast.models._text_model import TextModel, checked, listed
+from ballast.models._text_model import BATCH_TOKENS, TextModel, checked, listed
 
 
 class Encoder:
     """A text encoder's Hugging Face folder of safetensors on the server.
 
     Args:
-        prefix, quantize, progress: As for `CausalLM`.
+        prefix, dtype, quantize, progress: As for `CausalLM`.
         traced: Whether to trace the model with `transformers`. By default, unless it is built in.
         pooling: "mean", "first", "last" or "max". By default as the folder's sentence-transformers
             files say, or else the mean.
@@ -44,16 +45,17 @@ class Encoder:
         *,
         prefix: str | None = None,
         device: str | None = None,
+        dtype: str | None = None,
         quantize: str | None = None,
         traced: bool | None = None,
         pooling: str | None = None,
         normalize: bool | None = None,
-        batch_tokens: int = 4096,
+        batch_tokens: int = BATCH_TOKENS,
         progress: Progress | None = None,
     ) -> None:
         self._model = model = TextModel(client, path, prefix, device, quantize, batch_tokens)
         _refuse_other_jobs(model, pooling)
-        model.open(classifies=False, traced=traced)
+        model.open(dtype, classifies=False, traced=traced)
         files = model.sentence_files
         if files.modules is None:
             pooling = pooling or _unlisted_pooling(model)
@@ -74,19 +76,27 @@ class Encoder:
         *,
         prompt_name: str | None = None,
         prompt: str | None = None,
+        progress: Progress | None = None,
     ) -> NDArray[np.float32]:
         """[texts, width]. Each is a string, which needs the `text` extra, or token ids.
 
         A prompt goes before each string: by default the folder's default one, if it has any.
         Token ids are taken as they are, with whatever prompt and special tokens they have.
+        `progress` is called with the texts done and in all. Without it, long work shows a bar on a
+        terminal.
         """
         prompt = checked(self._model.sentence_files.prompt(prompt_name, prompt))
-        given = listed(texts, "embed")
-        strings = [prompt + checked(text) for text in given if isinstance(text, str)]
-        encoded = iter(self._model.tokenizer.encode(strings))
-        tokens = [next(encoded) if isinstance(text, str) else _given_ids(text) for text in given]
-        skipped = self._skipped_tokens(prompt)
-        return self._model.run(lambda inputs: self._program(skipped, inputs), tokens, self.width)
+        given = [
+            checked(text) if isinstance(text, str) else text for text in listed(texts, "embed")
+        ]
+
+        def tokenize(some: Sequence[object]) -> list[Text]:
+            strings = [prompt + text for text in some if isinstance(text, str)]
+            encoded = iter(self._model.tokenizer.encode(strings))
+            return [next(encoded) if isinstance(text, str) else _given_ids(text) for text in some]
+
+        program = functools.partial(self._program, self._skipped_tokens(prompt))
+        return self._model.run(program, given, tokenize, self.width, progress)
 
     def _skipped_tokens(self, prompt: str) -> int:
         is_skipped = prompt and not self._head.includes_prompt
@@ -106,7 +116,10 @@ def _given_ids(text: object) -> Text:
     ids = np.asarray(text)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise invalid(f"a text is a string or a list of token ids, not {text!r:.60}")
-    return Text(ids.tolist(), [0] * len(ids), is_tokenized=False)
+    narrow = ids.astype(np.int32, copy=False)
+    if narrow is not ids and narrow.astype(ids.dtype).tobytes() != ids.tobytes():
+        raise invalid(f"{ids[narrow != ids][0]} is not a value of i32")
+    return Text(narrow, np.zeros(len(ids), np.int32), is_tokenized=False)
 
 
 def _refuse_other_jobs(model: TextModel, pooling: str | None) -> None:

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ballast._errors import Error, invalid
 from ballast.models._bert_tokenizer import BertTokenizer, is_built_in
 from ballast.models._file import ModelFile, unsupported
@@ -80,7 +82,13 @@ class EncoderTokenizer:
         backend = self._backend
         with self._lock, self._blaming_the_files():
             encoded = backend.encode(texts, self.max_tokens or _NO_LIMIT)
-        return [Text(ids, types if backend.has_types else [0] * len(ids)) for ids, types in encoded]
+        return [
+            Text(
+                np.array(ids, np.int32),
+                np.array(types, np.int32) if backend.has_types else np.zeros(len(ids), np.int32),
+            )
+            for ids, types in encoded
+        ]
 
     def prompt_tokens(self, prompt: str) -> int:
         """How many tokens come before a text that follows `prompt`."""

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ballast._program import TOKENS, Program, Value
 
@@ -12,8 +15,8 @@ from ballast._program import TOKENS, Program, Value
 class Text(NamedTuple):
     """A tokenized text, or a pair of them."""
 
-    ids: Sequence[int]
-    types: Sequence[int]
+    ids: NDArray[np.int32]
+    types: NDArray[np.int32]
     is_tokenized: bool = True
     """False for ids that the caller gave."""
 
@@ -39,7 +42,7 @@ class Batch(NamedTuple):
 
 
 class States(NamedTuple):
-    """The last layer's output for each token."""
+    """The last layer's output for each token, in F32."""
 
     values: Value
     places: Callable[[], Value]
@@ -71,7 +74,7 @@ class Network(Protocol):
     def logits(self, p: Program, inputs: Collection[str]) -> Value:
         """F32 [texts, width]."""
 
-    def batches(self, texts: Sequence[Text], tokens: int) -> Iterator[Batch]:
+    def batches(self, texts: Iterable[Text], tokens: int) -> Iterator[Batch]:
         """Requests of at most so many tokens, unless one text has more."""
 
 
@@ -81,13 +84,15 @@ def packed_states(p: Program, values: Value) -> States:
     return States(values, places, p.pool)
 
 
-def packed_runs(texts: Sequence[Text], tokens: int) -> Iterator[range]:
+def packed_runs(texts: Iterable[Text], tokens: int) -> Iterator[tuple[range, list[Text]]]:
     """Divides texts into runs of at most so many tokens, unless one text has more."""
+    run: list[Text] = []
     start = held = 0
-    for place, text in enumerate(texts):
-        if place > start and held + len(text.ids) > tokens:
-            yield range(start, place)
-            start, held = place, 0
+    for text in texts:
+        if run and held + len(text.ids) > tokens:
+            yield range(start, start + len(run)), run
+            start, held, run = start + len(run), 0, []
+        run.append(text)
         held += len(text.ids)
-    if texts:
-        yield range(start, len(texts))
+    if run:
+        yield range(start, start + len(run)), run

@@ -13,14 +13,14 @@ from ballast._errors import invalid
 from ballast._program import Program
 from ballast._weights import Progress
 from ballast.models._file import unsupported
-from ballast.models._text_model import TextModel, checked, listed
+from ballast.models._text_model import BATCH_TOKENS, TextModel, checked, listed
 
 
 class Reranker:
     """A cross-encoder's Hugging Face folder of safetensors on the server.
 
     Args:
-        prefix, quantize, traced, batch_tokens, progress: As for `Encoder`.
+        prefix, dtype, quantize, traced, batch_tokens, progress: As for `Encoder`.
 
     Attributes:
         max_tokens: Where a query and a document together are cut off, the longer one first.
@@ -35,14 +35,15 @@ class Reranker:
         *,
         prefix: str | None = None,
         device: str | None = None,
+        dtype: str | None = None,
         quantize: str | None = None,
         traced: bool | None = None,
-        batch_tokens: int = 4096,
+        batch_tokens: int = BATCH_TOKENS,
         progress: Progress | None = None,
     ) -> None:
         self._model = model = TextModel(client, path, prefix, device, quantize, batch_tokens)
         _refuse_other_jobs(model)
-        model.open(classifies=True, traced=traced)
+        model.open(dtype, classifies=True, traced=traced)
         if modules := model.sentence_files.modules:
             raise unsupported(f"{model.file.path} has the module {modules[0].kind} after its model")
         if (labels := model.network.width) != 1:
@@ -60,15 +61,17 @@ class Reranker:
         *,
         prompt_name: str | None = None,
         prompt: str | None = None,
+        progress: Progress | None = None,
     ) -> NDArray[np.float32]:
         """One logit a document: the higher, the better it answers. It needs the `text` extra.
 
         A prompt goes before the query: by default the folder's default one, if it has any.
+        `progress` is as for `Encoder.embed`.
         """
         model = self._model
         query = checked(model.sentence_files.prompt(prompt_name, prompt)) + checked(query)
         pairs = [(query, checked(document)) for document in listed(documents, "score")]
-        return model.run(self._program, model.tokenizer.encode(pairs), 1)[:, 0]
+        return model.run(self._program, pairs, model.tokenizer.encode, 1, progress)[:, 0]
 
     def _program(self, inputs: Collection[str]) -> Program:
         key = frozenset(inputs)

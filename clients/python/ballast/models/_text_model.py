@@ -5,17 +5,25 @@ from __future__ import annotations
 import functools
 import os
 import posixpath
-from collections.abc import Callable, Collection, Iterable, Sequence
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ballast._client import Client
 from ballast._errors import invalid
+from ballast._pipeline import Run, run_all
 from ballast._program import Program
+from ballast._tensors import Array
 from ballast._weights import Progress
 from ballast.models._bert import Bert
 from ballast.models._bert_config import FAMILIES
+from ballast.models._dtypes import check_dtype, settle_dtype
 from ballast.models._encoder_tokenizer import EncoderTokenizer
 from ballast.models._file import ModelFile, unsupported
 from ballast.models._network import Batch, Network, Text
@@ -24,6 +32,14 @@ from ballast.models._traced_encoder import TracedEncoder
 
 # The last Linear of a classifier.
 _HEADS = ("classifier.weight", "classifier.out_proj.weight", "score.weight")
+# The values of these outgrow F16, even where their weights are stored in it.
+_WIDE_RANGE = ("t5", "mt5", "umt5", "longt5")
+_TOKENIZED_TOGETHER = 128  # Few, so that the server works on some while the next are tokenized.
+_SECONDS_WITHOUT_BAR = 1
+
+BATCH_TOKENS = 16384
+
+_Given = TypeVar("_Given")
 
 
 def listed(texts: Iterable[object], taker: str) -> list[object]:
@@ -41,6 +57,25 @@ def checked(text: object) -> str:
     except UnicodeEncodeError as error:
         raise invalid(f"a text has half a character, {text[error.start]!r}") from None
     return text
+
+
+@contextmanager
+def _bar_if_long() -> Iterator[Progress]:
+    start = time.monotonic()
+    with ExitStack() as stack:
+        bar: Progress | None = None
+
+        def show(done: int, total: int) -> None:
+            nonlocal bar
+            is_long = done < total and time.monotonic() - start > _SECONDS_WITHOUT_BAR
+            if bar is None and is_long and sys.stderr is not None and sys.stderr.isatty():
+                from ballast._terminal import progress_bar
+
+                bar = stack.enter_context(progress_bar("texts", of_bytes=False))
+            if bar is not None:
+                bar(done, total)
+
+        yield show
 
 
 class TextModel:
@@ -73,8 +108,12 @@ class TextModel:
             return self.architecture.endswith("ForSequenceClassification")
         return self.labels is not None
 
-    def open(self, *, classifies: bool, traced: bool | None) -> None:
+    def open(self, dtype: str | None, *, classifies: bool, traced: bool | None) -> None:
         file, config = self.file, self._config
+        check_dtype("dtype", dtype)
+        self.dtype = settle_dtype(file, dtype)
+        if dtype is None and self.dtype == "f16" and config.need("model_type", str) in _WIDE_RANGE:
+            self.dtype = "f32"
         if "adapter_config.json" in file.documents:
             raise unsupported(f"{file.path} has an adapter_config.json: merge the adapter first")
         self.sentence_files.read(classifies=classifies)
@@ -84,13 +123,13 @@ class TextModel:
         self.network: Network
         if traced:
             network = TracedEncoder(
-                file, config, classifies=classifies, has_types=tokenizer.has_types
+                file, config, self.dtype, classifies=classifies, has_types=tokenizer.has_types
             )
             # A text is never cut shorter than the folder says. If it is too long, `run` refuses.
             tokenizer.cut_at(None if self.sentence_files.max_tokens else network.positions)
             self.network = network
         else:
-            self.network = Bert(file, config, classifies=classifies)
+            self.network = Bert(file, config, self.dtype, classifies=classifies)
             tokenizer.cut_at(self.network.max_tokens)
 
     def open_part(self, folder: str) -> ModelFile:
@@ -107,7 +146,11 @@ class TextModel:
         for file in self._files:
             file.load(progress if file is self.file else None)
         if isinstance(self.network, TracedEncoder):
-            self.network.try_padding(lambda program, batch: self._run(self.bind(program), batch))
+            self.network.try_padding(
+                lambda program, batch: _only(
+                    self._run_alone(self._run_of(self.bind(program), batch))
+                )
+            )
 
     def bind(self, program: Program) -> Program:
         for file in self._files:
@@ -115,27 +158,60 @@ class TextModel:
         return program
 
     def run(
-        self, program: Callable[[Collection[str]], Program], texts: Sequence[Text], width: int
+        self,
+        program: Callable[[Collection[str]], Program],
+        given: Sequence[_Given],
+        tokenize: Callable[[Sequence[_Given]], list[Text]],
+        width: int,
+        progress: Progress | None,
     ) -> NDArray[np.float32]:
         """The only output, [texts, width], of the `program` that takes each batch's inputs."""
-        longest = self.network.max_tokens
-        for place, text in enumerate(texts):
-            if not text.ids:
-                raise invalid(f"text {place} has no tokens")
-            if longest is not None and len(text.ids) > longest:
-                count = len(text.ids)
-                raise invalid(f"text {place} has {count} tokens, more than the model's {longest}")
-        rows = np.empty((len(texts), width), np.float32)
-        for batch in self.network.batches(texts, self._batch_tokens):
-            call = functools.partial(self._run, program(batch.inputs), batch)
-            for file in self._files:
-                call = functools.partial(file.retrying, call)
-            rows[list(batch.places)] = call()
+        places: deque[Sequence[int]] = deque()
+
+        def runs() -> Iterator[Run]:
+            for batch in self.network.batches(self._texts(given, tokenize), self._batch_tokens):
+                places.append(batch.places)
+                yield self._run_of(program(batch.inputs), batch)
+
+        rows = np.empty((len(given), width), np.float32)
+        done = 0
+        with _bar_if_long() as bar, closing(run_all(self._client, runs(), self._run_alone)) as each:
+            for result in map(_only, each):
+                if self.dtype == "f16" and not np.isfinite(result).all():
+                    raise invalid(f'the values of {self.file.path} outgrow f16: use dtype="f32"')
+                rows[places.popleft()] = result
+                done += len(result)
+                (progress or bar)(done, len(given))
         return rows
 
-    def _run(self, program: Program, batch: Batch) -> NDArray[np.float32]:
-        outputs = self._client.run(
-            program, batch.inputs, lengths=batch.lengths, device=self._device
+    def _texts(
+        self, given: Sequence[_Given], tokenize: Callable[[Sequence[_Given]], list[Text]]
+    ) -> Iterator[Text]:
+        longest = self.network.max_tokens
+        for start in range(0, len(given), _TOKENIZED_TOGETHER):
+            texts = tokenize(given[start : start + _TOKENIZED_TOGETHER])
+            for place, text in enumerate(texts, start):
+                count = len(text.ids)
+                if count == 0:
+                    raise invalid(f"text {place} has no tokens")
+                if longest is not None and count > longest:
+                    raise invalid(
+                        f"text {place} has {count} tokens, more than the model's {longest}"
+                    )
+            yield from texts
+
+    def _run_of(self, program: Program, batch: Batch) -> Run:
+        return Run(program, batch.inputs, batch.lengths, self._device)
+
+    def _run_alone(self, run: Run) -> dict[str, Array]:
+        call = functools.partial(
+            self._client.run, run.program, run.inputs, lengths=run.lengths, device=run.device
         )
-        result: NDArray[np.float32] = next(iter(outputs.values()))
-        return result
+        for file in self._files:
+            call = functools.partial(file.retrying, call)
+        return call()
+
+
+def _only(outputs: dict[str, Array]) -> NDArray[np.float32]:
+    result: NDArray[np.float32] = next(iter(outputs.values()))
+    return result

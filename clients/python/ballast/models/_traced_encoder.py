@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +31,7 @@ _LEAST_STEP = 16  # Between padded lengths.
 _STEPS_IN_A_DOUBLING = 4
 _TRIAL_IDS = (3, 4, 5, 6, 7)  # Any vocabulary has these.
 _TRIAL_LENGTHS = (7, 12)
-_TRIAL_NMSE = 1e-9
+_TRIAL_NMSE = {"f32": 1e-9, "f16": 2e-5, "bf16": 1e-3}  # What rounding alone may do.
 
 
 class TracedEncoder:
@@ -42,7 +42,7 @@ class TracedEncoder:
     """
 
     def __init__(
-        self, file: ModelFile, config: Settings, *, classifies: bool, has_types: bool
+        self, file: ModelFile, config: Settings, dtype: str, *, classifies: bool, has_types: bool
     ) -> None:
         model_type = config.need("model_type", str)
         if classifies:
@@ -51,13 +51,16 @@ class TracedEncoder:
             recipe = Recipe("AutoModel", "last_hidden_state", ("packed", "padded"))
             recipe = recipe._replace(encoder_alone=model_type in _ENCODER_ALONE)
         try:
-            self._model = model = trace_model(file, recipe._replace(token_types=has_types))
+            self._model = model = trace_model(
+                file, recipe._replace(token_types=has_types, dtype=dtype)
+            )
         except ImportError as error:
             raise unsupported(
                 f"tracing the {model_type} model of {file.path} needs the torch extra: {error}"
             ) from error
         self._padding_id = max(config.get("pad_token_id", int, 0), 0)
         self._pads = False
+        self._dtype = dtype
         self.width: int = model.output_shape[-1]
         self.max_tokens: int | None = model.longest
         self.positions: int | None = model.positions
@@ -70,12 +73,15 @@ class TracedEncoder:
         p = Program()
         p.output(y=self.logits(p, self.inputs))
         ids = [each for each in _TRIAL_IDS if each != self._padding_id]
-        texts = [Text(np.resize(ids, n).tolist(), [0] * n) for n in _TRIAL_LENGTHS]
+        texts = [
+            Text(np.resize(np.array(ids, np.int32), n), np.zeros(n, np.int32))
+            for n in _TRIAL_LENGTHS
+        ]
         together = run(p, self._padded(texts, range(len(texts)), _LEAST_STEP))
         for place, text in enumerate(texts):
             alone = run(p, self._padded(texts, [place], len(text.ids)))[0]
             error = together[place, : len(alone)] - alone
-            if not np.sum(error**2) <= _TRIAL_NMSE * np.sum(alone**2):
+            if not np.sum(error**2) <= _TRIAL_NMSE[self._dtype] * np.sum(alone**2):
                 return
         self._pads = True
 
@@ -98,10 +104,11 @@ class TracedEncoder:
     def logits(self, p: Program, inputs: Collection[str]) -> Value:
         return self._model.add_to(p, self._model.declare(p))
 
-    def batches(self, texts: Sequence[Text], tokens: int) -> Iterator[Batch]:
+    def batches(self, texts: Iterable[Text], tokens: int) -> Iterator[Batch]:
         if self._model.packed:
-            yield from (self._packed(texts, places) for places in packed_runs(texts, tokens))
+            yield from (self._packed(*run) for run in packed_runs(texts, tokens))
             return
+        texts = list(texts)
         groups: defaultdict[int, list[int]] = defaultdict(list)
         for place, text in enumerate(texts):
             groups[self._rounded(len(text.ids)) if self._pads else len(text.ids)].append(place)
@@ -116,11 +123,10 @@ class TracedEncoder:
         rounded = math.ceil(length / step) * step
         return min(rounded, self.max_tokens or rounded)
 
-    def _packed(self, texts: Sequence[Text], places: Sequence[int]) -> Batch:
-        chosen = [texts[place] for place in places]
-        inputs = {"tokens": [token for text in chosen for token in text.ids]}
-        types = [kind for text in chosen for kind in text.types]
-        if _TYPES in self._model.inputs and any(types):
+    def _packed(self, places: Sequence[int], chosen: Sequence[Text]) -> Batch:
+        inputs = {"tokens": np.concatenate([text.ids for text in chosen])}
+        types = np.concatenate([text.types for text in chosen])
+        if _TYPES in self._model.inputs and types.any():
             inputs["types"] = types
         return Batch(places, inputs, [len(text.ids) for text in chosen])
 
