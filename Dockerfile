@@ -16,7 +16,7 @@ COPY packages.txt ./
 COPY scripts/install_packages.sh scripts/
 RUN scripts/install_packages.sh build
 COPY . .
-ARG CUDA_ARCHITECTURES="80;90a;100;120;120-virtual"
+ARG CUDA_ARCHITECTURES="80;90a;100;120;80-virtual;120-virtual"
 RUN cmake -B build -G Ninja -DBALLAST_CUDA_ARCHITECTURES="${CUDA_ARCHITECTURES}" \
     && cmake --build build \
     && cmake --install build --prefix /installed --strip \
