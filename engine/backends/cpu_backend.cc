@@ -1,18 +1,12 @@
 #include "engine/backends/cpu_backend.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
-#include <new>
 
+#include "engine/backends/pageable.h"
 #include "kernels/cpu/cpu.h"
 
 namespace ballast {
 namespace {
-
-// Blocks from this size up are mapped, so that freeing one always returns it to the system.
-constexpr int64_t kMappedBytes = int64_t{256} << 10;
-constexpr std::align_val_t kAlignment{kernels::kAlignment};
 
 struct RecordedOps : Backend::Recording {
   std::vector<kernels::Op> ops;
@@ -32,24 +26,12 @@ void CpuBackend::Free(std::byte* data, int64_t bytes) {
 }
 
 absl::StatusOr<std::byte*> CpuBackend::AllocateHost(int64_t bytes) {
-  void* data = bytes < kMappedBytes ? ::operator new(bytes, kAlignment, std::nothrow)
-                                    : mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
-                                           MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (data == nullptr || data == MAP_FAILED) {
-    return Error(Reason::kOverBudget, info_.name,
-                 Cat("the host has no memory for ", ByteCount(bytes)));
-  }
-  if (bytes >= kMappedBytes) madvise(data, bytes, MADV_HUGEPAGE);
-  return static_cast<std::byte*>(data);
+  if (std::byte* data = AllocatePageable(bytes)) return data;
+  return Error(Reason::kOverBudget, info_.name,
+               Cat("the host has no memory for ", ByteCount(bytes)));
 }
 
-void CpuBackend::FreeHost(std::byte* data, int64_t bytes) {
-  if (bytes < kMappedBytes) {
-    ::operator delete(data, kAlignment);
-  } else {
-    munmap(data, bytes);
-  }
-}
+void CpuBackend::FreeHost(std::byte* data, int64_t bytes) { FreePageable(data, bytes); }
 
 PoolUsage CpuBackend::pool_usage() {
   const int64_t used = used_bytes_;

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "engine/backends/pageable.h"
+
 namespace ballast {
 namespace {
 
@@ -49,8 +51,7 @@ absl::StatusOr<SwapSpace::Block> SwapSpace::Acquire(int64_t bytes) {
     }
   }
   Free(surplus);
-  const absl::StatusOr<std::byte*> data = backend_.AllocateHost(bytes);
-  if (data.ok()) return Block(*data, {this, bytes});
+  if (std::byte* data = AllocatePageable(bytes)) return Block(data, {this, bytes});
   const std::scoped_lock lock(mutex_);
   used_bytes_ -= bytes;
   return absl::ResourceExhaustedError(Cat("the host has no memory for ", ByteCount(bytes)));
@@ -68,7 +69,7 @@ void SwapSpace::Trim() {
 }
 
 void SwapSpace::Free(const Spares& blocks) {
-  for (const auto& [bytes, data] : blocks) backend_.FreeHost(data, bytes);
+  for (const auto& [bytes, data] : blocks) FreePageable(data, bytes);
 }
 
 void SwapSpace::Report(PageStats& stats) const {

@@ -1,6 +1,7 @@
 // Host memory for the KV pages that one device has no room for, under a limit. Thread-safe.
 //
-// Copies run beside the device's batches. Blocks are reused for as long as pages keep moving.
+// Copies run beside the device's batches. The memory is not pinned, since pinning is slower than
+// copying and holds up every batch meanwhile. Blocks are reused for as long as pages keep moving.
 #pragma once
 
 #include <atomic>
@@ -45,7 +46,7 @@ class SwapSpace {
   using Spares = std::multimap<int64_t, std::byte*>;
 
   absl::StatusOr<Block> Acquire(int64_t bytes);
-  void Free(const Spares& blocks);
+  static void Free(const Spares& blocks);
 
   Backend& backend_;
   const int64_t limit_bytes_;
