@@ -7,7 +7,7 @@ import random_mixture
 import speed
 from figures import Figures
 from served import Served
-from sizes import Sizes, tokens
+from sizes import Sizes, random_tokens
 
 import ballast
 from ballast.models import CausalLM
@@ -35,7 +35,7 @@ def _experts_used(model: CausalLM, sizes: Sizes) -> float:
     message = program_pb2.Program.FromString(model.program.serialize())
     message.outputs[:] = [op.outputs[1] for op in message.ops if op.HasField("top_k")]
     with model.workspace() as context:
-        text = list(model.generate(tokens(sizes.keys), _CLIENTS, workspace=context, stop=()))
+        text = list(model.generate(random_tokens(sizes.keys), _CLIENTS, workspace=context, stop=()))
         context.truncate(sizes.keys)
         chosen = context.run(ballast.Program.parse(message.SerializeToString()), {"tokens": text})
     return (

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -9,7 +12,23 @@ from numpy.typing import ArrayLike
 class Figures(dict[str, float]):
     """Prints each figure as it comes, and keeps it by name."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._checks: list[Callable[[], None]] = []
+
+    @contextmanager
+    def checking(self, check: Callable[[], None]) -> Iterator[None]:
+        """Calls `check` before each figure that is added meanwhile, and at the end."""
+        self._checks.append(check)
+        try:
+            yield
+            check()
+        finally:
+            self._checks.remove(check)
+
     def add(self, name: str, value: float, seconds: ArrayLike | None = None) -> None:
+        for check in self._checks:
+            check()
         self[name] = value
         line = f"{name} {value:.5g}"
         if seconds is not None:

@@ -14,6 +14,7 @@ import custom
 import experts
 import families
 import loops
+import pages
 import peer
 import random_llama
 import sampling
@@ -32,6 +33,7 @@ PARTS = (
     "qwen3",
     "experts",
     "traced",
+    "pages",
     "scaling",
 )
 
@@ -66,7 +68,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "model.gguf")
         random_llama.write(file, sizes.shape)
-        serve = functools.partial(served.serve, flags.server, flags.devices, file)
+        sharing = functools.partial(served.serve, flags.server, flags.devices, file)
+        serve = pages.without_hits(sharing, figures)
         with serve() as ballast:
             if "transport" in flags.parts:
                 speed.transport(ballast, sizes, figures)
@@ -88,6 +91,8 @@ def main() -> None:
             logits = {} if flags.peer is None else peer.reference_logits(ballast, sizes)
         if flags.peer is not None:
             peer.measure(flags.peer_program, flags.peer, file, sizes, logits, figures)
+        if "pages" in flags.parts:
+            pages.measure(sharing, sizes, figures)
         if "scaling" in flags.parts:
             scaling.measure(serve, sizes, figures)
 

@@ -33,9 +33,19 @@ class Served:
         self.address = server.address
         self.client = client
         self.first_load_seconds = self._load()
-        self.model = ballast.models.CausalLM(client, file.name, prefix=_PREFIX)
+        self.model = self.open_model(client)
         self.program = self.save("program", self.model.program)
         self.square_weight = client.weight(f"{_PREFIX}blk.0.attn_q.weight")
+
+    def open_model(
+        self, client: ballast.Client, cache_dtype: str | None = None
+    ) -> ballast.models.CausalLM:
+        return ballast.models.CausalLM(
+            client, self._file.name, prefix=_PREFIX, cache_dtype=cache_dtype
+        )
+
+    def prefix_hit_tokens(self) -> float:
+        return self._server.metrics().total("ballast_prefix_hit_tokens_total")
 
     def save(
         self, name: str, program: ballast.Program, inputs: Mapping[str, NDArray[Any]] | None = None
@@ -90,9 +100,9 @@ class Served:
 
 
 @contextmanager
-def serve(binary: Path, devices: str, file: Path) -> Iterator[Served]:
+def serve(binary: Path, devices: str, file: Path, **flags: object) -> Iterator[Served]:
     with (
-        Server(binary, devices=devices, weights_root=file.parent) as server,
+        Server(binary, devices=devices, weights_root=file.parent, **flags) as server,
         ballast.Client(server.address) as client,
     ):
         yield Served(server, client, file)

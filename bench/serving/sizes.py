@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from dataclasses import dataclass
 
 from random_llama import Shape
@@ -54,5 +55,10 @@ SMALL = Sizes(
 
 
 def tokens(count: int) -> list[int]:
-    """The prompt that ballast_load and ballast_peer feed too."""
+    """The prompt that ballast_peer feeds too."""
     return [position % 256 for position in range(count)]
+
+
+def random_tokens(count: int) -> list[int]:
+    """A prompt of which the server has computed no part."""
+    return list(random.randbytes(count))

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from figures import Figures
 from served import Served
-from sizes import Sizes, tokens
+from sizes import Sizes, random_tokens
 
 _PYTHON_WARM_UPS = 32
 _RELOADS = 4
@@ -33,7 +33,7 @@ def prefill(served: Served, program: Path, sizes: Sizes) -> tuple[float, list[fl
 def model(served: Served, sizes: Sizes, figures: Figures) -> None:
     program = served.program
     figures.add("decode_tok_s", *decode(served, program, 1, sizes.keys, sizes.steps))
-    text = served.model.generate(tokens(sizes.keys), _PYTHON_WARM_UPS + sizes.steps, stop=())
+    text = served.model.generate(random_tokens(sizes.keys), _PYTHON_WARM_UPS + sizes.steps, stop=())
     times = np.diff([time.perf_counter() for _ in text])[_PYTHON_WARM_UPS:]
     figures.add("decode_python_tok_s", len(times) / times.sum(), times)
     figures.add("decode_64_tok_s", *decode(served, program, 64, sizes.keys, sizes.steps // 2))

@@ -30,5 +30,6 @@ using CudaGraph = CudaHandle<cudaGraph_t, cudaGraphDestroy>;
 using CudaGraphExec = CudaHandle<cudaGraphExec_t, cudaGraphExecDestroy>;
 using CudaMemoryPool = CudaHandle<cudaMemPool_t, cudaMemPoolDestroy>;
 using CudaMemory = CudaHandle<void*, cudaFree>;
+using CudaHostMemory = CudaHandle<void*, cudaFreeHost>;
 
 }  // namespace ballast

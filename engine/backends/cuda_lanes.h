@@ -32,6 +32,7 @@ class CudaLanes {
     std::mutex mutex;
     CudaStream stream;
     CudaMemory staging;
+    CudaHostMemory pinned;
   };
 
   // Runs `enqueue` on the next lane, and waits for it.

@@ -8,10 +8,14 @@
 namespace ballast {
 namespace {
 
-// A turn lasts about twenty times as long as it takes to exchange all the pages that can be.
+// A turn lasts several times as long as it takes to exchange all the pages that can be.
 constexpr double kTurnSecondsPerByte = 1.0 / (int64_t{1} << 30);
 constexpr Seconds kShortestTurn{0.25};
 constexpr Seconds kLongestTurn{10};
+
+// One that was moved out during a pause of this much of a turn has given up its turn. It stands as
+// far behind those that resume with it, and still have their room.
+constexpr double kPauseShare = 1.0 / 16;
 
 // When no step has run for this long, none is about to finish its text and free memory.
 constexpr Seconds kQuiet{0.5};
@@ -62,7 +66,13 @@ absl::StatusOr<Room::Stay> Room::Enter(Tenant& tenant, std::span<Page* const> pa
                                        const Caller& caller, bool may_wait) {
   Lock lock(pages_.mutex_);
   const Clock::time_point arrival = Clock::now();
-  if (arrival - tenant.turn_start > TurnLength()) tenant.rank.first = tenant.turn_start = arrival;
+  const Seconds turn = TurnLength();
+  const auto pause = std::chrono::duration_cast<Clock::duration>(turn * kPauseShare);
+  if (tenant.host_bytes > 0 && arrival - tenant.last_used > pause) {
+    tenant.rank.first = tenant.turn_start = arrival + pause;
+  } else if (arrival - tenant.turn_start > turn) {
+    tenant.rank.first = tenant.turn_start = arrival;
+  }
   if (tenant.absent_pages == 0 && tenant.wanted_in != round_) {
     SetRunning(tenant, true);
     return Stay(&tenant, {this});

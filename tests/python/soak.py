@@ -27,6 +27,19 @@ from checks import EXACT, LINEAR, assert_within, eventually
 ROWS, COLUMNS = 1024, 512
 WEIGHTS = 40  # 21 MiB in all.
 BUDGET = 16 << 20
+LAYERS = 16  # A page of their caches takes 512 KiB.
+
+
+def _means():
+    p = ballast.Program()
+    v = p.input("v", "f32", (ballast.TOKENS, 1, 64))
+    caches = ({"cache": str(layer), "cache_dtype": "f32"} for layer in range(LAYERS))
+    first, *rest = (p.attention(v * 0, v, v, causal=True, **cache) for cache in caches)
+    p.output(mean=p.pool("last", sum(rest, first)))
+    return p
+
+
+MEANS = _means()
 
 
 class Versions:
@@ -106,6 +119,22 @@ class User:
                 got = workspace.attention(0 * v, v, v, causal=True, cache="c", cache_dtype="f32")
                 assert_within(got, want[step], EXACT)
 
+    def branch(self):
+        """Likewise, with pages so large that they must take turns, and prompts that recur."""
+        text = np.resize(self.versions.inputs[self.random.randrange(4)], (200, 1, 64))
+        text = text + np.arange(200, dtype=np.float32)[:, None, None] / 100
+
+        def extend(workspace, rows):
+            got = workspace.run(MEANS, {"v": rows[workspace.length :]})["mean"]
+            assert_within(got[0], LAYERS * rows.mean(0, np.float64), EXACT)
+
+        with self.client.workspace() as trunk:
+            extend(trunk, text[: self.random.randrange(100, 190)])
+            with trunk.fork() as branch:
+                branch.truncate(cut := self.random.randrange(trunk.length))
+                extend(branch, np.concatenate([text[:cut], text[:9] + 5]))
+                extend(trunk, text)
+
     def cancel(self):
         """Sends whole requests, some with no time to run, and leaves without their replies."""
         with grpc.insecure_channel(self.address) as channel:
@@ -145,7 +174,7 @@ class User:
 
     def run(self, until):
         shares = {self.multiply: 80, self.decode: 5, self.replace: 4, self.evict: 4}
-        shares |= {self.read: 2, self.cancel: 3, self.vanish: 2}
+        shares |= {self.read: 2, self.cancel: 3, self.vanish: 2, self.branch: 5}
         counts = collections.Counter()
         with self.client:
             while time.monotonic() < until:
@@ -170,7 +199,9 @@ def memory(server):
     """The server's bytes on the host, and in its device's pool."""
     status = Path(f"/proc/{server.process.pid}/status").read_text()
     metrics = server.metrics()
-    assert metrics.total("ballast_resident_bytes") <= BUDGET
+    in_use = metrics.total("ballast_resident_bytes") + metrics.total("ballast_prefix_cache_bytes")
+    assert in_use <= BUDGET
+    assert metrics.total("ballast_swapped_bytes") <= metrics.total("ballast_max_swap_bytes")
     return int(re.search(r"VmRSS:\s*(\d+)", status)[1]) << 10, metrics.total(
         "ballast_pool_reserved_bytes"
     )
@@ -200,6 +231,7 @@ def soak(server, seconds, clients):
     def holds_nothing():
         now = server.metrics()
         workspaces = now.total("ballast_resident_bytes", kind="workspaces")
+        workspaces += now.total("ballast_swapped_bytes")
         return workspaces == now.total("ballast_streams") == now.total("ballast_queue_depth") == 0
 
     eventually(holds_nothing)
@@ -248,13 +280,20 @@ def main():
     with (
         tempfile.TemporaryDirectory() as store,
         Server(
-            flags.server, devices=flags.devices, memory_budget=BUDGET, store_dir=store
+            flags.server,
+            devices=flags.devices,
+            memory_budget=BUDGET,
+            max_swap_bytes=BUDGET,
+            store_dir=store,
         ) as server,
     ):
         if flags.seconds:
             counts, samples = soak(server, flags.seconds, flags.clients)
             evictions = server.metrics().total("ballast_cache_evictions_total")
             print(f"no wrong result: {dict(counts)}, {evictions:.0f} evictions")
+            hits = server.metrics().total("ballast_prefix_hits_total")
+            swapped = server.metrics().total("ballast_copied_bytes_total", kind="workspaces")
+            print(f"{hits:.0f} prefix hits, {swapped / 2**20:.0f} MiB of pages moved")
             peaks = np.array([part.max(0) for part in np.array_split(samples, 4)]) / 2**20
             print(f"peak MiB by quarter: host {peaks[:, 0].round()}, device {peaks[:, 1].round()}")
             assert np.all(peaks[3] <= 1.1 * peaks[1]), "memory grew after the first half"

@@ -114,6 +114,7 @@ def test_commands_run(client, server, models, monkeypatch, capsys, page):
         ("mlp.py", None, "(8, 256)"),
         ("story.py", "model.gguf", "Suddenly,"),
         ("steering.py", "model.gguf", "first token by layer"),
+        ("beam_search.py", "model.gguf", "The capital of France is"),
         ("search.py", "all-MiniLM-L6-v2", "1.00 Water"),
     ],
 )

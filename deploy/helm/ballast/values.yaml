@@ -14,11 +14,11 @@ memoryBudget: ""
 # More flags for ballastd, such as --max_batch_tokens=1024.
 extraArgs: []
 
-# Host memory holds tensors in flight, and gRPC's buffers. Keep the limit above twice
-# --max_inflight_bytes (8 GiB).
+# Host memory holds tensors in flight, gRPC's buffers and swapped KV pages. Keep the limit above twice
+# --max_inflight_bytes (8 GiB) plus --max_swap_bytes (a quarter of the limit).
 resources:
   requests: {cpu: "2", memory: 4Gi}
-  limits: {memory: 20Gi}
+  limits: {memory: 28Gi}
 runtimeClassName: ""  # "nvidia" where that is not the nodes' default runtime.
 nodeSelector: {}
 affinity: {}

@@ -30,6 +30,8 @@ class _Device:
     mean_batch: float | None
     hit_ratio: float | None
     evictions_per_second: float
+    prefix_hit_ratio: float | None
+    swapped_bytes: float
 
 
 @dataclass
@@ -72,6 +74,7 @@ def _mean(grown: Metrics, name: str, **labels: str) -> float | None:
 def _devices(now: Metrics, grown: Metrics, elapsed: float) -> Iterator[_Device]:
     for of, budget in now.samples("ballast_budget_bytes"):
         hits = grown.total("ballast_cache_hits_total", **of)
+        appended = grown.total("ballast_appended_tokens_total", **of)
         yield _Device(
             of["device"],
             budget,
@@ -80,6 +83,8 @@ def _devices(now: Metrics, grown: Metrics, elapsed: float) -> Iterator[_Device]:
             _mean(grown, "ballast_batch_requests", **of),
             _ratio(hits, hits + grown.total("ballast_cache_misses_total", **of)),
             grown.total("ballast_cache_evictions_total", **of) / elapsed,
+            _ratio(grown.total("ballast_prefix_hit_tokens_total", **of), appended),
+            now.total("ballast_swapped_bytes", **of),
         )
 
 
@@ -145,6 +150,8 @@ def _tables(view: _View) -> list[Table | str]:
             _cell(d.mean_batch, "{:.1f}".format),
             _cell(d.hit_ratio, "{:.1%}".format),
             f"{d.evictions_per_second:.1f}",
+            _cell(d.prefix_hit_ratio, "{:.1%}".format),
+            size(d.swapped_bytes),
         )
         for d in view.devices
     ]
@@ -164,7 +171,18 @@ def _tables(view: _View) -> list[Table | str]:
     return [
         table(["DEVICE", "MEMORY", ">BUDGET", ">WEIGHTS", ">WORKSPACES", ">SCRATCH"], memory),
         "",
-        table(["DEVICE", ">QUEUED", ">BATCH", ">CACHE HITS", ">EVICTIONS/S"], work),
+        table(
+            [
+                "DEVICE",
+                ">QUEUED",
+                ">BATCH",
+                ">CACHE HITS",
+                ">EVICTIONS/S",
+                ">PREFIX HITS",
+                ">SWAPPED",
+            ],
+            work,
+        ),
         "",
         table(
             ["RPC", ">CALLS/S", ">ERRORS/S", ">P50", ">P99", ">QUEUE", ">COPY", ">COMPUTE"],

@@ -28,11 +28,12 @@ def workspaces(
             w.device,
             w.length,
             size(w.resident_bytes),
+            size(w.swapped_bytes),
             f"{w.idle_seconds:.0f} s",
             f"{w.client} (gone)" if w.abandoned else w.client,
         )
         for w in found
     ]
-    headers = ["ID", "SERVER", "DEVICE", ">TOKENS", ">SIZE", ">IDLE", "CLIENT"]
+    headers = ["ID", "SERVER", "DEVICE", ">TOKENS", ">SIZE", ">SWAPPED", ">IDLE", "CLIENT"]
     summary = f"{counted(len(found), 'workspace')}, {size(sum(w.resident_bytes for w in found))}"
     run.report(found, table(headers, rows), "\n" + summary)
