@@ -22,7 +22,9 @@ namespace {
 using kernels::Linear;
 
 constexpr char kFormats[] =
-    "q4_0,q4_1,q5_0,q5_1,q8_0,q8_1,q2_k,q3_k,q4_k,q5_k,q6_k,q8_k,iq4_nl,iq4_xs,mxfp4";
+    "q4_0,q4_1,q5_0,q5_1,q8_0,q8_1,q2_k,q3_k,q4_k,q5_k,q6_k,q8_k,iq4_nl,iq4_xs,mxfp4,"
+    "iq1_s,iq1_m,iq2_xxs,iq2_xs,iq2_s,iq3_xxs,iq3_s,tq1_0,tq2_0,nvfp4,"
+    "fp8_g128,int8_g128,int4_g128,int4_g32";
 constexpr char kShapes[] = "4096x4096,14336x4096,4096x14336";
 constexpr char kTokens[] = "1,2,4,8,16,32,64,128,512,2048";
 constexpr float kWeightPeak = 0.1F;
@@ -30,6 +32,9 @@ constexpr float kWeightPeak = 0.1F;
 constexpr DType kCoreFormats[] = {DType::kQ4_0, DType::kQ4_1, DType::kQ5_0, DType::kQ5_1,
                                   DType::kQ8_0, DType::kQ2_K, DType::kQ3_K, DType::kQ4_K,
                                   DType::kQ5_K, DType::kQ6_K};
+// Those that large mixtures are published in.
+constexpr DType kLowBitFormats[] = {DType::kIQ1_S, DType::kIQ1_M,   DType::kIQ2_XXS, DType::kIQ2_XS,
+                                    DType::kIQ2_S, DType::kIQ3_XXS, DType::kIQ3_S,   DType::kNVFP4};
 
 struct Shape {
   int64_t n;
@@ -98,6 +103,9 @@ std::optional<Peer::Timing> TimePeer(Peer& peer, const Device& device, Linear op
 }
 
 std::string SummaryGroup(DType format, int64_t m) {
+  if (std::ranges::count(kLowBitFormats, format) > 0) {
+    return "low-bit formats, M=" + std::to_string(m);
+  }
   const std::string formats = std::ranges::count(kCoreFormats, format) > 0 ? "core" : "other";
   return formats + " formats, " +
          (m == 1     ? "M=1"
