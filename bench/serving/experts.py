@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import numpy as np
+import peer
 import random_mixture
 import speed
 from figures import Figures
@@ -16,7 +19,9 @@ from ballast.v1 import program_pb2
 _CLIENTS = 64
 
 
-def measure(served: Served, sizes: Sizes, figures: Figures) -> None:
+def measure(
+    served: Served, sizes: Sizes, figures: Figures, peer_program: Path, peer_device: str | None
+) -> None:
     file, program = served.program.with_name("mixture.gguf"), served.program.with_name("mixture")
     random_mixture.write(file, sizes.mixture)
     model = CausalLM(served.client, file.name, prefix="mixture/")
@@ -26,6 +31,8 @@ def measure(served: Served, sizes: Sizes, figures: Figures) -> None:
         figures.add(f"moe_decode{name}_tok_s", rate, times)
     figures.add("moe_prefill_tok_s", *speed.prefill(served, program, sizes))
     figures.add("moe_experts_used_percent", 100 * _experts_used(model, sizes))
+    if peer_device is not None:
+        peer.measure_mixture(peer_program, peer_device, file, model, sizes, figures)
     served.client.delete(prefix="mixture/")
     file.unlink()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import subprocess
 from pathlib import Path
 from typing import TypeAlias
@@ -9,8 +10,9 @@ from typing import TypeAlias
 import numpy as np
 from figures import Figures
 from numpy.typing import NDArray
-from served import Served
 from sizes import Sizes, tokens
+
+from ballast.models import CausalLM
 
 _Arrays: TypeAlias = dict[str, NDArray[np.float64]]
 
@@ -19,16 +21,16 @@ _WIDE_STEP = 64
 _LOGITS_BOUND = 0.05
 
 
-def reference_logits(served: Served, sizes: Sizes) -> _Arrays:
+def reference_logits(model: CausalLM, sizes: Sizes) -> _Arrays:
     """Ballast's, under the names that ballast_peer gives its own."""
     lengths = {"prefill": sizes.prefill, "decode": sizes.keys + 1}
     lengths["decode_64"] = sizes.keys + _WIDE_STEP
     logits = {}
     for name, length in lengths.items():
         *earlier, last = tokens(length)
-        with served.model.workspace() as context:
-            list(served.model.generate(earlier, 1, workspace=context))
-            (row,) = served.model.logits([last], workspace=context)
+        with model.workspace() as context:
+            list(model.generate(earlier, 1, workspace=context))
+            (row,) = model.logits([last], workspace=context)
         logits[f"{name}_logits"] = row.astype(np.float64)
     return logits
 
@@ -42,8 +44,9 @@ def _run(program: Path, device: str, through: str, file: Path, sizes: Sizes) -> 
         "steps": sizes.steps,
         "prefill": sizes.prefill,
         "repeats": sizes.repeats,
-        "linear": ",".join(f"{m}x{repeats}" for m, repeats in sizes.linear_repeats.items()),
     }
+    if linears := [f"{m}x{repeats}" for m, repeats in sizes.linear_repeats.items()]:
+        flags["linear"] = ",".join(linears)
     command = [str(program), *(f"--{name}={value}" for name, value in flags.items())]
     lines = map(str.split, subprocess.check_output(command, text=True).splitlines())
     return {name: np.array(numbers, np.float64) for name, *numbers in lines}
@@ -60,16 +63,33 @@ def _check(peer: str, printed: _Arrays, reference: _Arrays) -> float:
     return worst
 
 
+def _add_rates(
+    peer: str, printed: _Arrays, reference: _Arrays, sizes: Sizes, figures: Figures
+) -> None:
+    figures.add(f"{peer}_logits_nmse", _check(peer, printed, reference))
+    for name, count in (("decode", 1), ("decode_64", _WIDE_STEP)):
+        figures.add(f"{peer}_{name}_tok_s", count / printed[name].mean(), printed[name])
+    times = printed["prefill"]
+    figures.add(f"{peer}_prefill_tok_s", sizes.prefill / float(np.median(times)), times)
+
+
+def measure_mixture(
+    program: Path, device: str, file: Path, model: CausalLM, sizes: Sizes, figures: Figures
+) -> None:
+    """Only in ggml's own process."""
+    reference = reference_logits(model, sizes)
+    printed = _run(program, device, "process", file, dataclasses.replace(sizes, linear_repeats={}))
+    _add_rates("ggml_moe", printed, reference, sizes, figures)
+    for name in ("moe_decode", "moe_decode_64", "moe_prefill"):
+        figures.add_ratio(f"{name}_speed_up", f"{name}_tok_s", f"ggml_{name}_tok_s")
+
+
 def measure(
     program: Path, device: str, file: Path, sizes: Sizes, reference: _Arrays, figures: Figures
 ) -> None:
     for peer, through, sending in (("ggml", "process", "load_s"), ("ggml_rpc", "rpc", "upload_s")):
         printed = _run(program, device, through, file, sizes)
-        figures.add(f"{peer}_logits_nmse", _check(peer, printed, reference))
-        for name, count in (("decode", 1), ("decode_64", _WIDE_STEP)):
-            figures.add(f"{peer}_{name}_tok_s", count / printed[name].mean(), printed[name])
-        times = printed["prefill"]
-        figures.add(f"{peer}_prefill_tok_s", sizes.prefill / float(np.median(times)), times)
+        _add_rates(peer, printed, reference, sizes, figures)
         for m in sizes.linear_repeats:
             times = printed[f"linear_{m}"]
             figures.add(f"{peer}_linear_{m}_us", float(np.median(times)) * 1e6, times)

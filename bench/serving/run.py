@@ -85,10 +85,10 @@ def main() -> None:
             if "qwen3" in flags.parts:
                 families.qwen3(ballast, sizes, figures)
             if "experts" in flags.parts:
-                experts.measure(ballast, sizes, figures)
+                experts.measure(ballast, sizes, figures, flags.peer_program, flags.peer)
             if "traced" in flags.parts:
                 families.traced(ballast, sizes, figures)
-            logits = {} if flags.peer is None else peer.reference_logits(ballast, sizes)
+            logits = {} if flags.peer is None else peer.reference_logits(ballast.model, sizes)
         if flags.peer is not None:
             peer.measure(flags.peer_program, flags.peer, file, sizes, logits, figures)
         if "pages" in flags.parts:
