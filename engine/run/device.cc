@@ -45,7 +45,7 @@ absl::StatusOr<Job> Device::Admit(const Request& request, Workspace* workspace,
         cache_.LeaseShared(request.program->id(), request.program->weights(), request.caller));
     working_sets_.Note(request.caller, *request.program);
   }
-  BALLAST_ASSIGN_OR_RETURN(auto executable, executables_.For(request.program, *leases, arguments));
+  BALLAST_ASSIGN_OR_RETURN(auto executable, executables_.For(request, leases, arguments));
   BALLAST_ASSIGN_OR_RETURN(Job job, Job::Make(std::move(executable), request, std::move(arguments),
                                               workspace, host_pool_, repeat));
   BALLAST_RETURN_IF_ERROR(CheckTime(job));

@@ -4,13 +4,13 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
-#include <span>
+#include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "engine/base/lru_cache.h"
 #include "engine/run/executable.h"
+#include "engine/weights/cache.h"
 
 namespace ballast {
 
@@ -22,21 +22,32 @@ class Executables {
         routines_(options.fusion),
         known_(most_entries, options.program_cache_bytes / 4) {}
 
-  // `leases` are those of program->weights().
-  absl::StatusOr<std::shared_ptr<const Executable>> For(
-      const std::shared_ptr<const Program>& program, std::span<const WeightLease> leases,
-      const Arguments& arguments);
+  // `leases` are those of the program's weights.
+  absl::StatusOr<std::shared_ptr<const Executable>> For(const Request& request,
+                                                        const WeightCache::SharedLeases& leases,
+                                                        const Arguments& arguments);
 
  private:
-  // The program's id; then the owner of its private weights, its sizes, and for a graph whose axes
-  // are fixed, its tokens and sequences.
-  using Key = std::pair<std::string, std::vector<int64_t>>;
+  struct Key {
+    std::string program;
+    TokenId owner = kNoToken;  // Of its private weights.
+    std::vector<int64_t> sizes;
+    std::optional<BatchShape> shape;  // Only for a graph whose axes are fixed.
+
+    auto operator<=>(const Key&) const = default;
+  };
+  struct Entry {
+    std::shared_ptr<const Executable> executable;
+    // The last that it matched. Looking at each of hundreds would take longer than the rest of a
+    // step's bookkeeping.
+    WeightCache::SharedLeases::weak_type leases;
+  };
 
   const DeviceInfo& device_;
   const RunOptions options_;
   Routines routines_;
   std::mutex mutex_;
-  LruCache<Key, std::shared_ptr<const Executable>> known_;
+  LruCache<Key, Entry> known_;
 };
 
 }  // namespace ballast
