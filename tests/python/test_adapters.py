@@ -9,7 +9,7 @@ import pytest
 
 import ballast
 from ballast.models import CausalLM
-from checks import EXACT, LINEAR, assert_within, eventually, fails
+from checks import EXACT, LINEAR, assert_within, fails, run_command
 from tiny_adapters import Lora
 from tiny_models import WIDTH, Decoder, logits_by_steps
 
@@ -200,14 +200,15 @@ def test_a_new_version_leaves_a_text_under_way_alone_and_the_old_one_is_freed(cl
     tensors = {name: each.copy() for name, each in LORA.tensors().items()}
     policy = lm.with_adapter(tensors, LORA.config)
     text = policy.generate(PROMPT, 8, stop=())
-    first = next(text)
+    first, oldest = next(text), adapters_of(client)
     for name, each in later.tensors().items():
         tensors[name][:] = each
     policy = lm.with_adapter(tensors, later.config)
     assert [first, *text] == LORA.merged().greedy(PROMPT, 8)
     assert [*policy.generate(PROMPT, 8, stop=())] == later.merged().greedy(PROMPT, 8)
     del text
-    eventually(lambda: len(adapters_of(client)) == 1)
+    policy = lm.with_adapter(tensors, later.config)
+    assert oldest and oldest.isdisjoint(adapters_of(client))
 
 
 def test_a_workspace_is_read_again_by_another_variant(lm):
@@ -217,6 +218,26 @@ def test_a_workspace_is_read_again_by_another_variant(lm):
         got = tuned.logits(PROMPT[5:9], workspace=context)
         assert_within(got, LORA.merged().logits(PROMPT)[5:9], EXACT)
         assert_within(lm.logits(PROMPT[9:], workspace=context), TINY.logits(PROMPT)[9:], EXACT)
+
+
+def test_a_text_goes_on_if_its_adapter_is_deleted(client, server, lm, capsys, monkeypatch):
+    monkeypatch.setenv("BALLAST_SERVER", server.address)
+    tuned = lm.with_adapter(LORA.tensors(), LORA.config)
+    with tuned.workspace() as context:
+        tuned.logits(PROMPT[:5], workspace=context)
+        assert not run_command("ls")
+        assert sum("adapters/" in row for row in capsys.readouterr().out.splitlines()) == 1
+        client.delete(prefix="adapters/")
+        got = tuned.logits(PROMPT[5:], workspace=context)
+    assert_within(got, LORA.merged().logits(PROMPT)[5:], EXACT)
+
+
+def test_a_prefix_is_not_shared_with_another_adapter(lm):
+    prompt = PROMPT * 11
+    for scale in 1, 2:
+        tuned = lm.with_adapter(LORA.tensors(), LORA.config, scale=scale)
+        want = LORA.merged(lambda _, scale=scale: scale)
+        assert [*tuned.generate(prompt, 4, stop=())] == want.greedy(prompt, 4)
 
 
 def test_it_outlives_a_restart_of_the_server(start_server, path):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ballast
+import reference
 from ballast import SEQUENCES, TOKENS
 from ballast.models import CausalLM
 from checks import EXACT, assert_within, fails, normal
@@ -100,11 +101,15 @@ def test_a_hook_may_replace_the_stream(lm, rng):
     assert_within(by_input.logits(PROMPT, inputs={"patch": patch}), want, EXACT)
 
 
-def test_a_lens_on_the_last_layer_gives_the_logits_of_a_model_with_an_adapter(lm):
-    lora = Lora(TINY, targets=".")
+def test_a_lens_uses_the_head_with_its_adapter_at_any_layer(lm):
+    lora = Lora(TINY, targets="output")
     tuned = lm.with_adapter(lora.tensors(), lora.config)
-    lens = tuned.with_hooks({-1: lambda p, h: p.output(lens=tuned.unembed(p, h))})
-    assert_within(lens.outputs(PROMPT)["lens"], lora.merged().logits(PROMPT), EXACT)
+    want = lora.merged(into=Hooked())
+    logits = want.logits(PROMPT)
+    early = reference.normalize("rms", want.seen[0], 1e-5, want.tensors["output_norm.weight"])
+    for layer, lens in enumerate([early @ want.tensors["output.weight"].T, logits]):
+        model = tuned.with_hooks({layer: lambda p, h: p.output(lens=tuned.unembed(p, h))})
+        assert_within(model.outputs(PROMPT)["lens"], lens, EXACT)
 
 
 def test_the_stream_keeps_its_dtype(client, tmp_path):

@@ -7,13 +7,14 @@ torch = pytest.importorskip("torch")
 peft = pytest.importorskip("peft")
 
 from architectures import build_causal  # noqa: E402
+from ballast import Client  # noqa: E402
 from ballast.models import CausalLM  # noqa: E402
 from checks import assert_within, fails  # noqa: E402
 from tiny_models import logits_by_steps  # noqa: E402
 from transformers_models import random_decoder, write_gguf  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-F32_MODEL = 1e-6
+F32_MODEL, F16_MODEL = 1e-6, 1e-4
 TEXT = list(range(10, 30))
 
 
@@ -28,10 +29,10 @@ def trained(model, **settings):
     return tuned.eval()
 
 
-def assert_matches(model: CausalLM, want) -> None:
+def assert_matches(model: CausalLM, want, bound: float = F32_MODEL) -> None:
     with torch.no_grad():
         logits = want(torch.tensor([TEXT]), use_cache=False).logits[0].numpy()
-    assert_within(logits_by_steps(model, TEXT), logits, F32_MODEL)
+    assert_within(logits_by_steps(model, TEXT), logits, bound)
 
 
 @pytest.mark.parametrize(
@@ -81,6 +82,19 @@ def test_a_traced_model_takes_adapters_and_hooks(client, tmp_path, model_type, s
     assert tuned.layer_count == len(layers)
     assert_matches(hooked := tuned.with_hooks(hooks), want)
     assert_within(hooked.outputs(TEXT)["h"], np.concatenate(seen), F32_MODEL)
+
+
+def test_a_traced_model_that_is_split_and_in_16_bits_takes_both(start_server, tmp_path):
+    base = build_causal("gpt_neox")
+    base.save_pretrained(tmp_path / "m")
+    want = trained(base)
+    want.save_pretrained(tmp_path / "a")
+    base.gpt_neox.layers[0].register_forward_hook(lambda _, __, h: h * 0.5)
+    devices = ["cpu:0", "cpu:1"]
+    with Client(start_server(devices=",".join(devices)).address) as client:
+        model = CausalLM(client, tmp_path / "m", device=devices, dtype="f16")
+        model = model.with_hooks({0: lambda p, h: h * np.float32([0.5])})
+        assert_matches(model.with_adapter(tmp_path / "a"), want, F16_MODEL)
 
 
 def test_dora_is_refused(client, tmp_path):

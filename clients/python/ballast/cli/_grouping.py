@@ -12,11 +12,12 @@ from ballast._quantize import FORMATS
 from ballast._records import WeightInfo
 
 _SUBFOLDER = re.compile(r"/\d+_\w+$")  # Of sentence-transformers, such as 2_Dense.
+_ADAPTER = re.compile(r"adapters/[0-9a-f]{32}")
 
 
 @dataclass(frozen=True, order=True)
 class Model:
-    """What one path was loaded as under one prefix, or the uploads of one PyTorch module."""
+    """What one path was loaded as under one prefix, or the uploads of one module or adapter."""
 
     name: str
     prefix: str
@@ -25,7 +26,8 @@ class Model:
 def model_of(weight: WeightInfo) -> Model | None:
     prefix, slash, tensor = weight.name.rpartition("/")
     if not weight.path:  # A module's weights are named by their checksums.
-        return Model(prefix, prefix + slash) if prefix and tensor == weight.sha256 else None
+        is_part = tensor == weight.sha256 or _ADAPTER.fullmatch(prefix)
+        return Model(prefix, prefix + slash) if prefix and is_part else None
     path = os.path.normpath(weight.path)
     if subfolder := _SUBFOLDER.search(path):
         path, prefix = path.removesuffix(subfolder[0]), prefix.replace(subfolder[0], "")

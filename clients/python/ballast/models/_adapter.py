@@ -59,7 +59,7 @@ class Adapter:
         self._prefix = f"adapters/{uuid.uuid4().hex}/"
         self._arrays: dict[str, NDArray[Any]] = {}
         self._origins: dict[str, str] = {}
-        self._shares: Sequence[tuple[Place, Collection[str]]] = ()
+        self._sent: dict[Place, frozenset[str]] = {}
         base = _Base(lora, file, decoder)
         updates, replacements = {}, {}
         for name, factors in lora.factors.items():
@@ -71,15 +71,19 @@ class Adapter:
                 replacements[base.key(name)] = self._add(name, "", base.reordered(name, tensor))
         self.edits = Edits(updates=updates, replacements=replacements)
 
-    def upload(self, shares: Sequence[tuple[Place, Collection[str]]]) -> None:
-        """`shares` has the weights that the edited model uses in each place."""
-        used = {weight for _, weights in shares for weight in weights}
+    def check_used(self, weights: Collection[str]) -> None:
+        """`weights` are those of the edited model."""
         for weight, origin in self._origins.items():
-            if weight not in used:
+            if weight not in weights:
                 why = "which an adapter cannot change: it is not a Linear of its own"
                 raise unsupported(f"{self._name} has {origin}, {why}")
-        self._shares = shares
-        self._send()
+
+    def upload(self, shares: Sequence[tuple[Place, Collection[str]]]) -> None:
+        """Sends each place those of its weights that it needs, and has not been sent."""
+        for place, weights in shares:
+            sent = self._sent.get(place, frozenset())
+            self._send(place, (self._arrays.keys() & weights) - sent)
+            self._sent[place] = sent | (self._arrays.keys() & weights)
 
     def retrying(self, call: Callable[[], _Result]) -> _Result:
         """`call()`, once more after uploading again if the server has lost the weights."""
@@ -88,17 +92,18 @@ class Adapter:
         except Error as error:
             if error.reason != "weight_not_found" or error.subject not in self._arrays:
                 raise
-        self._send()
+        for place, weights in list(self._sent.items()):
+            self._send(place, weights)
         return call()
 
-    def _send(self) -> None:
-        for (client, device), weights in self._shares:
-            for connection in client._replicas.on_all(lambda connection: connection):
-                connection.prefixes.add(self._prefix)
-                weakref.finalize(self, connection.let_go, self._prefix)
-                connection.delete_unwanted()  # They may hold the room that this one needs.
-            for name in self._arrays.keys() & weights:
-                client.upload(name, self._arrays[name], device=device, private=True)
+    def _send(self, place: Place, weights: Collection[str]) -> None:
+        client, device = place
+        for connection in client._replicas.on_all(lambda each: each) if weights else ():
+            connection.prefixes.add(self._prefix)
+            weakref.finalize(self, connection.let_go, self._prefix)
+            connection.delete_unwanted()  # They may hold the room that this one needs.
+        for name in weights:
+            client.upload(name, self._arrays[name], device=device, private=True)
 
     def _update(self, base: _Base, name: str, factors: Factors, scale: float) -> Update:
         a, b, own_scale, is_for_table, bias = factors

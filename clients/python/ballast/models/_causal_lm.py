@@ -138,7 +138,7 @@ class CausalLM:
         _check_float("dtype", dtype)
         lora = read_lora(read_adapter(adapter, config, self._place))
         fitted = Adapter(lora, self._file, self._steps.decoder, scale, dtype)
-        return self._variant(self._steps.adapted(fitted))
+        return self._variant(self._steps.edited(fitted.edits, fitted))
 
     def with_hooks(self, hooks: Mapping[int, Hook]) -> CausalLM:
         """This model with `hook(p, h)` after some layers, which count from 0 or back from -1.

@@ -88,14 +88,17 @@ class Split:
         models = [*map(Layers, programs)]
         cuts = _cuts(file, models[0], len(places), counts)
         self._spans = [*itertools.pairwise([0, *cuts, models[0].count])]
-        weights = [{w for model in models for w in model.weights(*span)} for span in self._spans]
-        file.share_out([*zip(places, weights, strict=True)])
+        self._held = [{w for model in models for w in model.weights(*span)} for span in self._spans]
+        file.share_out([*zip(places, self._held, strict=True)])
 
     def bind(self, program: Program) -> Program:
         layers, stages = self._layers(program), []
         types: dict[int, TensorType] = {}
-        for (client, device), (start, stop) in zip(self._places, self._spans, strict=True):
-            weights = layers.weights(start, stop) & self._file.sizes().keys()
+        used = [layers.weights(*span) & self._file.sizes().keys() for span in self._spans]
+        self._hold(used)
+        for (client, device), (start, stop), weights in zip(
+            self._places, self._spans, used, strict=True
+        ):
             if stop < layers.count:
                 draft = self._file.bind(layers.piece(start, stop, types), weights)
                 check = functools.partial(client.register, draft, device=device)
@@ -111,6 +114,18 @@ class Split:
         layers = self._layers(program)
         spans = zip(self._places, self._spans, strict=True)
         return [(place, layers.weights(*span)) for place, span in spans]
+
+    def _hold(self, used: Sequence[set[str]]) -> None:
+        """A hook may use weights of another stage, as a logit lens does the head's."""
+        held = [own | more for own, more in zip(self._held, used, strict=True)]
+        if held == self._held:
+            return
+        try:
+            self._file.share_out([*zip(self._places, held, strict=True)])
+            self._file.load()
+            self._held = held
+        finally:
+            self._file.share_out([*zip(self._places, self._held, strict=True)])
 
     def _layers(self, program: Program) -> Layers:
         layers = Layers(program)

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from ballast._compute import weights_of
 from ballast._errors import WorkspaceLostError, invalid
 from ballast._program import TOKENS, Program
 from ballast._stepping import Loop, Step, run_steps
@@ -105,19 +106,18 @@ class Steps:
         """For what they all have in common."""
         return self._decoders[0]
 
-    def edited(self, edits: Edits) -> Steps:
+    def edited(self, edits: Edits, adapter: Adapter | None = None) -> Steps:
+        """`adapter` has the weights of those edits. It is uploaded, and kept on the server."""
         steps = copy.copy(self)
         steps._decoders = [decoder.edited(edits) for decoder in self._decoders]
-        steps._programs, steps._variant = {}, object()
-        return steps
-
-    def adapted(self, adapter: Adapter) -> Steps:
-        """Uploads it, and keeps it on the server."""
-        steps = self.edited(adapter.edits)
-        steps._adapters += (adapter,)
+        steps._variant = object()
         program = build(steps.decoder, GREEDY)
-        adapter.upload(self._placement.shares(program))
-        steps._programs[0, GREEDY] = self._placement.bind(program)
+        if adapter is not None:
+            adapter.check_used(weights_of(program))
+            steps._adapters += (adapter,)
+        for each in steps._adapters:
+            each.upload(self._placement.shares(program))
+        steps._programs = {(0, GREEDY): steps._retrying(lambda: self._placement.bind(program))}
         return steps
 
     def program(self, head: Head, band: int = 0) -> Program:
