@@ -10,6 +10,7 @@ from ballast.models import CausalLM, Encoder
 from checkpoints import SCHEMES, write_folder
 from checks import EXACT, LINEAR, assert_within, fails
 from test_mixtures import Mixtral
+from tiny_adapters import Lora
 from tiny_models import Bert, Decoder, logits_by_steps
 
 TOKENS = list(range(3, 90, 6))
@@ -55,6 +56,14 @@ def test_sorted_columns_survive_a_split_and_quantizing_the_rest(start_server, tm
         assert_within(
             CausalLM(client, folder, quantize="q8_0").logits(TOKENS), tiny.logits(TOKENS), 1e-2
         )
+
+
+@pytest.mark.parametrize("name", ["fp8-block", "gptq-shuffled"])
+def test_adapter_applies_to_a_quantized_folder(client, tmp_path, name):
+    tiny = Decoder()
+    model, lora = CausalLM(client, quantized(tiny, name, tmp_path), cache_dtype="f32"), Lora(tiny)
+    tuned = model.with_adapter(lora.write_folder(tmp_path / "adapter"))
+    assert_within(logits_by_steps(tuned, TOKENS), lora.merged().logits(TOKENS), LINEAR)
 
 
 def test_only_gptq_may_have_biases_that_the_model_lacks(client, tmp_path):

@@ -15,18 +15,19 @@ from safetensors.torch import load_file, save_file  # noqa: E402
 
 import transformers_models as models  # noqa: E402
 from ballast.models import CausalLM  # noqa: E402
-from checkpoints import draw_mxfp4  # noqa: E402
+from checkpoints import SCHEMES, draw_mxfp4  # noqa: E402
 from checks import LINEAR, assert_within  # noqa: E402
+from tiny_architectures import tiny_model  # noqa: E402
 from tiny_models import logits_by_steps  # noqa: E402
 
 TEXT = list(range(10, 40))
 GROUP = 32
 
 
-def check(client, folder: Path, model, *formats: str) -> None:
+def check(client, folder: Path, model, *formats: str, ways=(False, True)) -> None:
     """Built in and traced, and with nothing decoded on the way."""
     want = model(torch.tensor([TEXT]), use_cache=False).logits[0].detach().numpy()
-    for traced in (False, True):
+    for traced in ways:
         remote = CausalLM(client, folder, cache_dtype="f32", traced=traced)
         assert_within(logits_by_steps(remote, TEXT), want, LINEAR)
     assert {w.dtype for w in client.weights()} - {"f32", "f16", "i32"} == set(formats)
@@ -180,6 +181,22 @@ def test_gptqmodel(client, tmp_path, layout, bits):
 
     model = models.random_decoder("qwen3", num_hidden_layers=1)
     check(client, tmp_path, through(model, tmp_path, quantize, config.to_dict()), f"int{bits}_g32")
+
+
+def test_gpt2_whose_floats_are_transposed(client, tmp_path):
+    model = tiny_model("gpt2", "AutoModelForCausalLM", n_embd=64).requires_grad_(False)
+    model.save_pretrained(tmp_path)
+    scheme = SCHEMES["gptq-shuffled"]
+
+    def change(name, matrix):
+        if ".c_" not in name or matrix.ndim == 1:
+            return {name: matrix}
+        parts, values = scheme.draw(tuple(matrix.T.shape))
+        model.get_parameter(name).copy_(torch.from_numpy(values.T))
+        return {name.removesuffix("weight") + end: torch.from_numpy(x) for end, x in parts.items()}
+
+    rewrite(tmp_path, change, scheme.config["quantization_config"])
+    check(client, tmp_path, model, "int4_g32", ways=[True])
 
 
 def test_fp8_of_transformers(client, tmp_path):

@@ -43,7 +43,8 @@ TEST_F(StoreTest, UploadOfEveryDtypeIsAnOrdinaryModelFile) {
     EXPECT_TRUE(Holds("w", data));
     ASSERT_OK_AND_ASSIGN(const LoadResult result, Load({"v1/weights"}));
     EXPECT_THAT(result.documents.at(0).data, HasSubstr(Get("w").sha256));
-    EXPECT_EQ(Get("weight").type, type);
+    const bool has_no_file_type = IsQuantized(info.dtype) && info.gguf_id == kNotInGguf;
+    EXPECT_EQ(Get("weight").type, has_no_file_type ? Type(DType::kU8, {type.bytes()}) : type);
     EXPECT_TRUE(Holds("weight", data));
   }
 }

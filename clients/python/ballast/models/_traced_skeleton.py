@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import re
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 import transformers
 from transformers import conversion_mapping, core_model_loading
+from transformers.pytorch_utils import Conv1D
 
 from ballast._errors import invalid
 from ballast.models import _traced_experts
@@ -109,6 +111,9 @@ def find_weights(model: Any, file: ModelFile, *, allows_head: bool) -> dict[str,
     blanks: list[tuple[Any, str, Any]] = []
     for path, module, name, tensor in _tensors(model):
         source = next((found[each] for each in (path, *paths[id(tensor)]) if each in found), None)
+        if source is not None and isinstance(module, Conv1D) and _is_quantized(file, source):
+            source = b.permute(source, (1, 0))  # GPT-2's matrices are [k, n] only while floats.
+            module.forward = functools.partial(_as_linear, module)
         if source is not None and source.shape != tuple(tensor.shape):
             shapes = f"{list(source.shape)}, but its config.json makes it {list(tensor.shape)}"
             raise invalid(f"{path} of {file.path} has the shape {shapes}")
@@ -122,6 +127,14 @@ def find_weights(model: Any, file: ModelFile, *, allows_head: bool) -> dict[str,
     for module, name, blank in blanks:
         module._parameters[name] = blank
     return weights
+
+
+def _is_quantized(file: ModelFile, node: Node) -> bool:
+    return node.op == "weight" and file.dtypes[node["name"]] not in ("f32", "f16", "bf16")
+
+
+def _as_linear(module: Any, x: Any) -> Any:
+    return torch.nn.functional.linear(x, module.weight.t(), module.bias)
 
 
 def _tensors(model: Any) -> Iterator[tuple[str, Any, str, Any]]:
