@@ -39,8 +39,9 @@ def rate(model: CausalLM, sizes: Sizes, count: int, steps: int) -> tuple[float, 
     return (tokens[-1] - tokens[0]) / (times[-1] - times[0]), np.diff(times).tolist()
 
 
-def checking(model: CausalLM, sizes: Sizes, figures: Figures) -> None:
-    """Round trips of a plain step, and of one that draws after each of 8 tokens."""
+def checking(served: Served, sizes: Sizes, figures: Figures) -> None:
+    """A plain step, and one that draws after each of 8 tokens, both without their round trips."""
+    model = served.model
     (prompt,) = _prompts(model, 1, sizes.keys)
     checks = model._steps.program(GREEDY._replace(each_token=True))
     with model.workspace() as context:
@@ -48,11 +49,13 @@ def checking(model: CausalLM, sizes: Sizes, figures: Figures) -> None:
         for name, program, count in (("step_ms", model.program, 1), ("verify_8_ms", checks, 8)):
             times = []
             for tokens in np.array(_prompts(model, 2 * sizes.repeats, count), np.int32):
-                start = time.perf_counter()
                 context.run(program, {"tokens": tokens})
-                times.append(time.perf_counter() - start)
+                reply = served.client.last_reply
+                assert reply is not None
+                times.append(reply.copy_seconds + reply.compute_seconds)
                 context.truncate(sizes.keys)
-            figures.add(name, float(np.median(times)) * 1e3, times[sizes.repeats :])
+            warm = times[sizes.repeats :]
+            figures.add(name, float(np.median(warm)) * 1e3, warm)
     figures.add_ratio("verify_8_ratio", "verify_8_ms", "step_ms")
 
 
@@ -76,7 +79,7 @@ def measure(served: Served, sizes: Sizes, figures: Figures) -> None:
     figures.add("loop_tok_s", *rate(served.model, sizes, 1, sizes.steps))
     figures.add("loop_64_tok_s", *rate(served.model, sizes, 64, sizes.steps // 2))
     figures.add("loop_256_tok_s", *rate(served.model, sizes, 256, sizes.steps // 4))
-    checking(served.model, sizes, figures)
+    checking(served, sizes, figures)
     small_model(served, sizes, figures)
     random_mixture.write(file := served.program.with_name("looping.gguf"), sizes.mixture)
     with _opened(served, file) as model:

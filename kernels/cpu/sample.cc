@@ -37,14 +37,12 @@ void CountOccurrences(const Sample& op, int64_t row, std::vector<uint32_t>& occu
 float FloorOfTop(const SampleSettings& settings, const Tempering& tempered,
                  std::span<float> scores) {
   float floor = -kInfinity;
-  const auto keep_from = [&](float least) {
-    const auto cut = std::ranges::partition(scores, [&](float score) { return score >= least; });
-    scores = {scores.begin(), cut.begin()};
-  };
   if (CutsByCount(settings, std::ssize(scores))) {
     const auto last = scores.begin() + static_cast<int64_t>(settings.top_k) - 1;
     std::ranges::nth_element(scores, last, std::greater());
-    keep_from(floor = *last);
+    floor = *last;
+    const auto ties = [floor](float score) { return score == floor; };
+    scores = {scores.begin(), std::partition(last, scores.end(), ties)};
   }
   if (settings.top_p == 1) return floor;
 

@@ -134,12 +134,12 @@ def test_what_is_not_a_conversation_is_refused(model, messages):
 def test_workspace_reads_only_what_is_new_and_follows_an_edit_or_a_restart(
     start_server, path, monkeypatch
 ):
-    def run(self, program, inputs, **options):
+    def run_request(program, inputs, options):
         read.extend(inputs["tokens"])
-        return real_run(self, program, inputs, **options)
+        return real(program, inputs, options)
 
-    read, real_run = [], ballast.Workspace.run
-    monkeypatch.setattr(ballast.Workspace, "run", run)
+    read, real = [], ballast._compute.run_request
+    monkeypatch.setattr(ballast._compute, "run_request", run_request)
     server = start_server()
     with ballast.Client(server.address) as client:
         model = CausalLM(client, path, cache_dtype="f32")
@@ -150,7 +150,7 @@ def test_workspace_reads_only_what_is_new_and_follows_an_edit_or_a_restart(
             reply = model.chat(messages, 4, stop=(), workspace=context)
             "".join(reply)
             assert reply.tokens == TINY.greedy(model.chat_prompt(messages), 4)
-            return len(read) - 3
+            return len(read)
 
         longer = [*HI, {"role": "assistant", "content": "Yes"}, *HI]
         first = tokens_read(HI)

@@ -89,7 +89,7 @@ def test_child_of_a_parent_in_mid_call_is_told_at_once(client, server):
 program = ballast.Program()
 program.output(y=-program.input("x", "f32", (1,)))
 client.register(program)
-steps = ballast.run_steps(program, [workspace], {"x": one}, loop=ballast.Loop(4))
+steps = ballast.run_steps(program, [client.workspace()], {"x": one}, loop=ballast.Loop(4))
 assert next(steps).outputs["y"] == -1
 """
     child = """

@@ -62,6 +62,8 @@ def test_a_model_that_is_not_built_in_is_traced_and_generates(client, folder):
     traced = CausalLM(client, folder, cache_dtype="f32")
     want = model.generate(torch.tensor([TEXT]), max_new_tokens=8, do_sample=False)
     assert [*traced.generate(TEXT, 8)] == want[0, len(TEXT) :].tolist()
+    sampled = traced.generate(TEXT, 8, n=2, temperature=1, top_k=1, draft=traced)
+    assert [text.tokens for text in sampled] == [want[0, len(TEXT) :].tolist()] * 2
     with fails("INVALID_ARGUMENT", POSITIONS):
         traced.logits([9] * (POSITIONS + 1))
 
