@@ -108,7 +108,7 @@ absl::Status Room::Wait(Waiter& waiter, const Caller& caller, bool may_wait, Loc
     const Clock::time_point now = Clock::now();
     const bool is_first = First() == &waiter;
     if (waiter.granted) {
-      const absl::Status moved = WithoutLock(lock, [&] { return Move(waiter, caller); });
+      absl::Status moved = WithoutLock(lock, [&] { return Move(waiter, caller); });
       const Reason reason = ReasonOf(moved);
       if (reason != Reason::kOverBudget && reason != Reason::kOverloaded) return moved;
       // Something else has the memory that it was promised. It asks again, for what there is.

@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 import ballast
+from ballast.models import CausalLM
 from checks import EXACT, assert_within, fails, normal
+from tiny_adapters import Lora
+from tiny_models import VOCABULARY, Decoder
 
 WIDTH = 64
 PAGE = 2 * 64 * WIDTH * 4
@@ -60,6 +63,42 @@ def test_a_prefix_is_shared_within_an_access_token(start_server, mean, rng, tmp_
     assert server.metrics().total("ballast_appended_tokens_total") == 600
 
 
+def test_a_models_variants_share_only_what_they_compute_alike(client, server, rng, tmp_path):
+    tiny, prompt = Decoder(), rng.integers(VOCABULARY, size=70).tolist()
+    lm = CausalLM(client, tiny.write(tmp_path / "m.gguf"), cache_dtype="f32")
+
+    def hits(model, **choosing):
+        before = server.metrics().total("ballast_prefix_hit_tokens_total")
+        list(model.generate(prompt, 2, **choosing))
+        return server.metrics().total("ballast_prefix_hit_tokens_total") - before
+
+    assert [hits(lm), hits(lm, temperature=1, repetition_penalty=1.2)] == [0, 64]
+    assert list(lm.generate(prompt, 3, stop=())) == tiny.greedy(prompt, 3)
+    first, second = (
+        lm.with_adapter(a.tensors(), a.config) for a in (Lora(tiny), Lora(tiny, seed=5))
+    )
+    halved = lm.with_adapter(Lora(tiny).tensors(), Lora(tiny).config, scale=0.5)
+    steered = [lm.with_hooks({0: lambda p, h, by=by: h * by}) for by in (2.0, 3.0)]
+    variants = [first, second, halved, *steered]
+    assert [hits(model) for model in variants * 2] == [0] * 5 + [64] * 5
+    reader = lm.with_hooks({0: lambda p, h: p.output(residual=h) or h})
+    assert hits(reader) == 0
+
+
+def test_a_split_models_workspace_forks_in_every_stage(start_server, tmp_path):
+    tiny, text = Decoder(), [5, 17, 3, 90, 41]
+    with ballast.Client(start_server(devices="cpu:0,cpu:1").address) as client:
+        path = tiny.write(tmp_path / "m.gguf")
+        lm = CausalLM(client, path, device=["cpu:0", "cpu:1"], dtype="f32")
+        trunk = lm.workspace()
+        lm.logits(text, workspace=trunk)
+        for token, context in enumerate([trunk.fork(), trunk]):
+            want = tiny.logits([*text, token])[-1:]
+            assert_within(lm.logits([token], workspace=context), want, EXACT)
+            context.close()
+        assert client.workspaces() == []
+
+
 @pytest.mark.parametrize("clients", [1, 8])
 def test_texts_that_need_twice_the_memory_all_finish(start_server, device, mean, rng, clients):
     server = start_server(devices=device, memory_budget=64 * PAGE, max_batch_tokens=16)
@@ -77,6 +116,21 @@ def test_texts_that_need_twice_the_memory_all_finish(start_server, device, mean,
     for client in connected:
         client.close()
     assert server.metrics().total("ballast_swapped_bytes") == 0
+
+
+def test_a_text_that_never_ends_lets_another_have_its_turn(start_server, mean, rng):
+    server = start_server(memory_budget=32 * PAGE, max_batch_tokens=8)
+    text = normal(rng, 18 * 64, 1, WIDTH)
+    with ballast.Client(server.address) as one, ballast.Client(server.address) as other:
+        endless = one.workspace()
+        check(endless, mean, text[:-1])
+        with ThreadPoolExecutor(1) as pool:
+            late = pool.submit(check, other.workspace(), mean, -text)
+            while not late.done():
+                endless.run(mean, {"v": text[-1:]})
+                endless.truncate(len(text) - 1)
+            late.result()
+        check(endless, mean, text)
 
 
 def test_without_host_memory_a_step_that_has_no_room_is_refused(start_server, mean, rng):
