@@ -172,8 +172,7 @@ class ParallelFill {
       }
       return others.at(tensor.file).first.Read(tensor.offset + offset, bytes);
     };
-    const absl::Status converted =
-        Convert(*spec.origin->conversion, spec.type, piece.offset, data, read);
+    absl::Status converted = Convert(*spec.origin->conversion, spec.type, piece.offset, data, read);
     for (const auto& [path, other] : others) {
       BALLAST_ASSIGN_OR_RETURN(const FileStamp stamp, other.first.Stamp());
       if (spec.crc ? stamp.size != other.second.size : stamp != other.second) {
