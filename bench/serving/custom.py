@@ -82,7 +82,7 @@ def measure(served: Served, sizes: Sizes, figures: Figures) -> None:
         layer = client * shape.layers // _CLIENTS
         return model.with_hooks({layer: _hook(served, shape.width, client)})
 
-    pool = np.random.default_rng(0).normal(0, 0.01, 4 * _RANK * shape.hidden)
+    pool = np.random.default_rng(0).normal(0, 0.01, 4 * _RANK * max(shape.width, shape.hidden))
     pool = pool.astype(ml_dtypes.bfloat16)
 
     def adapted(client: int) -> CausalLM:
