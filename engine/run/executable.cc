@@ -156,7 +156,7 @@ absl::StatusOr<std::shared_ptr<const Executable>> Executable::Make(
   BALLAST_ASSIGN_OR_RETURN(Outline outline, Outline::Make(*program, std::move(graph), weights));
 
   static std::atomic<uint64_t> serials = 0;
-  const std::shared_ptr<Executable> made(
+  std::shared_ptr<Executable> made(
       new Executable{.serial = ++serials, .routine = routines.For(std::move(outline))});
   for (const WeightLease& lease : leases) {
     made->versions.push_back(lease.version());

@@ -61,7 +61,7 @@ int64_t Backbone::ValuesSharedWith(const Backbone& other) const {
 
 std::shared_ptr<const Routine> Routine::Make(Outline outline, bool fuse) {
   const Graph& plain = outline.graph;
-  const std::shared_ptr<Routine> made = NewRoutine(plain, fuse);
+  std::shared_ptr<Routine> made = NewRoutine(plain, fuse);
   for (const PlacedWeight& weight : outline.weights) made->weights.push_back(weight.matrix);
   made->op_names = outline.op_names;
   Party& only = made->parties.emplace_back();
@@ -81,7 +81,7 @@ std::shared_ptr<const Routine> Routine::Mix(std::span<const Routine* const> rout
   std::vector<const Outline*> outlines;
   for (const Routine* routine : routines) outlines.push_back(&routine->outline.value());
   MergedGraph merged = Merge(outlines);
-  const std::shared_ptr<Routine> made = NewRoutine(std::move(merged.graph), fuse);
+  std::shared_ptr<Routine> made = NewRoutine(std::move(merged.graph), fuse);
   made->graph = ChangeInPlace(std::move(made->graph));
   made->weights = std::move(merged.weights);
   made->op_names = std::move(merged.op_names);
