@@ -28,12 +28,14 @@ Displaceable::Displaceable(std::list<Page>& held, Clock::time_point now) {
     if (is_idle(a) != is_idle(b)) return is_idle(a);
     return is_idle(a) ? a->last_used < b->last_used : a->rank > b->rank;
   };
-  std::unordered_map<const Tenant*, std::vector<Page*>> guarded;
+  std::unordered_map<const Tenant*, size_t> places;
   for (Page& page : held) {
     if (!page.movable || page.moving || page.place != Page::Place::kDevice) continue;
-    guarded[*std::ranges::max_element(page.holders, goes_before)].push_back(&page);
+    const Tenant* guard = *std::ranges::max_element(page.holders, goes_before);
+    const auto [place, is_new] = places.try_emplace(guard, groups_.size());
+    if (is_new) groups_.push_back({guard, is_idle(guard)});
+    groups_[place->second].pages.push_back(&page);
   }
-  for (auto& [guard, pages] : guarded) groups_.push_back({guard, is_idle(guard), std::move(pages)});
   std::ranges::sort(groups_, goes_before, &Group::guard);
 
   for (const Group& group : groups_) {
