@@ -24,7 +24,7 @@ endfunction()
 
 # The API's messages and their framing, for the server and the C++ client.
 ballast_add_messages(ballast_proto)
-target_sources(ballast_proto PRIVATE ballast/framing.cc)
+target_sources(ballast_proto PRIVATE ballast/framing.cc ballast/shared_stream.cc)
 target_include_directories(ballast_proto PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
 set_target_properties(ballast_proto PROPERTIES EXPORT_NAME proto POSITION_INDEPENDENT_CODE ON)
 

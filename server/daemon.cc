@@ -163,8 +163,10 @@ class Daemon {
 
   absl::Status StartGrpc(std::unique_ptr<Listener> listener) {
     gate_.emplace(options_.limits, lifecycle_, tokens_, connections_, watchdog_, *metrics_);
-    BALLAST_ASSIGN_OR_RETURN(
-        grpc_, GrpcServer::Start(std::move(listener), options_, Services(), connections_, *gate_));
+    areas_.emplace(engine_->host_pool(), options_.limits.max_shared_bytes,
+                   options_.engine.client_share);
+    BALLAST_ASSIGN_OR_RETURN(grpc_, GrpcServer::Start(std::move(listener), options_, Services(),
+                                                      connections_, *gate_, *areas_));
     Log(Level::kInfo, "listening on ", grpc_->listener().address().ToString());
     if (!grpc_->listener().is_local()) WarnIfExposed();
     return absl::OkStatus();
@@ -189,6 +191,7 @@ class Daemon {
       return HttpServer::Page{.text = metrics_->Render({
                                   .devices = engine_->Stats(),
                                   .inflight_bytes = engine_->host_pool().bytes_in_use(),
+                                  .shared_bytes = areas_->bytes_in_use(),
                                   .connections = connections_.count(),
                                   .streams = watchdog_.calls(Pool::kWork),
                                   .ready = lifecycle_.ready(),
@@ -258,6 +261,7 @@ class Daemon {
   std::unique_ptr<Engine> engine_;
   std::optional<ModelRegistry> models_;
   std::optional<Gate> gate_;
+  std::optional<SharedAreas> areas_;
   std::unique_ptr<GrpcServer> grpc_;
   std::unique_ptr<HttpServer> http_;
 };

@@ -226,9 +226,10 @@ std::string Metrics::Render(const Snapshot& snapshot) const {
   out.Add("ballast_build_info", "Always 1.",
           {Sampler::Sample({{"version", std::string(kVersion)}}, 1)});
   out.Add("ballast_ready", "1 while the server takes requests.", snapshot.ready ? 1.0 : 0.0);
-  out.Add("ballast_connections", "Open gRPC connections.", snapshot.connections);
+  out.Add("ballast_connections", "Open connections of clients.", snapshot.connections);
   out.Add("ballast_streams", "Calls in progress, open streams included.", snapshot.streams);
   out.Add("ballast_inflight_bytes", "Host memory of tensors in flight.", snapshot.inflight_bytes);
+  out.Add("ballast_shared_bytes", "Pinned memory shared with clients.", snapshot.shared_bytes);
   for (const DeviceStats& device : snapshot.devices) SampleDevice(device, out);
 
   std::vector<prometheus::MetricFamily> families = state_->registry.Collect();

@@ -55,6 +55,7 @@ class RpcMetrics {
 struct Snapshot {
   std::vector<DeviceStats> devices;
   int64_t inflight_bytes = 0;
+  int64_t shared_bytes = 0;
   int64_t connections = 0;
   int64_t streams = 0;
   bool ready = false;

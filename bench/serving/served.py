@@ -62,9 +62,20 @@ class Served:
         self.client.delete(prefix=_PREFIX)
         return self._load()
 
-    def times(self, *scenario: object) -> NDArray[np.float64]:
-        """The samples of one of ballast_load's scenarios."""
-        return np.array(subprocess.check_output(self._command(*scenario)).split(), np.float64)
+    def times(self, *scenario: object, address: str | None = None) -> NDArray[np.float64]:
+        """The samples of one of ballast_load's scenarios, on this server or another."""
+        command = self._command(*scenario, address=address)
+        return np.array(subprocess.check_output(command).split(), np.float64)
+
+    @contextmanager
+    def on_a_socket(self) -> Iterator[str]:
+        """The address of a second server, on a Unix socket, which has only the square weight."""
+        flags = {**self._server.flags, "listen": f"unix:{self._file.with_name('socket')}"}
+        with Server(self._server.binary, **flags) as server:
+            with ballast.Client(server.address) as client:
+                tensor = self.square_weight.name.removeprefix(_PREFIX)
+                client.load(self._file.name, prefix=_PREFIX, tensors=tensor)
+            yield server.address
 
     def hold(self, clients: int, keys: int, steps: int) -> tuple[NDArray[np.float64], Memory]:
         """The samples of decoding, and the memory in use before its clients leave."""
@@ -94,9 +105,9 @@ class Served:
         self.client.load(self._file.name, prefix=_PREFIX)
         return time.perf_counter() - start
 
-    def _command(self, *scenario: object) -> list[str]:
+    def _command(self, *scenario: object, address: str | None = None) -> list[str]:
         program = Path(self._server.binary).with_name("ballast_load")
-        return [str(word) for word in (program, self.address, *scenario)]
+        return [str(word) for word in (program, address or self.address, *scenario)]
 
 
 @contextmanager

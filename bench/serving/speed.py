@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import time
+import timeit
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +12,8 @@ import numpy as np
 from figures import Figures
 from served import Served
 from sizes import Sizes, random_tokens
+
+import ballast
 
 _PYTHON_WARM_UPS = 32
 _RELOADS = 4
@@ -53,11 +57,22 @@ def metrics_cost(served: Served, sizes: Sizes, figures: Figures) -> None:
     figures.add("metrics_cost_percent", 100 * (slowest - np.median(times)).sum() / times.sum())
 
 
-def transport(served: Served, sizes: Sizes, figures: Figures) -> None:
-    weight = served.square_weight
+def _linears(served: Served, address: str, way: str, sizes: Sizes, figures: Figures) -> None:
+    name, (_, k) = served.square_weight.name, served.square_weight.shape
     for m, repeats in sizes.linear_repeats.items():
-        times = served.times("linear", weight.name, m, weight.shape[1], repeats)
-        figures.add(f"linear_{m}_us", float(np.median(times)) * 1e6, times)
+        times = served.times("linear", name, m, k, repeats, address=address)
+        figures.add(f"linear_{m}{way}_us", float(np.median(times)) * 1e6, times)
+        x = np.random.default_rng(0).standard_normal((m, k), np.float32)
+        with ballast.Client(address) as client:
+            call = functools.partial(client.linear, x, name)
+            times = np.array(timeit.repeat(call, number=1, repeat=repeats))
+        figures.add(f"linear_{m}{way}_python_us", float(np.median(times)) * 1e6, times)
+
+
+def transport(served: Served, sizes: Sizes, figures: Figures) -> None:
+    _linears(served, served.address, "", sizes, figures)
+    with served.on_a_socket() as address:
+        _linears(served, address, "_shared", sizes, figures)
 
     uploads = served.times("upload")
     served.client.delete(prefix="copy/")

@@ -1,7 +1,7 @@
 include(CMakePackageConfigHelpers)
 find_package(absl REQUIRED)
 
-add_library(ballast_client STATIC client.cc connection.cc)
+add_library(ballast_client STATIC client.cc connection.cc copier.cc shared_memory.cc)
 add_library(ballast::client ALIAS ballast_client)
 target_include_directories(ballast_client PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
 target_compile_features(ballast_client PUBLIC cxx_std_20)

@@ -101,6 +101,7 @@ absl::StatusOr<Reply> Exchange(Stream& stream, const MessageLite& header,
     if (first && !reply.header.ParseFromString(*frame->header)) return Malformed();
     if (first) AllocateOutputs(reply, outputs);
     outputs.Write(frame->data);
+    stream.TakeSharedData(outputs);
     more = frame->more;
   }
   if (outputs.received() != outputs.expected()) return Malformed();
@@ -117,7 +118,7 @@ absl::StatusOr<Reply> ComputeOn(Connection& connection, const char* path, Header
   std::unique_ptr<Stream> stream = connection.TakeIdle(path);
   if (stream) reply = Exchange(*stream, header, sent);
   if (!stream || absl::IsUnavailable(reply.status())) {
-    stream = connection.Open(path, /*with_deadline=*/false);
+    stream = connection.OpenCompute(path);
     reply = Exchange(*stream, header, sent);
   }
   if (!reply.ok()) return reply;

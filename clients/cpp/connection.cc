@@ -11,41 +11,45 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "ballast/grpc_transport.h"
+#include "ballast/spin.h"
 #include "grpcpp/channel.h"
 #include "grpcpp/client_context.h"
 #include "grpcpp/create_channel.h"
-#include "grpcpp/impl/rpc_method.h"
+#include "grpcpp/generic/generic_stub.h"
 #include "grpcpp/security/credentials.h"
 #include "grpcpp/support/proto_buffer_reader.h"
-#include "grpcpp/support/sync_stream.h"
+#include "shared_memory.h"
 
 namespace ballast::client {
 namespace {
 
 constexpr int kKeepaliveMilliseconds = 30'000;
+constexpr std::chrono::microseconds kLongestSpin{300};  // For a reply that is due soon.
+constexpr std::chrono::seconds kProbeTimeout{20};
+// Before it asks again for shared memory where there was none, as behind a proxy.
+constexpr std::chrono::seconds kSharingPause{10};
 constexpr const char* kErrorPayload = "type.googleapis.com/ballast.v1.Error";
 
 class GrpcStream : public Stream {
  public:
-  GrpcStream(grpc::Channel& channel, const char* path, const Options& options,
-             const std::string& client_id, bool with_deadline) {
+  GrpcStream(const std::shared_ptr<grpc::Channel>& channel, const char* path,
+             const Options& options, const std::string& client_id, bool with_deadline) {
     context_.AddMetadata(framing::kClientIdHeader, client_id);
     if (with_deadline) context_.set_deadline(std::chrono::system_clock::now() + options.timeout);
     if (!options.token.empty()) context_.AddMetadata("authorization", "Bearer " + options.token);
-    // As generated code does it.
-    using Factory = grpc::internal::ClientReaderWriterFactory<grpc::ByteBuffer, grpc::ByteBuffer>;
-    const grpc::internal::RpcMethod method(path, grpc::internal::RpcMethod::BIDI_STREAMING);
-    stream_.reset(Factory::Create(&channel, method, &context_));
+    stream_ = grpc::GenericStub(channel).PrepareCall(&context_, path, &queue_);
+    stream_->StartCall(this);
+    Await();
   }
 
   ~GrpcStream() override {
     if (finished_) return;
     context_.TryCancel();
-    stream_->Finish();
+    AwaitStatus();
   }
 
   bool Write(const google::protobuf::MessageLite& message) override {
-    return stream_->Write(framing::ToByteBuffer(message.SerializeAsString(), {}, nullptr));
+    return Send(framing::ToByteBuffer(message.SerializeAsString(), {}, nullptr));
   }
 
   bool Write(const google::protobuf::MessageLite& header, std::span<const Tensor> tensors,
@@ -59,23 +63,34 @@ class GrpcStream : public Stream {
     if (owners->size() < tensors.size()) owners = nullptr;
     return framing::WriteFrames(
         &header, data, more, [&](std::string_view prefix, std::span<const framing::Bytes> pieces) {
-          return stream_->Write(framing::ToByteBuffer(prefix, pieces, owners));
+          return Send(framing::ToByteBuffer(prefix, pieces, owners));
         });
   }
 
   google::protobuf::io::ZeroCopyInputStream* Read() override {
     reader_.reset();
     message_.Clear();
-    return stream_->Read(&message_) ? &reader_.emplace(&message_) : nullptr;
+    stream_->Read(&message_, this);
+    bool ok = false;
+    const auto has_come = [&] {
+      void* tag = nullptr;
+      const gpr_timespec at_once = gpr_inf_past(GPR_CLOCK_MONOTONIC);
+      return queue_.AsyncNext(&tag, &ok, at_once) == grpc::CompletionQueue::GOT_EVENT;
+    };
+    spinner_.Await(has_come, [&] { ok = Await(); });
+    return ok ? &reader_.emplace(&message_) : nullptr;
   }
 
-  void EndWrites() override { stream_->WritesDone(); }
+  void EndWrites() override {
+    stream_->WritesDone(this);
+    Await();
+  }
 
   absl::Status Finish() override {
     while (Read() != nullptr) {
     }
     finished_ = true;
-    const grpc::Status status = stream_->Finish();
+    const grpc::Status status = AwaitStatus();
     if (status.ok()) return absl::OkStatus();
     v1::Error error;
     for (const auto& [key, value] : context_.GetServerTrailingMetadata()) {
@@ -88,8 +103,29 @@ class GrpcStream : public Stream {
   }
 
  private:
+  // One operation is under way at a time. Returns whether it succeeded.
+  bool Await() {
+    void* tag = nullptr;
+    bool ok = false;
+    return queue_.Next(&tag, &ok) && ok;
+  }
+
+  bool Send(const grpc::ByteBuffer& message) {
+    stream_->Write(message, this);
+    return Await();
+  }
+
+  grpc::Status AwaitStatus() {
+    grpc::Status status;
+    stream_->Finish(&status, this);
+    Await();
+    return status;
+  }
+
+  grpc::CompletionQueue queue_;
   grpc::ClientContext context_;
-  std::unique_ptr<grpc::ClientReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>> stream_;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
+  Spinner spinner_{kLongestSpin};
   grpc::ByteBuffer message_;
   std::optional<grpc::ProtoBufferReader> reader_;
   bool finished_ = false;
@@ -151,7 +187,9 @@ v1::Error ErrorOf(const absl::Status& status) {
 }
 
 Connection::Connection(const std::string& target, Options options)
-    : options_(std::move(options)), client_id_(NewClientId()) {
+    : options_(std::move(options)),
+      client_id_(NewClientId()),
+      socket_path_(options_.tls ? "" : SocketPathOf(target)) {
   if (options_.tune_process) framing::TuneProcess();
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
@@ -164,7 +202,28 @@ Connection::Connection(const std::string& target, Options options)
 }
 
 std::unique_ptr<Stream> Connection::Open(const char* path, bool with_deadline) const {
-  return std::make_unique<GrpcStream>(*channel_, path, options_, client_id_, with_deadline);
+  return std::make_unique<GrpcStream>(channel_, path, options_, client_id_, with_deadline);
+}
+
+std::unique_ptr<Stream> Connection::OpenCompute(const char* path) {
+  const auto now = std::chrono::steady_clock::now();
+  if (!socket_path_.empty() && now >= next_try_to_share_.load()) {
+    const Greeting greeting = {.method = path, .client_id = client_id_, .token = options_.token};
+    absl::StatusOr<std::unique_ptr<Stream>> stream =
+        OpenSharedStream(socket_path_, greeting, copier_, [this] { return ServerAnswers(); });
+    if (stream.ok()) return *std::move(stream);
+    if (absl::IsUnimplemented(stream.status())) next_try_to_share_ = now + kSharingPause;
+  }
+  return Open(path, /*with_deadline=*/false);
+}
+
+// What keepalive does for gRPC's own streams.
+bool Connection::ServerAnswers() const {
+  GrpcStream probe(channel_, "/grpc.health.v1.Health/Check", {.timeout = kProbeTimeout}, client_id_,
+                   /*with_deadline=*/true);
+  probe.Write(v1::GetServerInfoRequest());  // As empty as the request of a health check.
+  probe.EndWrites();
+  return !absl::IsDeadlineExceeded(probe.Finish());
 }
 
 std::unique_ptr<Stream> Connection::TakeIdle(const char* path) {

@@ -59,6 +59,20 @@ class Backend {
     virtual ~Recording() = default;
   };
 
+  // The whole of a small batch: a Copy() from AllocateHost()'s memory, a Mark(), some ops, another
+  // Mark(), and a Copy() back. The copies are aligned to kernels::kAlignment at both ends.
+  struct Errand {
+    struct Leg {
+      std::byte* target;
+      const std::byte* source;
+      int64_t bytes;
+    };
+
+    Leg in;
+    std::span<const kernels::Op> ops;
+    Leg out;
+  };
+
   virtual ~Backend() = default;
 
   virtual const DeviceInfo& info() const = 0;
@@ -73,6 +87,9 @@ class Backend {
   virtual PoolUsage pool_usage() = 0;
   // Beside any compute, which must not write to either end. Either may be on the host.
   virtual absl::Status CopyAside(std::byte* target, const std::byte* source, int64_t bytes) = 0;
+  // For host memory from elsewhere, which Copy() then moves as fast.
+  virtual absl::Status PinHost(std::span<std::byte> /*memory*/) { return absl::OkStatus(); }
+  virtual void UnpinHost(std::span<std::byte> /*memory*/) {}
 
   // Weights, of any dtype. A piece is the file's bytes from `offset`. It starts at a multiple of
   // the granule, and ends at one or at the weight's end. Pieces may move in any order, several at
@@ -89,6 +106,11 @@ class Backend {
   virtual absl::Status Launch(const kernels::Op& op, std::span<std::byte> scratch) = 0;
   virtual absl::StatusOr<std::unique_ptr<Recording>> Record(std::span<const kernels::Op> ops,
                                                             std::span<std::byte> scratch) = 0;
+  // Null if that would be no faster than the calls themselves. Only Finish() may follow its replay.
+  virtual absl::StatusOr<std::unique_ptr<Recording>> RecordErrand(
+      const Errand& /*errand*/, std::span<std::byte> /*scratch*/) {
+    return nullptr;
+  }
   virtual absl::Status Replay(const Recording& recording) = 0;
 
   // Notes the time at which the device gets here.

@@ -2,14 +2,18 @@
 
 #include <nvtx3/nvToolsExt.h>
 
+#include <atomic>
 #include <deque>
+#include <functional>
 #include <vector>
 
 #include "engine/backends/cuda_errors.h"
 #include "engine/backends/cuda_handles.h"
 #include "engine/backends/cuda_lanes.h"
 #include "engine/backends/cuda_pool.h"
+#include "engine/base/caller.h"
 #include "kernels/cuda/cuda.h"
+#include "kernels/cuda/errand.h"
 #include "kernels/cuda/packing.h"
 
 namespace ballast {
@@ -20,6 +24,7 @@ constexpr double kDefaultShareOfFreeMemory = 0.9;
 
 struct RecordedGraph : Backend::Recording {
   CudaGraphExec executable;
+  bool is_errand = false;
 };
 
 class CudaBackend final : public Backend {
@@ -68,6 +73,16 @@ class CudaBackend final : public Backend {
     Try("freeing host memory", [&] { return cudaFreeHost(data); }).IgnoreError();
   }
 
+  absl::Status PinHost(std::span<std::byte> memory) override {
+    return Try(Cat("pinning ", ByteCount(std::ssize(memory)), " of shared memory"), [&] {
+      return cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterPortable);
+    });
+  }
+
+  void UnpinHost(std::span<std::byte> memory) override {
+    Try("unpinning host memory", [&] { return cudaHostUnregister(memory.data()); }).IgnoreError();
+  }
+
   PoolUsage pool_usage() override {
     return {pool_.used_bytes(), pool_.reserved_bytes(), overhead_bytes_};
   }
@@ -114,16 +129,26 @@ class CudaBackend final : public Backend {
   absl::StatusOr<std::unique_ptr<Recording>> Record(std::span<const kernels::Op> ops,
                                                     std::span<std::byte> scratch) override {
     auto graph = std::make_unique<RecordedGraph>();
-    BALLAST_RETURN_IF_ERROR(
-        Try("recording a graph", [&] { return Capture(ops, scratch, graph->executable); }));
+    BALLAST_RETURN_IF_ERROR(Capture([&] { return EnqueueAll(ops, scratch); }, *graph));
+    return graph;
+  }
+
+  absl::StatusOr<std::unique_ptr<Recording>> RecordErrand(const Errand& errand,
+                                                          std::span<std::byte> scratch) override {
+    if (std::max(errand.in.bytes, errand.out.bytes) > kernels::cuda::kMostErrandBytes)
+      return nullptr;
+    auto graph = std::make_unique<RecordedGraph>();
+    graph->is_errand = true;
+    BALLAST_RETURN_IF_ERROR(Capture([&] { return EnqueueErrand(errand, scratch); }, *graph));
     return graph;
   }
 
   absl::Status Replay(const Recording& recording) override {
-    return Try("launching a graph", [&] {
-      return cudaGraphLaunch(static_cast<const RecordedGraph&>(recording).executable.get(),
-                             context_->stream());
-    });
+    const auto& graph = static_cast<const RecordedGraph&>(recording);
+    on_errand_ = graph.is_errand;
+    if (on_errand_) errand_times() = {};
+    return Try("launching a graph",
+               [&] { return cudaGraphLaunch(graph.executable.get(), context_->stream()); });
   }
 
   absl::Status Mark() override {
@@ -155,8 +180,13 @@ class CudaBackend final : public Backend {
 
   absl::StatusOr<int64_t> FreeBytes();
   cudaError_t Enqueue(const kernels::Op& op, std::span<std::byte> scratch);
-  cudaError_t Capture(std::span<const kernels::Op> ops, std::span<std::byte> scratch,
-                      CudaGraphExec& executable);
+  cudaError_t EnqueueAll(std::span<const kernels::Op> ops, std::span<std::byte> scratch);
+  cudaError_t EnqueueErrand(const Errand& errand, std::span<std::byte> scratch);
+  absl::Status Capture(const std::function<cudaError_t()>& enqueue, RecordedGraph& recorded);
+  cudaError_t AwaitErrand(std::vector<double>& intervals);
+  kernels::cuda::ErrandTimes& errand_times() const {
+    return *static_cast<kernels::cuda::ErrandTimes*>(errand_times_.get());
+  }
   cudaError_t RecordEvent();
   cudaError_t Synchronize(std::vector<double>& intervals);
   cudaError_t AwaitMarks(size_t marks, std::vector<double>& intervals);
@@ -171,6 +201,8 @@ class CudaBackend final : public Backend {
   CudaLanes lanes_;
   std::deque<CudaEvent> events_;  // Reused from batch to batch.
   size_t marks_ = 0;
+  CudaHandle<void*, cudaFreeHost> errand_times_;
+  bool on_errand_ = false;
 };
 
 absl::Status CudaBackend::Open(BudgetRequest budget) {
@@ -186,6 +218,10 @@ absl::Status CudaBackend::Open(BudgetRequest budget) {
   }
 
   BALLAST_RETURN_IF_ERROR(Try("starting", [&] { return lanes_.Open(); }));
+  BALLAST_RETURN_IF_ERROR(Try("starting", [&] {
+    return cudaHostAlloc(errand_times_.out(), sizeof(kernels::cuda::ErrandTimes),
+                         cudaHostAllocMapped);
+  }));
   BALLAST_ASSIGN_OR_RETURN(const int64_t free_bytes, FreeBytes());
   const auto by_default =
       static_cast<int64_t>(kDefaultShareOfFreeMemory * static_cast<double>(free_bytes));
@@ -217,19 +253,46 @@ cudaError_t CudaBackend::Enqueue(const kernels::Op& op, std::span<std::byte> scr
       op);
 }
 
-cudaError_t CudaBackend::Capture(std::span<const kernels::Op> ops, std::span<std::byte> scratch,
-                                 CudaGraphExec& executable) {
-  // In the default mode, a capture would forbid other threads to allocate or to wait.
-  BALLAST_CUDA_TRY(cudaStreamBeginCapture(context_->stream(), cudaStreamCaptureModeThreadLocal));
-  cudaError_t enqueued = cudaSuccess;
-  for (size_t i = 0; i < ops.size() && enqueued == cudaSuccess; ++i) {
-    enqueued = Enqueue(ops[i], scratch);
+cudaError_t CudaBackend::EnqueueAll(std::span<const kernels::Op> ops,
+                                    std::span<std::byte> scratch) {
+  for (const kernels::Op& op : ops) BALLAST_CUDA_TRY(Enqueue(op, scratch));
+  return cudaSuccess;
+}
+
+cudaError_t CudaBackend::EnqueueErrand(const Errand& errand, std::span<std::byte> scratch) {
+  const auto& [in, ops, out] = errand;
+  BALLAST_CUDA_TRY(
+      kernels::cuda::CarryIn(in.target, in.source, in.bytes, &errand_times(), *context_));
+  BALLAST_CUDA_TRY(EnqueueAll(ops, scratch));
+  return kernels::cuda::CarryOut(out.target, out.source, out.bytes, &errand_times(), *context_);
+}
+
+absl::Status CudaBackend::Capture(const std::function<cudaError_t()>& enqueue,
+                                  RecordedGraph& recorded) {
+  return Try("recording a graph", [&] {
+    // In the default mode, a capture would forbid other threads to allocate or to wait.
+    BALLAST_CUDA_TRY(cudaStreamBeginCapture(context_->stream(), cudaStreamCaptureModeThreadLocal));
+    const cudaError_t enqueued = enqueue();
+    CudaGraph graph;
+    const cudaError_t ended = cudaStreamEndCapture(context_->stream(), graph.out());
+    BALLAST_CUDA_TRY(enqueued);
+    BALLAST_CUDA_TRY(ended);
+    return cudaGraphInstantiate(recorded.executable.out(), graph.get(), 0);
+  });
+}
+
+// The errand's last write comes 2 us before the driver knows that it is over. But only the driver
+// can tell of a fault.
+cudaError_t CudaBackend::AwaitErrand(std::vector<double>& intervals) {
+  constexpr std::chrono::microseconds kPatience{200};
+  const std::atomic_ref end(errand_times().end);
+  const Clock::time_point give_up = Clock::now() + kPatience;
+  while (end.load(std::memory_order_acquire) == 0 && Clock::now() < give_up) {
   }
-  CudaGraph graph;
-  const cudaError_t ended = cudaStreamEndCapture(context_->stream(), graph.out());
-  BALLAST_CUDA_TRY(enqueued);
-  BALLAST_CUDA_TRY(ended);
-  return cudaGraphInstantiate(executable.out(), graph.get(), 0);
+  if (end.load(std::memory_order_acquire) == 0)
+    BALLAST_CUDA_TRY(cudaStreamSynchronize(context_->stream()));
+  intervals.push_back(static_cast<double>(end.load() - errand_times().start) * 1e-9);
+  return cudaSuccess;
 }
 
 cudaError_t CudaBackend::RecordEvent() {
@@ -245,6 +308,7 @@ cudaError_t CudaBackend::RecordEvent() {
 
 cudaError_t CudaBackend::Synchronize(std::vector<double>& intervals) {
   const size_t marks = std::exchange(marks_, 0);
+  if (std::exchange(on_errand_, false)) return AwaitErrand(intervals);
   BALLAST_CUDA_TRY(cudaStreamSynchronize(context_->stream()));
   return ReadMarks(marks, intervals);
 }

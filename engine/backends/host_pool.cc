@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <new>
+#include <utility>
 
 namespace ballast {
 namespace {
@@ -22,6 +23,7 @@ int64_t CapacityFor(int64_t bytes) {
 }  // namespace
 
 void HostBuffer::Release::operator()(std::byte* data) const {
+  if (lent) return pool->Refund(CapacityFor(size), holder);
   pool->Return(data, CapacityFor(size), holder);
 }
 
@@ -30,6 +32,12 @@ HostPool::~HostPool() {
 }
 
 absl::StatusOr<HostBuffer> HostPool::Acquire(int64_t bytes, const Caller& caller) {
+  std::span<std::byte> none;
+  return Acquire(bytes, caller, none);
+}
+
+absl::StatusOr<HostBuffer> HostPool::Acquire(int64_t bytes, const Caller& caller,
+                                             std::span<std::byte>& lent) {
   const Holder holder = {caller.client, caller.call};
   const int64_t capacity = CapacityFor(bytes);
   if (capacity > limit_bytes_) {
@@ -41,20 +49,28 @@ absl::StatusOr<HostBuffer> HostPool::Acquire(int64_t bytes, const Caller& caller
     const std::scoped_lock lock(mutex_);
     BALLAST_RETURN_IF_ERROR(CheckRoom(capacity, holder));
     Count(capacity, holder);
+    if (bytes > 0 && bytes <= std::ssize(lent)) {
+      return HostBuffer(std::exchange(lent, lent.subspan(bytes)).data(),
+                        {this, bytes, holder, true});
+    }
     const auto idle =
         IsPooled(capacity) ? std::ranges::find(idle_, capacity, &Idle::capacity) : idle_.end();
     if (idle != idle_.end()) {
-      HostBuffer buffer(idle->data, {this, bytes, holder});
+      HostBuffer buffer(idle->data, {this, bytes, holder, false});
       idle_bytes_ -= capacity;
       idle_.erase(idle);
       return buffer;
     }
   }
   const absl::StatusOr<std::byte*> data = Obtain(capacity);
-  if (data.ok()) return HostBuffer(*data, {this, bytes, holder});
-  const std::scoped_lock lock(mutex_);
-  Count(-capacity, holder);
+  if (data.ok()) return HostBuffer(*data, {this, bytes, holder, false});
+  Refund(capacity, holder);
   return data.status();
+}
+
+void HostPool::Refund(int64_t bytes, Holder holder) {
+  const std::scoped_lock lock(mutex_);
+  Count(-bytes, holder);
 }
 
 absl::Status HostPool::CheckRoom(int64_t bytes, Holder holder) const {

@@ -39,6 +39,7 @@ class HostBuffer {
     HostPool* pool;
     int64_t size;
     Holder holder;
+    bool lent;
     void operator()(std::byte* data) const;
   };
 
@@ -59,6 +60,14 @@ class HostPool {
   // The caller's client is held to its share, unless this call is its only one with any memory.
   absl::StatusOr<HostBuffer> Acquire(int64_t bytes, const Caller& caller = {});
 
+  // As Acquire(), but if `lent` is long enough, the buffer is its front, which is taken off it.
+  absl::StatusOr<HostBuffer> Acquire(int64_t bytes, const Caller& caller,
+                                     std::span<std::byte>& lent);
+
+  // Makes other memory as quick for the devices as the pool's own.
+  absl::Status Pin(std::span<std::byte> memory) { return backend_.PinHost(memory); }
+  void Unpin(std::span<std::byte> memory) { backend_.UnpinHost(memory); }
+
   int64_t limit_bytes() const { return limit_bytes_; }
   int64_t bytes_in_use() const;
 
@@ -78,6 +87,7 @@ class HostPool {
 
   absl::StatusOr<std::byte*> Obtain(int64_t bytes);
   void Return(std::byte* data, int64_t bytes, Holder holder);
+  void Refund(int64_t bytes, Holder holder);
 
   Backend& backend_;
   const int64_t limit_bytes_;

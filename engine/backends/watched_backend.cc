@@ -36,6 +36,14 @@ class WatchedBackend final : public Backend {
     const Watch watch(*this, "copying a page");
     return real_->CopyAside(target, source, bytes);
   }
+  absl::Status PinHost(std::span<std::byte> memory) override {
+    const Watch watch(*this, "pinning host memory");
+    return real_->PinHost(memory);
+  }
+  void UnpinHost(std::span<std::byte> memory) override {
+    const Watch watch(*this, "unpinning host memory");
+    real_->UnpinHost(memory);
+  }
   absl::Status WriteWeight(const kernels::Matrix& weight, int64_t offset,
                            std::span<const std::byte> piece) override {
     const Watch watch(*this, "writing a weight");
@@ -80,6 +88,10 @@ class WatchedBackend final : public Backend {
   absl::StatusOr<std::unique_ptr<Recording>> Record(std::span<const kernels::Op> ops,
                                                     std::span<std::byte> scratch) override {
     return real_->Record(ops, scratch);
+  }
+  absl::StatusOr<std::unique_ptr<Recording>> RecordErrand(const Errand& errand,
+                                                          std::span<std::byte> scratch) override {
+    return real_->RecordErrand(errand, scratch);
   }
   void BeginRange(const std::string& name) override { real_->BeginRange(name); }
   void EndRange() override { real_->EndRange(); }

@@ -16,6 +16,10 @@ constexpr int64_t kSharedBytes = kMirrorBytes + sizeof(kernels::IndexFault);
 // Fewer kernels are launched about as fast as a graph of them.
 constexpr size_t kMinGraphSteps = 4;
 
+// With its two copies they do gain, by about 15 us a run, and recording them takes as long as this
+// many runs save.
+constexpr int64_t kRunsBeforeAnErrand = 8;
+
 // Most mixes of programs pass too soon to repay a recording, and their launches hide behind the
 // kernels. Only one that has lasted this many batches gets a graph.
 constexpr int64_t kRunsBeforeRecordingAMix = 16;
@@ -220,6 +224,8 @@ absl::StatusOr<std::vector<double>> Executor::RunStretch(const Batch& batch, Lau
       for (const kernels::Op& op : plan.folded)
         BALLAST_RETURN_IF_ERROR(backend_.Launch(op, scratch()));
     }
+    BALLAST_ASSIGN_OR_RETURN(const bool whole, EnqueueErrand(transfer, plan, stretch));
+    if (whole) return absl::OkStatus();
     if (stretch.first == 0) BALLAST_RETURN_IF_ERROR(transfer.Send());
     BALLAST_RETURN_IF_ERROR(backend_.Mark());
     BALLAST_RETURN_IF_ERROR(EnqueueKernels(batch, plan, stretch));
@@ -237,6 +243,25 @@ absl::StatusOr<std::vector<double>> Executor::RunStretch(const Batch& batch, Lau
     bytes_from_device_ += transfer.bytes_fetched();
   }
   return intervals;
+}
+
+// Whether the batch is short and small enough to go as one recording, copies and marks included.
+absl::StatusOr<bool> Executor::EnqueueErrand(const Transfer& transfer, LaunchPlan& plan,
+                                             const Stretch& stretch) {
+  const size_t kernels = plan.ops.size();
+  if (!options_.graphs || kernels >= kMinGraphSteps || plan.runs < kRunsBeforeAnErrand ||
+      (stretch.timed && kernels > 1)) {
+    return false;
+  }
+  const std::optional<Backend::Errand> errand = transfer.AsErrand();
+  if (errand && !plan.errand) {
+    BALLAST_ASSIGN_OR_RETURN(plan.errand, backend_.RecordErrand(*errand, scratch()));
+  }
+  if (!errand || !plan.errand) return false;
+  transfer.Stage();
+  ++graph_replays_;
+  BALLAST_RETURN_IF_ERROR(backend_.Replay(*plan.errand));
+  return true;
 }
 
 // Leaves a mark after each kernel if it is timed, and otherwise after the last.

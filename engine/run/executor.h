@@ -20,6 +20,8 @@
 
 namespace ballast {
 
+class Transfer;
+
 class Executor {
  public:
   static absl::StatusOr<std::unique_ptr<Executor>> Create(Backend& backend, DeviceMemory& memory,
@@ -73,6 +75,8 @@ class Executor {
   absl::Status ContinueLongSlice(LongSlice& run);
   absl::StatusOr<std::vector<double>> RunStretch(const Batch& batch, LaunchPlan& plan,
                                                  const Stretch& stretch);
+  absl::StatusOr<bool> EnqueueErrand(const Transfer& transfer, LaunchPlan& plan,
+                                     const Stretch& stretch);
   absl::Status EnqueueKernels(const Batch& batch, LaunchPlan& plan, const Stretch& stretch);
   absl::Status TakeFault(const Batch& batch);
   void Report(const Batch& batch, const LaunchPlan& plan, bool timed,

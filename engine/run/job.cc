@@ -78,6 +78,7 @@ absl::Status Job::PrepareOutputs(HostPool& host_pool) {
       return InvalidArgument("cannot keep ", Quote(name), ": the program has no such output");
     }
   }
+  std::span<std::byte> lent = request_->reply_room;
   for (size_t i = 0; i < names.size(); ++i) {
     const auto keep = request_->keep.find(names[i]);
     Reply::Output output = {.name = names[i], .kept = keep != request_->keep.end()};
@@ -87,7 +88,7 @@ absl::Status Job::PrepareOutputs(HostPool& host_pool) {
       BALLAST_RETURN_IF_ERROR(workspace_->PrepareKeep(keep->second, tensor.type, change_));
     } else {
       BALLAST_ASSIGN_OR_RETURN(tensor.data,
-                               host_pool.Acquire(tensor.type.bytes(), request_->caller));
+                               host_pool.Acquire(tensor.type.bytes(), request_->caller, lent));
     }
     outputs_.push_back({.data = tensor.data.data()});
     reply_.outputs.push_back(std::move(output));

@@ -42,6 +42,7 @@ struct LaunchPlan {
 
   int64_t runs = 0;
   std::unique_ptr<Backend::Recording> recording;
+  std::unique_ptr<Backend::Recording> errand;  // With the copies.
 };
 
 }  // namespace ballast

@@ -48,6 +48,8 @@ struct Request {
   // Optional, if its only input is still being received. Called before each slice, to wait for the
   // input's first `bytes`. An error fails the request.
   std::function<absl::Status(int64_t bytes)> await_input;
+  // Optional. Pinned memory for the returned outputs, which take it in their order where they fit.
+  std::span<std::byte> reply_room;
 };
 
 struct Timing {

@@ -41,27 +41,15 @@ absl::Status Transfer::SendLiterals() {
 }
 
 absl::Status Transfer::Send(int ahead) {
-  const ArenaLayout& layout = plan_.layout;
-  const int64_t tables_bytes = MirrorOffset(layout.tables_end());
+  const int64_t tables_bytes = MirrorOffset(plan_.layout.tables_end());
   std::byte* front = mirror_.data();
   if (tables_bytes > std::ssize(mirror_)) {
     BALLAST_ASSIGN_OR_RETURN(long_tables_, host_pool_.Acquire(tables_bytes));
     front = long_tables_.data();
   }
-  for (const auto [set, adapters] : batch_.routine()->tabled) {
-    if (const auto& shape = layout.shape(set)) {
-      batch_.WriteTables(set, *shape, layout.Tables(set, front), ahead);
-    }
-  }
-
-  const int64_t front_bytes = gathered_ ? MirrorOffset(layout.inputs_end()) : tables_bytes;
-  if (batch_.padded()) {  // Padding should look like valid indices.
-    std::fill(front + tables_bytes, front + front_bytes, std::byte{0});
-  }
-  for (const Batch::Piece& piece : inputs_) {
-    if (Mirrored(piece)) std::copy_n(piece.outside, piece.bytes, InMirror(piece));
-  }
-  BALLAST_RETURN_IF_ERROR(backend_.Copy(plan_.arena + layout.constants_end(), front, front_bytes));
+  Stage(front, ahead);
+  const Backend::Errand::Leg in = LegIn(front);
+  BALLAST_RETURN_IF_ERROR(backend_.Copy(in.target, in.source, in.bytes));
 
   for (const Batch::Piece& piece : inputs_) {
     if (Mirrored(piece)) continue;
@@ -71,18 +59,21 @@ absl::Status Transfer::Send(int ahead) {
 }
 
 absl::Status Transfer::Fetch() {
-  const ArenaLayout& layout = plan_.layout;
   if (std::ranges::any_of(outputs_,
                           [this](const Batch::Piece& piece) { return Mirrored(piece); })) {
-    BALLAST_RETURN_IF_ERROR(backend_.Copy(mirror_.data() + MirrorOffset(layout.inputs_end()),
-                                          plan_.arena + layout.inputs_end(),
-                                          layout.outputs_end() - layout.inputs_end()));
+    const Backend::Errand::Leg out = LegOut();
+    BALLAST_RETURN_IF_ERROR(backend_.Copy(out.target, out.source, out.bytes));
   }
   for (const Batch::Piece& piece : outputs_) {
     if (Mirrored(piece)) continue;
     BALLAST_RETURN_IF_ERROR(backend_.Copy(piece.outside, OnDevice(piece), piece.bytes));
   }
   return absl::OkStatus();
+}
+
+std::optional<Backend::Errand> Transfer::AsErrand() const {
+  if (!IsAllMirrored()) return std::nullopt;
+  return Backend::Errand{LegIn(mirror_.data()), plan_.ops, LegOut()};
 }
 
 void Transfer::Deliver() const {
@@ -110,6 +101,33 @@ int64_t Transfer::bytes_sent() const {
 }
 
 int64_t Transfer::bytes_fetched() const { return HostBytes(outputs_); }
+
+void Transfer::Stage(std::byte* front, int ahead) const {
+  const ArenaLayout& layout = plan_.layout;
+  for (const auto [set, adapters] : batch_.routine()->tabled) {
+    if (const auto& shape = layout.shape(set)) {
+      batch_.WriteTables(set, *shape, layout.Tables(set, front), ahead);
+    }
+  }
+  if (batch_.padded()) {  // Padding should look like valid indices.
+    std::fill(front + MirrorOffset(layout.tables_end()), front + LegIn(front).bytes, std::byte{0});
+  }
+  for (const Batch::Piece& piece : inputs_) {
+    if (Mirrored(piece)) std::copy_n(piece.outside, piece.bytes, InMirror(piece));
+  }
+}
+
+Backend::Errand::Leg Transfer::LegIn(const std::byte* front) const {
+  const ArenaLayout& layout = plan_.layout;
+  return {plan_.arena + layout.constants_end(), front,
+          MirrorOffset(gathered_ ? layout.inputs_end() : layout.tables_end())};
+}
+
+Backend::Errand::Leg Transfer::LegOut() const {
+  const ArenaLayout& layout = plan_.layout;
+  return {mirror_.data() + MirrorOffset(layout.inputs_end()), plan_.arena + layout.inputs_end(),
+          layout.outputs_end() - layout.inputs_end()};
+}
 
 bool Transfer::Mirrored(const Batch::Piece& piece) const {
   return gathered_ && piece.on_host && piece.in_own_region;

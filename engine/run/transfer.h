@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <unordered_map>
 #include <vector>
@@ -28,6 +29,11 @@ class Transfer {
   absl::Status Send(int ahead = 0);  // As in Batch::WriteTables().
   absl::Status Fetch();
 
+  // Absent unless one copy each way is all that the batch takes. Those are the same for every batch
+  // of the plan. Stage() fills the mirror, and so makes the errand ready.
+  std::optional<Backend::Errand> AsErrand() const;
+  void Stage() const { Stage(mirror_.data(), /*ahead=*/0); }
+
   // After Backend::Finish(): completes the jobs' outputs.
   void Deliver() const;
 
@@ -40,6 +46,10 @@ class Transfer {
   int64_t bytes_fetched() const;
 
  private:
+  void Stage(std::byte* front, int ahead) const;
+  Backend::Errand::Leg LegIn(const std::byte* front) const;
+  Backend::Errand::Leg LegOut() const;
+
   int64_t MirrorOffset(int64_t in_arena) const { return in_arena - plan_.layout.constants_end(); }
   bool Mirrored(const Batch::Piece& piece) const;
   std::byte* OnDevice(const Batch::Piece& piece) const;

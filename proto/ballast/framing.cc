@@ -108,13 +108,17 @@ void Scatter::AddTarget(std::span<std::byte> target) {
   expected_ += std::ssize(target);
 }
 
-void Scatter::Write(std::span<const Bytes> data) {
+void Scatter::Write(std::span<const Bytes> data, const Copy& copy) {
   for (Bytes piece : data) {
     received_ += std::ssize(piece);
     while (!piece.empty() && next_ < targets_.size()) {
       std::span<std::byte>& target = targets_[next_];
       const size_t size = std::min(piece.size(), target.size());
-      std::memcpy(target.data(), piece.data(), size);
+      if (copy) {
+        copy(piece.first(size), target.data());
+      } else if (target.data() != piece.data()) {
+        std::memmove(target.data(), piece.data(), size);
+      }
       piece = piece.subspan(size);
       target = target.subspan(size);
       if (target.empty()) ++next_;

@@ -56,8 +56,9 @@ class Scatter {
  public:
   void AddTarget(std::span<std::byte> target);
 
-  // Bytes beyond the last target are only counted.
-  void Write(std::span<const Bytes> data);
+  // Bytes beyond the last target are only counted, as are those that are in their place already.
+  using Copy = std::function<void(Bytes source, std::byte* target)>;
+  void Write(std::span<const Bytes> data, const Copy& copy = nullptr);
 
   int64_t expected() const { return expected_; }
   int64_t received() const { return received_; }

@@ -52,6 +52,8 @@ std::vector<Flag> FlagsOf(Options& options) {
       {"max_streams", &limits.max_streams, "Calls in progress, open streams included."},
       {"max_probe_streams", &limits.max_probe_streams, "Health and reflection calls in progress."},
       {"max_queue", &engine.run.max_queue, "Requests that wait for each device."},
+      {"max_shared_bytes", &limits.max_shared_bytes,
+       "Pinned memory shared with clients on a Unix socket."},
       {"max_inflight_bytes", &engine.max_inflight_bytes, "Host memory for all tensors in flight."},
       {"max_swap_bytes", Flag::SizeOrZero{&engine.pages.max_swap_bytes},
        "Host memory for the KV pages that each device has no room for. By default four times its "

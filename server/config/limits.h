@@ -17,6 +17,7 @@ struct Limits {
   int64_t max_message_bytes = int64_t{256} << 20;
   int64_t max_header_bytes = int64_t{32} << 20;
   int64_t max_request_bytes = int64_t{4} << 30;
+  int64_t max_shared_bytes = int64_t{2} << 30;
   int max_program_ops = 65536;
   int max_models = 1024;
   EarlyRun::Options early_run;

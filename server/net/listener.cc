@@ -12,6 +12,7 @@
 #include <cstring>
 #include <filesystem>
 #include <set>
+#include <utility>
 
 #include "absl/strings/strip.h"
 #include "engine/base/status.h"
@@ -21,6 +22,9 @@ namespace {
 
 constexpr int kSocketKind = SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC;
 constexpr Seconds kLongestFailure{2};
+// Clients speak at once. Those that do not are outside every limit until they are taken.
+constexpr Seconds kLongestSilence{1};
+constexpr size_t kMostSilent = 16;
 
 void SetOption(int socket, int level, int option, int value) {
   setsockopt(socket, level, option, &value, sizeof value);
@@ -75,6 +79,7 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Bind(const std::string& addr
 Listener::~Listener() {
   thread_ = {};
   for (const int socket : sockets_) close(socket);
+  for (const Silent& silent : silent_) close(silent.socket);
   if (address_.is_unix && !sockets_.empty()) unlink(address_.host.c_str());
 }
 
@@ -147,11 +152,13 @@ bool Listener::accepting() const { return Clock::now() - failing_since_.load() <
 
 void Listener::Serve(const std::stop_token& stop, const Handlers& handlers) {
   const std::stop_callback wake(stop, [this] { shutdown(sockets_.front(), SHUT_RDWR); });
-  std::vector<pollfd> waits;
-  for (const int socket : sockets_) waits.push_back({.fd = socket, .events = POLLIN});
   while (!stop.stop_requested()) {
+    std::vector<pollfd> waits;
+    for (const int socket : sockets_) waits.push_back({.fd = socket, .events = POLLIN});
+    for (const Silent& silent : silent_) waits.push_back({.fd = silent.socket, .events = POLLIN});
     bool well = poll(waits.data(), waits.size(), Caller::kPollInterval.count()) >= 0;
-    for (const pollfd& wait : waits) {
+    TakeThoseHeard(std::span(waits).subspan(sockets_.size()), handlers);
+    for (const pollfd& wait : std::span(waits).first(sockets_.size())) {
       if (wait.revents != 0 && !stop.stop_requested()) well = Accept(wait.fd, handlers) && well;
     }
     failing_since_ =
@@ -172,8 +179,26 @@ bool Listener::Accept(int listening, const Handlers& handlers) {
     return false;
   }
   if (!address_.is_unix) SetOption(socket, IPPROTO_TCP, TCP_NODELAY, 1);
-  handlers.take(socket, NameOf(peer, size));
+  if (address_.is_unix && handlers.hears_first) {
+    silent_.push_back({socket, Clock::now()});
+  } else {
+    handlers.take(socket, NameOf(peer, size));
+  }
   return true;
+}
+
+// There is one of `waits` for each silent connection.
+void Listener::TakeThoseHeard(std::span<const pollfd> waits, const Handlers& handlers) {
+  const std::vector<Silent> all = std::exchange(silent_, {});
+  for (size_t i = 0; i < all.size(); ++i) {
+    const bool overdue =
+        all.size() - i > kMostSilent || Clock::now() - all[i].since > kLongestSilence;
+    if (waits[i].revents != 0 || overdue) {
+      handlers.take(all[i].socket, "");
+    } else {
+      silent_.push_back(all[i]);
+    }
+  }
 }
 
 }  // namespace ballast::server

@@ -4,11 +4,13 @@
 // never accepts again once the process has run out of descriptors.
 #pragma once
 
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <thread>
 #include <vector>
@@ -26,6 +28,8 @@ class Listener {
     std::function<void(int socket, const std::string& peer)> take;
     // Optional. Called when a connection waits and the process has no descriptor for it.
     std::function<void()> make_room;
+    // Whether a Unix socket is taken only once it can be read, or has been silent for a while.
+    bool hears_first = false;
   };
 
   // Takes every address that the host's name has. 0.0.0.0 and [::] both mean every interface, in
@@ -44,6 +48,11 @@ class Listener {
   bool accepting() const;
 
  private:
+  struct Silent {
+    int socket;
+    Clock::time_point since;
+  };
+
   explicit Listener(Address address) : address_(std::move(address)) {}
 
   absl::Status BindPath();
@@ -53,10 +62,12 @@ class Listener {
 
   void Serve(const std::stop_token& stop, const Handlers& handlers);
   bool Accept(int listening, const Handlers& handlers);
+  void TakeThoseHeard(std::span<const pollfd> waits, const Handlers& handlers);
 
   Address address_;
   bool is_local_ = true;
   std::vector<int> sockets_;
+  std::vector<Silent> silent_;  // Oldest first.
   std::atomic<Clock::time_point> failing_since_ = Clock::time_point::max();
   std::jthread thread_;
 };

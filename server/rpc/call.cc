@@ -1,5 +1,7 @@
 #include "server/rpc/call.h"
 
+#include <utility>
+
 namespace ballast::server {
 namespace {
 
@@ -25,6 +27,8 @@ absl::StatusOr<std::optional<framing::Frame>> Call::ReadFrame(Wait wait) {
   std::optional<framing::Frame> frame = framing::ParseFrame(*message->bytes);
   if (!frame) return InvalidArgument("a message of ", message->size, " bytes is not Protobuf");
   if (frame->header) BALLAST_RETURN_IF_ERROR(CheckHeaderSize(std::ssize(*frame->header)));
+  shared_ = message->shared;
+  if (!shared_.data.empty()) frame->data = {shared_.data};
   return frame;
 }
 
@@ -50,6 +54,8 @@ absl::Status Call::WriteFrames(const MessageLite* header, std::span<const framin
   const auto send = [&](std::string_view prefix, std::span<const framing::Bytes> data) {
     return Send(prefix, data, owner);
   };
+  if (transport_.Place(tensors, caller_))
+    metrics_.Sent(framing::SizeOf(std::exchange(tensors, {})));
   return framing::WriteFrames(header, tensors, more, send) ? absl::OkStatus() : ClientGone();
 }
 

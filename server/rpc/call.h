@@ -22,18 +22,29 @@
 
 namespace ballast::server {
 
-// What a call needs of gRPC.
+// Pinned memory that the client can write too, and that it lends for one request.
+struct SharedTensors {
+  std::span<std::byte> data;  // The request's, in place of its message's.
+  std::span<std::byte> room;  // A reply's tensors that fill it from the front are not copied.
+};
+
+// What a call needs of gRPC, or of shared memory.
 class Transport {
  public:
   struct Message {
     google::protobuf::io::ZeroCopyInputStream* bytes;  // Valid until the next Read().
     int64_t size;
+    SharedTensors shared;
   };
 
   virtual ~Transport() = default;
 
   // Nothing once the client has finished sending, or has gone.
   virtual std::optional<Message> Read() = 0;
+  // Whether it has taken the tensors of a reply, so that only the header is left to write.
+  virtual bool Place(std::span<const framing::Bytes> /*tensors*/, const Caller& /*caller*/) {
+    return false;
+  }
   // `owner`, if there is one, keeps `data` alive, and may be held for a while after the return.
   virtual bool Write(std::string_view prefix, std::span<const framing::Bytes> data,
                      const std::shared_ptr<const void>& owner) = 0;
@@ -71,6 +82,9 @@ class Call {
   absl::StatusOr<std::optional<framing::Frame>> ReadFrame(Wait wait);
   absl::StatusOr<bool> Read(google::protobuf::MessageLite& message, Wait wait);
 
+  // That of the last frame.
+  const SharedTensors& shared() const { return shared_; }
+
   // For a call that takes one request.
   absl::Status ReadRequest(google::protobuf::MessageLite& request);
 
@@ -93,6 +107,7 @@ class Call {
   const Limits& limits_;
   const Role role_;
   const Caller caller_;
+  SharedTensors shared_;
 };
 
 // Parses the header that the first message of a request must have.

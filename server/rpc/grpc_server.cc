@@ -3,6 +3,7 @@
 // the watchdog see every wait, and tensors cross without a copy through Protobuf.
 #include "server/rpc/grpc_server.h"
 
+#include <poll.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -14,6 +15,7 @@
 
 #include "absl/strings/str_replace.h"
 #include "ballast/grpc_transport.h"
+#include "ballast/spin.h"
 #include "grpc/grpc.h"
 #include "grpcpp/impl/rpc_service_method.h"
 #include "grpcpp/impl/service_type.h"
@@ -26,6 +28,7 @@
 #include "grpcpp/support/method_handler.h"
 #include "grpcpp/support/proto_buffer_reader.h"
 #include "grpcpp/support/sync_stream.h"
+#include "server/rpc/shared_server.h"
 #include "server/rpc/socket_watcher.h"
 #include "server/wire/common.h"
 
@@ -50,19 +53,24 @@ grpc::Status ToGrpc(const absl::Status& status, grpc::ServerContext& context) {
 
 class GrpcTransport : public Transport {
  public:
-  GrpcTransport(grpc::ServerContext& context, RawStream& stream, SocketWatcher& watcher)
-      : context_(context), stream_(stream), watcher_(watcher) {}
+  GrpcTransport(grpc::ServerContext& context, RawStream& stream, SocketWatcher& watcher,
+                const Connections& connections)
+      : context_(context),
+        stream_(stream),
+        watcher_(watcher),
+        socket_(connections.SocketOf(GrpcTransport::peer())) {}
 
   std::optional<Message> Read() override {
     reader_.reset();
     message_.Clear();
-    if (!stream_.Read(&message_)) return std::nullopt;
-    if (std::exchange(has_read_, true)) watcher_.NoteMessage();
+    if (!Receive()) return std::nullopt;
+    if (std::exchange(has_read_, true)) watcher_.NoteMessage(this);
     return Message{&reader_.emplace(&message_), static_cast<int64_t>(message_.Length())};
   }
 
   bool Write(std::string_view prefix, std::span<const framing::Bytes> data,
              const std::shared_ptr<const void>& owner) override {
+    has_replied_ = true;
     return stream_.Write(framing::ToByteBuffer(prefix, data, owner));
   }
 
@@ -90,18 +98,38 @@ class GrpcTransport : public Transport {
   }
 
  private:
+  // A lone client that calls in a loop is back before a sleeping thread would wake, so its socket
+  // is watched first. That is in vain if gRPC has read the message already, and then rests a while.
+  bool Receive() {
+    constexpr std::chrono::microseconds kLongestWatch{150};
+    constexpr int kRest = 64;
+    if (!std::exchange(has_replied_, false) || --resting_ > 0 || !watcher_.HearsOnly(this)) {
+      return stream_.Read(&message_);
+    }
+    pollfd state = {.fd = socket_, .events = POLLIN};
+    const bool came = SpinUntil([&] { return poll(&state, 1, 0) != 0; }, kLongestWatch);
+    missed_ = came ? 0 : missed_ + 1;
+    resting_ = missed_ > 1 ? kRest : 0;
+    return stream_.Read(&message_);
+  }
+
   grpc::ServerContext& context_;
   RawStream& stream_;
   SocketWatcher& watcher_;
+  const int socket_;
   bool has_read_ = false;
+  bool has_replied_ = false;
+  int missed_ = 0;
+  int64_t resting_ = 0;
   grpc::ByteBuffer message_;
   std::optional<grpc::ProtoBufferReader> reader_;
 };
 
 class RawService : public grpc::Service {
  public:
-  RawService(const std::vector<server::Service>& services, Gate& gate, SocketWatcher& watcher)
-      : watcher_(watcher) {
+  RawService(const std::vector<server::Service>& services, Gate& gate, SocketWatcher& watcher,
+             const Connections& connections)
+      : watcher_(watcher), connections_(connections) {
     for (const server::Service& service : services) {
       for (const Method& method : service.methods) {
         Add(Cat("/", service.name, "/", method.name), gate.Guard(method));
@@ -114,7 +142,7 @@ class RawService : public grpc::Service {
   void Add(std::string path, std::function<absl::Status(Transport&)> serve) {
     auto handle = [serve = std::move(serve)](RawService* service, grpc::ServerContext* context,
                                              RawStream* stream) {
-      GrpcTransport transport(*context, *stream, service->watcher_);
+      GrpcTransport transport(*context, *stream, service->watcher_, service->connections_);
       return ToGrpc(serve(transport), *context);
     };
     using Handler =
@@ -125,6 +153,7 @@ class RawService : public grpc::Service {
   }
 
   SocketWatcher& watcher_;
+  const Connections& connections_;
   std::deque<std::string> paths_;  // gRPC keeps pointers to them.
 };
 
@@ -173,10 +202,12 @@ void SetLimits(const Options& options, grpc::ServerBuilder& builder) {
 class RunningServer : public GrpcServer {
  public:
   RunningServer(std::unique_ptr<Listener> listener, const Options& options,
-                const std::vector<Service>& services, Connections& connections, Gate& gate)
+                const std::vector<Service>& services, Connections& connections, Gate& gate,
+                SharedAreas& areas)
       : encrypted_(!options.tls.certificate.empty()),
         connections_(connections),
-        service_(services, gate, watcher_),
+        service_(services, gate, watcher_, connections),
+        shared_(services, gate, options.limits, areas),
         listener_(std::move(listener)) {
     grpc::ServerBuilder builder;
     SetLimits(options, builder);
@@ -195,7 +226,8 @@ class RunningServer : public GrpcServer {
   absl::Status Listen() {
     if (!server_) return absl::InternalError("gRPC did not start");
     return listener_->Start({.take = std::bind_front(&RunningServer::Take, this),
-                             .make_room = [this] { connections_.CloseAnIdleOne(); }});
+                             .make_room = [this] { connections_.CloseAnIdleOne(); },
+                             .hears_first = !encrypted_});
   }
 
   const Listener& listener() const override { return *listener_; }
@@ -207,7 +239,7 @@ class RunningServer : public GrpcServer {
     if (!connections_.Admit(socket, peer.empty() ? Cat("fd:", socket) : peer)) {
       close(socket);
     } else if (peer.empty() && !encrypted_) {
-      grpc::AddInsecureChannelFromFd(server_.get(), socket);
+      if (!shared_.Take(socket)) grpc::AddInsecureChannelFromFd(server_.get(), socket);
     } else {
       grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
       parameters.fd = socket;
@@ -219,6 +251,7 @@ class RunningServer : public GrpcServer {
   Connections& connections_;
   SocketWatcher watcher_;
   RawService service_;
+  SharedServer shared_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
   std::unique_ptr<grpc::Server> server_;
   std::unique_ptr<Listener> listener_;
@@ -229,11 +262,11 @@ class RunningServer : public GrpcServer {
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(std::unique_ptr<Listener> listener,
                                                               const Options& options,
                                                               const std::vector<Service>& services,
-                                                              Connections& connections,
-                                                              Gate& gate) {
+                                                              Connections& connections, Gate& gate,
+                                                              SharedAreas& areas) {
   framing::TuneProcess();
-  auto server =
-      std::make_unique<RunningServer>(std::move(listener), options, services, connections, gate);
+  auto server = std::make_unique<RunningServer>(std::move(listener), options, services, connections,
+                                                gate, areas);
   BALLAST_RETURN_IF_ERROR(server->Listen());
   return server;
 }

@@ -29,12 +29,25 @@ class SocketWatcher {
   std::unique_ptr<grpc::Server> Start(grpc::ServerBuilder& builder);
 
   // A handler has had a further message on its stream, and will soon wait for the next.
-  void NoteMessage() { last_message_.store(Clock::now(), std::memory_order_relaxed); }
+  void NoteMessage(const void* stream) {
+    last_message_.store(Clock::now(), std::memory_order_relaxed);
+    const bool again = last_stream_.exchange(stream, std::memory_order_relaxed) == stream;
+    if (!again) in_a_row_.store(0, std::memory_order_relaxed);
+    in_a_row_.fetch_add(1, std::memory_order_relaxed);
+  }
+
+  // Whether all the latest messages were this stream's.
+  bool HearsOnly(const void* stream) const {
+    constexpr int kLatest = 8;
+    return last_stream_ == stream && in_a_row_ >= kLatest;
+  }
 
  private:
   void Watch();
 
   std::atomic<Clock::time_point> last_message_;
+  std::atomic<const void*> last_stream_ = nullptr;
+  std::atomic<int64_t> in_a_row_ = 0;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::jthread thread_;
 };

@@ -35,14 +35,25 @@ absl::Status SendReply(Call& call, const v1::ReplyHeader& header, Reply reply) {
   return sent;
 }
 
+// The client can change shared memory at any moment. So tensors are used where they lie only if all
+// that the host does with them is to copy them: steps and workspaces read their values too.
+absl::StatusOr<framing::Scatter> AllocateTensors(Engine& engine, Call& call,
+                                                 wire::Decoded& decoded) {
+  Request& request = decoded.request;
+  const SharedTensors shared = decoded.steps ? SharedTensors() : call.shared();
+  request.reply_room = shared.room;
+  return wire::AllocateInputs(request, engine.host_pool(), call.limits(),
+                              request.workspace.empty() ? shared.data : std::span<std::byte>());
+}
+
 // Receives, runs and answers one request. Its own failure is part of its reply: an error from here
 // ends the stream.
-absl::Status Answer(Engine& engine, Call& call, uint64_t id, absl::StatusOr<wire::Decoded> decoded,
+absl::Status Answer(Engine& engine, Call& call, uint64_t id, absl::StatusOr<wire::Decoded>& decoded,
                     framing::Frame first, Clock::time_point start) {
   absl::Status status = decoded.status();
   framing::Scatter inputs;  // A refused request's data is read into nothing.
   if (status.ok()) {
-    auto allocated = wire::AllocateInputs(decoded->request, engine.host_pool(), call.limits());
+    auto allocated = AllocateTensors(engine, call, *decoded);
     status = allocated.status();
     if (status.ok()) inputs = *std::move(allocated);
   }
@@ -71,25 +82,46 @@ absl::Status Answer(Engine& engine, Call& call, uint64_t id, absl::StatusOr<wire
     *header.mutable_error() = wire::ToProto(reply.status());
   }
   header.set_id(id);
-  if (decoded.ok()) decoded->request.inputs.clear();  // The client may be slow to take its reply.
+  if (decoded.ok()) wire::FreeInputs(decoded->request);  // The client may be slow to read.
   call.metrics().Observe(RequestPhase::kTotal, Clock::now() - start);
   call.metrics().Finished(reply.status());
   return SendReply(call, header, std::move(reply).value_or(Reply()));
 }
 
+// A stream tends to repeat its header, and decoding is half of the host's work on a small request.
+// So the last request is kept, unless it is large.
+template <class Header>
+struct LastRequest {
+  bool IsRepeatable() const {
+    constexpr size_t kLongestKept = 1024;
+    return decoded.ok() && decoded->is_repeatable && bytes.size() <= kLongestKept;
+  }
+
+  std::string bytes;
+  Header header;
+  absl::StatusOr<wire::Decoded> decoded;
+};
+
 template <class Request>
 Method ComputeStream(std::string name, Engine& engine) {
   const auto serve = [&engine](Call& call) -> absl::Status {
+    std::optional<LastRequest<typename Request::Header>> last;
     while (true) {
       BALLAST_ASSIGN_OR_RETURN(std::optional<framing::Frame> frame,
                                call.ReadFrame(Wait::kForRequest));
       if (!frame) return absl::OkStatus();
       const Clock::time_point start = Clock::now();
-      typename Request::Header header;
-      BALLAST_RETURN_IF_ERROR(ParseHeader(*frame, header));
-      BALLAST_RETURN_IF_ERROR(Answer(engine, call, header.options().id(),
-                                     wire::Decode(header, {engine, call.limits(), call.caller()}),
+      if (last && frame->header == last->bytes) {
+        BALLAST_RETURN_IF_ERROR(
+            wire::Renew(last->decoded->request, last->header.options(), call.caller()));
+      } else {
+        BALLAST_RETURN_IF_ERROR(ParseHeader(*frame, last.emplace().header));
+        last->bytes = *std::move(frame->header);
+        last->decoded = wire::Decode(last->header, {engine, call.limits(), call.caller()});
+      }
+      BALLAST_RETURN_IF_ERROR(Answer(engine, call, last->header.options().id(), last->decoded,
                                      *std::move(frame), start));
+      if (!last->IsRepeatable()) last.reset();
     }
   };
   return {std::move(name), Role::kCompute, serve, RpcKind::kComputeStream};

@@ -18,10 +18,7 @@ absl::StatusOr<Request> NewRequest(const v1::RequestOptions& options, const Call
                   .workspace = options.workspace(),
                   .profile = options.profile(),
                   .caller = caller};
-  if (options.has_timeout()) {
-    BALLAST_ASSIGN_OR_RETURN(const Seconds timeout, ToSeconds("a timeout", options.timeout()));
-    request.caller.deadline = std::min(caller.deadline, server::After(Clock::now(), timeout));
-  }
+  BALLAST_RETURN_IF_ERROR(Renew(request, options, caller));
   return request;
 }
 
@@ -95,6 +92,7 @@ class SingleOp {
 
   absl::StatusOr<Decoded> Finish() && {
     BALLAST_ASSIGN_OR_RETURN(request().program, ToProgram(program_, context_.limits));
+    decoded_.is_repeatable = request().workspace.empty();
     return std::move(decoded_);
   }
 
@@ -192,8 +190,17 @@ absl::StatusOr<Decoded> Decode(const v1::RunRequest::Header& header, DecodeConte
   return Decoded{.request = std::move(request), .steps = std::move(steps)};
 }
 
+absl::Status Renew(Request& request, const v1::RequestOptions& options, const Caller& caller) {
+  request.await_input = nullptr;
+  if (!options.has_timeout()) return absl::OkStatus();
+  BALLAST_ASSIGN_OR_RETURN(const Seconds timeout, ToSeconds("a timeout", options.timeout()));
+  request.caller.deadline = std::min(caller.deadline, server::After(Clock::now(), timeout));
+  return absl::OkStatus();
+}
+
 absl::StatusOr<framing::Scatter> AllocateInputs(Request& request, HostPool& pool,
-                                                const server::Limits& limits) {
+                                                const server::Limits& limits,
+                                                std::span<std::byte> lent) {
   std::vector<HostTensor*> sent;
   int64_t bytes = 0;
   for (Request::Input& input : request.inputs) {
@@ -207,12 +214,20 @@ absl::StatusOr<framing::Scatter> AllocateInputs(Request& request, HostPool& pool
                                             ", and --max_request_bytes is ",
                                             ByteCount(limits.max_request_bytes)));
   }
+  if (bytes != std::ssize(lent)) lent = {};
   framing::Scatter scatter;
   for (HostTensor* tensor : sent) {
-    BALLAST_ASSIGN_OR_RETURN(tensor->data, pool.Acquire(tensor->type.bytes(), request.caller));
+    BALLAST_ASSIGN_OR_RETURN(tensor->data,
+                             pool.Acquire(tensor->type.bytes(), request.caller, lent));
     scatter.AddTarget(tensor->data.span());
   }
   return scatter;
+}
+
+void FreeInputs(Request& request) {
+  for (Request::Input& input : request.inputs) {
+    if (auto* tensor = std::get_if<HostTensor>(&input.source)) tensor->data = {};
+  }
 }
 
 absl::Status CheckFilled(const framing::Scatter& inputs) {

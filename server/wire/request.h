@@ -19,6 +19,7 @@ struct Decoded {
   // If the input's leading dimensions were flattened into the tokens axis, those dimensions.
   std::optional<Shape> leading;
   std::optional<StepPlan> steps;  // If it has several workspaces, or a loop.
+  bool is_repeatable = false;     // Whether it follows from its header alone.
 };
 
 // The engine supplies stored programs and the types of kept tensors.
@@ -33,9 +34,16 @@ absl::StatusOr<Decoded> Decode(const v1::AttentionRequest::Header& header, Decod
 absl::StatusOr<Decoded> Decode(const v1::ElementwiseRequest::Header& header, DecodeContext context);
 absl::StatusOr<Decoded> Decode(const v1::RunRequest::Header& header, DecodeContext context);
 
-// Gives the sent inputs their memory, and returns what fills it.
+// Makes a request that has run as Decode() would now make it from the same header.
+absl::Status Renew(Request& request, const v1::RequestOptions& options, const Caller& caller);
+
+// Gives the sent inputs their memory, and returns what fills it. If `lent` is exactly their bytes,
+// they stay there.
 absl::StatusOr<framing::Scatter> AllocateInputs(Request& request, HostPool& pool,
-                                                const server::Limits& limits);
+                                                const server::Limits& limits,
+                                                std::span<std::byte> lent = {});
+
+void FreeInputs(Request& request);
 
 // INVALID_ARGUMENT unless exactly the bytes that the inputs take have arrived.
 absl::Status CheckFilled(const framing::Scatter& inputs);

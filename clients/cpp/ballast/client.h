@@ -76,7 +76,8 @@ class Connection;
 
 class Client {
  public:
-  // `target` is "HOST:PORT" or "unix:PATH". It connects on first use.
+  // `target` is "HOST:PORT" or "unix:PATH", where computations use shared memory. It connects on
+  // first use.
   explicit Client(const std::string& target, const Options& options = {});
   Client(Client&&) noexcept;
   Client& operator=(Client&&) noexcept;

@@ -25,6 +25,22 @@ Parse: TypeAlias = Callable[[bytes], Any]
 parse_reply: Parse = compute_pb2.RunResponse.FromString
 
 
+class Ending(grpc.RpcError):
+    """The failure of a call that gRPC's own classes cannot report."""
+
+    def __init__(self, code: grpc.StatusCode, details: str = "", trailers: object = ()) -> None:
+        self.status = code, details, trailers
+
+    def code(self) -> grpc.StatusCode:
+        return self.status[0]
+
+    def details(self) -> str:
+        return self.status[1]
+
+    def trailing_metadata(self) -> Any:
+        return self.status[2]
+
+
 class Call(Protocol):
     def cancel(self) -> object:
         """Ends it, and so any wait for it. This never waits."""

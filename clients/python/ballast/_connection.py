@@ -20,6 +20,7 @@ from ballast._errors import Error, UnansweredError
 from ballast._framing import Outgoing
 from ballast._route import Route, Settings
 from ballast._runtime import Runtime
+from ballast._shared_stream import Opener
 from ballast._streams import StreamPool, Watchdog
 from ballast.v1 import compute_pb2, models_pb2, server_pb2, weights_pb2
 
@@ -69,8 +70,9 @@ class Connection:
         self._deleting = runtime.lock()
         self._timeout = settings.timeout
         _fork.prepare_grpc()
-        self._channel = runtime.channel(Route(address, settings, client_id, host))
-        self._streams = StreamPool(self._channel)
+        route = Route(address, settings, client_id, host)
+        self._channel = runtime.channel(route)
+        self._streams = StreamPool(Opener(runtime, route, self._channel, settings.timeout).open)
         self._closed = False
         self._calls: list[None] = []  # One for each under way, apart from those on `_streams`.
         self._watchdog = Watchdog(runtime, settings.timeout, self.delete_unwanted)
@@ -258,6 +260,8 @@ class Connection:
 
     def _take_stream(self, kind: str) -> Stream:
         self.check_process()
+        if self._closed:
+            raise self._closed_error()
         try:
             return self._streams.take(_PATHS[kind])
         except (grpc.RpcError, ValueError):

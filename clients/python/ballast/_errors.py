@@ -8,6 +8,8 @@ import grpc
 
 from ballast.v1 import error_pb2
 
+TRAILER = "ballast-error-bin"
+
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _REASONS = {
     number: name.removeprefix("ERROR_REASON_").lower()
@@ -73,7 +75,7 @@ def from_proto(error: error_pb2.Error) -> Error:
 def from_call(call: Any, address: str) -> Error:
     """The error that a finished gRPC call ended with."""
     for key, value in call.trailing_metadata() or ():
-        if key == "ballast-error-bin":
+        if key == TRAILER:
             return from_proto(error_pb2.Error.FromString(value))
     return UnansweredError(call.code(), f"{address}: {_plainly(call.details() or '')}")
 

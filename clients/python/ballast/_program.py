@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -38,6 +39,8 @@ class Program(Ops[Value]):
     """
 
     def __init__(self, client: Client | None = None) -> None:
+        if client is not None and inspect.iscoroutinefunction(client.weight):
+            raise invalid("shapes cannot be awaited: give a program a ballast.Client, or none")
         self._client = client
         self._message = program_pb2.Program()
         self._inputs: dict[str, TensorType] = {}

@@ -8,6 +8,7 @@ across a call by itself.
 
 from __future__ import annotations
 
+import select
 import socket
 import threading
 import time
@@ -20,12 +21,17 @@ from ballast._route import Route
 
 
 class Runtime(Protocol):
+    spin_seconds: float  # How long a call may keep its thread busy in watching for a reply.
+
     def channel(self, route: Route) -> Channel: ...
 
     def resolve(self, host: str, port: str) -> Sequence[Any]:
         """As `socket.getaddrinfo`."""
 
     def sleep(self, seconds: float) -> None: ...
+
+    def wait_for(self, readable: socket.socket, seconds: float | None) -> bool:
+        """Returns False if the time ran out first."""
 
     def lock(self) -> AbstractContextManager[object]:
         """A reentrant lock, which may be held across calls."""
@@ -41,6 +47,8 @@ class Runtime(Protocol):
 
 
 class Threads:
+    spin_seconds = 500e-6  # Waking a thread can take 200 us on a virtual machine.
+
     def __init__(self) -> None:
         self._local = threading.local()
 
@@ -52,6 +60,11 @@ class Threads:
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
+
+    def wait_for(self, readable: socket.socket, seconds: float | None) -> bool:
+        poller = select.poll()
+        poller.register(readable, select.POLLIN)
+        return bool(poller.poll(seconds and min(seconds * 1000, 2**31 - 1)))
 
     def lock(self) -> AbstractContextManager[object]:
         return threading.RLock()

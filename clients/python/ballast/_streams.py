@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from ballast._channel import Call, Channel, Stream
+from ballast._channel import Call, Stream
 from ballast._runtime import Runtime
 
 # Of each kind. An idle stream holds a thread here and one on the server, and a burst of calls
@@ -51,9 +51,9 @@ class StreamPool:
             answers have come from one run of the server, over one unbroken connection.
     """
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, open_stream: Callable[[str], Stream]) -> None:
         self.gaps = 0
-        self._channel = channel
+        self._open_stream = open_stream
         self._open: set[Stream] = set()
         self._opening: list[None] = []  # One for each that is not yet among those.
         self._idle: defaultdict[str, deque[Stream]] = defaultdict(deque)
@@ -68,7 +68,7 @@ class StreamPool:
             self.gaps += 1
         self._opening.append(None)
         try:
-            self._open.add(stream := self._channel.stream(path))
+            self._open.add(stream := self._open_stream(path))
         finally:
             self._opening.pop()
         return stream

@@ -7,6 +7,12 @@ image:
 
 replicas: 1
 
+# In place of replicas, a server on each node that nodeSelector picks. It listens only on the socket
+# ballast.sock in this folder of the node, and shares memory with the pods that mount the folder.
+nodeLocal:
+  enabled: false
+  hostPath: /run/ballast
+
 # GPUs for each pod. With 0, it computes on the CPU.
 gpus: 1
 # For each device, such as 40GiB or 90%. Empty: the server's default.
@@ -15,7 +21,8 @@ memoryBudget: ""
 extraArgs: []
 
 # Host memory holds tensors in flight, gRPC's buffers and swapped KV pages. Keep the limit above twice
-# --max_inflight_bytes (8 GiB) plus --max_swap_bytes (a quarter of the limit).
+# --max_inflight_bytes (8 GiB) plus --max_swap_bytes (a quarter of the limit), and with nodeLocal
+# --max_shared_bytes (2 GiB).
 resources:
   requests: {cpu: "2", memory: 4Gi}
   limits: {memory: 28Gi}

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import urllib.request
 from pathlib import Path
@@ -26,8 +27,8 @@ def render(tools, chart, variant):
     return tools.run("helm", "template", variant, chart, "--namespace", variant, "-f", values)
 
 
-def pod_template(manifest):
-    (found,) = (item for item in yaml.safe_load_all(manifest) if item["kind"] == "StatefulSet")
+def pod_template(manifest, kind="StatefulSet"):
+    (found,) = (item for item in yaml.safe_load_all(manifest) if item["kind"] == kind)
     return found["spec"]["template"]
 
 
@@ -155,6 +156,9 @@ def test_the_manuals_release_installs(tools, chart, kubectl, example, tmp_path, 
         ("gpus=-1", "gpus"),
         ("tls.mutual=true", "needs tls.secretName"),
         ("models.preload={a.gguf}", "needs models.volume"),
+        ("nodeLocal.enabled=true,tls.secretName=s", "takes no tls"),
+        ("nodeLocal.enabled=true,store.enabled=true", "takes no store"),
+        ("nodeLocal.enabled=true,autoscaling.enabled=true", "takes no autoscaling"),
     ],
 )
 def test_a_mistake_in_the_values_is_named(tools, chart, setting, complaint):
@@ -217,3 +221,34 @@ def test_ballastd_runs_with_its_arguments_and_passes_its_probes(tools, chart, ba
     subprocess.run(container["lifecycle"]["preStop"]["exec"]["command"], check=True)
     process.send_signal(signal.SIGTERM)
     assert process.wait(60) == 0
+
+
+def test_node_local_server_shares_memory_with_any_user(
+    tools, chart, kubectl, example, ballastd, tmp_path, monkeypatch
+):
+    (values := tmp_path / "values.yaml").write_text(example("deployment.md", "yaml", "nodeLocal:"))
+    monitored = "serviceMonitor.enabled=true,networkPolicy.enabled=true"
+    manifest = tools.run("helm", "template", "local", chart, "-f", values, "--set", monitored)
+    assert "50051" not in manifest
+    kubectl("apply", "--validate=strict", "--warnings-as-errors", "-f-", stdin=manifest)
+    ours = pod_template(manifest, "DaemonSet")["spec"]
+    theirs = yaml.safe_load(example("deployment.md", "yaml", "volumeMounts:"))
+    assert theirs["volumes"][0]["hostPath"]["path"] == ours["volumes"][0]["hostPath"]["path"]
+
+    (container,) = ours["containers"]
+    metrics = f"127.0.0.1:{tools.free_port()}"
+    stand_ins = {"=cuda": "=cpu", "[::]:9051": metrics}
+    stand_ins |= {f"{mount['mountPath']}/": f"{tmp_path}/" for mount in container["volumeMounts"]}
+    command = container["command"] + container["args"]
+    for old, new in stand_ins.items():
+        command = [word.replace(old, new) for word in command]
+    (tmp_path / "tokens").write_text("compute a-token\n")
+    monkeypatch.setenv("PATH", f"{ballastd.parent}:{os.environ['PATH']}")
+    tools.start(shutil.which(command[0]), *command[1:])
+
+    socket = tmp_path / "ballast.sock"
+    tools.wait_until(socket.exists)
+    assert socket.stat().st_mode & stat.S_IWOTH
+    with ballast.Client(f"unix:{socket}", token="a-token") as client:
+        assert (client.elementwise("neg", np.ones(1 << 16, np.float32)) == -1).all()
+        assert "memfd:ballast" in Path("/proc/self/maps").read_text()

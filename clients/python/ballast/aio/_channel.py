@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from ballast._channel import Answer, Download, Parse, Stream, Upload, gather, parse_reply
+from ballast._channel import Answer, Download, Ending, Parse, Stream, Upload, gather, parse_reply
 from ballast._framing import Outgoing, frame
 from ballast._route import Route
 from ballast.aio._tasks import wait
@@ -19,20 +19,6 @@ from ballast.aio._tasks import wait
 # own status, which arrives just before or just after it.
 _STAND_IN_STATUS = "Internal error from Core"
 _STATUS_PAUSE_SECONDS = 0.001
-
-
-class _Ending(grpc.RpcError):
-    def __init__(self, code: grpc.StatusCode, details: str = "", trailers: object = ()) -> None:
-        self.status = code, details, trailers
-
-    def code(self) -> grpc.StatusCode:
-        return self.status[0]
-
-    def details(self) -> str:
-        return self.status[1]
-
-    def trailing_metadata(self) -> Any:
-        return self.status[2]
 
 
 def _known(answer: Coroutine[Any, Any, Any]) -> Any:
@@ -44,9 +30,9 @@ def _known(answer: Coroutine[Any, Any, Any]) -> Any:
     raise AssertionError("a call that is done has its status")
 
 
-def _ending_of(call: Any) -> _Ending:
+def _ending_of(call: Any) -> Ending:
     trailers = tuple(_known(call.trailing_metadata()))
-    return _Ending(_known(call.code()), _known(call.details()), trailers)
+    return Ending(_known(call.code()), _known(call.details()), trailers)
 
 
 class _Call:
@@ -58,7 +44,7 @@ class _Call:
         self._call = call
         self._cancelled = False
         self._writing: asyncio.Task[None] | None = None
-        self._endings = endings = list[_Ending]()
+        self._endings = endings = list[Ending]()
         call.add_done_callback(lambda done: endings.append(_ending_of(done)))
 
     def is_active(self) -> bool:
@@ -109,8 +95,8 @@ class _Call:
                 await asyncio.sleep(_STATUS_PAUSE_SECONDS)
                 ending = _ending_of(self._call)
             if not self._cancelled:
-                raise _Ending(*ending.status) from None
-        raise _Ending(grpc.StatusCode.CANCELLED)
+                raise Ending(*ending.status) from None
+        raise Ending(grpc.StatusCode.CANCELLED)
 
 
 class _Upload(_Call):

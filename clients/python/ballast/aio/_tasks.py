@@ -37,8 +37,28 @@ def wait(awaited: Coroutine[Any, Any, _T]) -> _T:
     return result
 
 
+async def _until_readable(descriptor: int, seconds: float | None) -> bool:
+    loop = asyncio.get_running_loop()
+    outcome: asyncio.Future[bool] = loop.create_future()
+
+    def settle(is_readable: bool) -> None:
+        if not outcome.done():
+            outcome.set_result(is_readable)
+
+    timer = None if seconds is None else loop.call_later(seconds, settle, False)
+    loop.add_reader(descriptor, settle, True)
+    try:
+        return await outcome
+    finally:
+        loop.remove_reader(descriptor)
+        if timer:
+            timer.cancel()
+
+
 class Tasks:
     """A `Runtime`, but for its channels. It belongs to the event loop of its first call."""
+
+    spin_seconds = 0.0
 
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -71,6 +91,9 @@ class Tasks:
 
     def sleep(self, seconds: float) -> None:
         wait(asyncio.sleep(seconds))
+
+    def wait_for(self, readable: socket.socket, seconds: float | None) -> bool:
+        return wait(_until_readable(readable.fileno(), seconds))
 
     def lock(self) -> AbstractContextManager[object]:
         return _Lock()

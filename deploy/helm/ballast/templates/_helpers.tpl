@@ -24,7 +24,14 @@ metadata:
 {{- define "ballast.args" -}}
 {{- if and .models.preload (not .models.volume) }}{{ fail "models.preload needs models.volume" }}{{ end -}}
 {{- if and .tls.mutual (not .tls.secretName) }}{{ fail "tls.mutual needs tls.secretName" }}{{ end -}}
+{{- if .nodeLocal.enabled -}}
+{{- if .tls.secretName }}{{ fail "nodeLocal takes no tls: with TLS, no memory is shared" }}{{ end -}}
+{{- if .store.enabled }}{{ fail "nodeLocal takes no store: use models.preload" }}{{ end -}}
+{{- if .autoscaling.enabled }}{{ fail "nodeLocal takes no autoscaling: it has a pod on each node" }}{{ end -}}
+- --listen=unix:/socket/ballast.sock
+{{- else -}}
 - --listen=[::]:50051
+{{- end }}
 - --metrics_listen=[::]:9051
 - --devices={{ if .gpus }}cuda{{ else }}cpu{{ end }}
 - --drain_timeout={{ int .drainSeconds }}s

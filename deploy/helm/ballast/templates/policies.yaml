@@ -1,4 +1,4 @@
-{{- if .Values.disruptionBudget.enabled }}
+{{- if and .Values.disruptionBudget.enabled (not .Values.nodeLocal.enabled) }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -19,8 +19,10 @@ spec:
   # The server opens no connections, so no egress is allowed.
   policyTypes: [Ingress, Egress]
   ingress:
+    {{- if not .Values.nodeLocal.enabled }}
     - from: {{ toJson .Values.networkPolicy.clients }}
       ports: [{port: grpc}]
+    {{- end }}
     - from: {{ toJson .Values.networkPolicy.scrapers }}
       ports: [{port: metrics}]
 {{- end }}

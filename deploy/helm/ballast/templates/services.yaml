@@ -6,8 +6,11 @@ spec:
   clusterIP: None
   selector: {{- include "ballast.selector" . | nindent 4 }}
   ports:
+    {{- if not .Values.nodeLocal.enabled }}
     - {name: grpc, port: 50051, targetPort: grpc, appProtocol: grpc}
+    {{- end }}
     - {name: metrics, port: 9051, targetPort: metrics}
+{{- if not .Values.nodeLocal.enabled }}
 ---
 # One address for them all. A connection stays with one pod.
 apiVersion: v1
@@ -17,3 +20,4 @@ spec:
   selector: {{- include "ballast.selector" . | nindent 4 }}
   ports:
     - {name: grpc, port: 50051, targetPort: grpc, appProtocol: grpc}
+{{- end }}

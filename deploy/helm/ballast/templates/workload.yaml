@@ -2,17 +2,20 @@
 {{- if .Values.gpus -}}
 {{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" (int .Values.gpus))) -}}
 {{- end -}}
-# A StatefulSet gives pods stable names, and stops a pod before it starts its successor, so a
-# rollout needs no spare GPU.
+{{- $local := .Values.nodeLocal.enabled -}}
+{{- $image := printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) -}}
+# Either kind stops a pod before it starts its successor, so a rollout needs no spare GPU.
 apiVersion: apps/v1
-kind: StatefulSet
+kind: {{ ternary "DaemonSet" "StatefulSet" $local }}
 {{ include "ballast.metadata" (list . "" dict) }}
 spec:
+  {{- if not $local }}
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicas }}
   {{- end }}
   serviceName: {{ include "ballast.name" . }}-headless
   podManagementPolicy: Parallel
+  {{- end }}
   updateStrategy: {type: RollingUpdate}
   selector:
     matchLabels: {{- include "ballast.selector" . | nindent 6 }}
@@ -41,14 +44,36 @@ spec:
         fsGroup: 65532
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
+      {{- if $local }}
+      # The kubelet makes the folder for root alone.
+      initContainers:
+        - name: own-folder
+          image: {{ quote $image }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [chown, "65532:65532", /socket]
+          securityContext:
+            runAsNonRoot: false
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL], add: [CHOWN]}
+          volumeMounts: [{name: socket, mountPath: /socket}]
+      {{- end }}
       containers:
         - name: ballastd
-          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          image: {{ quote $image }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- if $local }}
+          # So that clients may run as any user.
+          command: [sh, -c, 'umask 0 && exec ballastd "$@"', ballastd]
+          {{- else }}
           command: [ballastd]
+          {{- end }}
           args: {{- include "ballast.args" .Values | nindent 12 }}
           ports:
+            {{- if not $local }}
             - {name: grpc, containerPort: 50051}
+            {{- end }}
             - {name: metrics, containerPort: 9051}
           resources: {{ toJson $resources }}
           securityContext:
@@ -72,6 +97,9 @@ spec:
             preStop:
               exec: {command: [sleep, "{{ .Values.preStopSeconds }}"]}
           volumeMounts:
+            {{- if $local }}
+            - {name: socket, mountPath: /socket}
+            {{- end }}
             {{- if .Values.models.volume }}
             - {name: models, mountPath: /models, readOnly: true}
             {{- end }}
@@ -84,6 +112,10 @@ spec:
             {{- end }}
             {{- end }}
       volumes:
+        {{- if $local }}
+        - name: socket
+          hostPath: {path: {{ quote .Values.nodeLocal.hostPath }}, type: DirectoryOrCreate}
+        {{- end }}
         {{- with .Values.models.volume }}
         - {{ merge (dict "name" "models") . | toJson }}
         {{- end }}
