@@ -1,11 +1,13 @@
-"""A Hugging Face folder in the shape of a Llama, with random F16 weights."""
+"""A Hugging Face folder in the shape of a Llama, with random 16-bit weights."""
 
 from __future__ import annotations
 
 import json
 import math
 from pathlib import Path
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from random_llama import HEAD_SIZE, Shape
@@ -14,17 +16,18 @@ from safetensors.numpy import save_file
 _FRESH_VALUES = 1_000_003  # Then they repeat; being prime, never in step with the rows.
 
 
-def write(folder: Path, shape: Shape) -> None:
+def write(folder: Path, shape: Shape, dtype: str = "float16") -> None:
+    kind = np.float16 if dtype == "float16" else ml_dtypes.bfloat16
     random = np.random.default_rng(0)
     width, hidden, keys = shape.width, shape.hidden, shape.kv_heads * HEAD_SIZE
-    ones = np.ones(width, np.float16)
+    ones = np.ones(width, kind)
     shards: dict[str, str] = {}
 
-    def matrix(rows: int, columns: int) -> NDArray[np.float16]:
+    def matrix(rows: int, columns: int) -> NDArray[Any]:
         values = random.standard_normal(_FRESH_VALUES) / math.sqrt(columns)
-        return np.resize(values.astype(np.float16), (rows, columns))
+        return np.resize(values.astype(kind), (rows, columns))
 
-    def save(shard: str, prefix: str, tensors: dict[str, NDArray[np.float16]]) -> None:
+    def save(shard: str, prefix: str, tensors: dict[str, NDArray[Any]]) -> None:
         named = {f"{prefix}{name}.weight": tensor for name, tensor in tensors.items()}
         save_file(named, folder / f"{shard}.safetensors")
         shards.update(dict.fromkeys(named, f"{shard}.safetensors"))
@@ -49,7 +52,7 @@ def write(folder: Path, shape: Shape) -> None:
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
-        "dtype": "float16",
+        "dtype": dtype,
         "vocab_size": shape.vocabulary,
         "hidden_size": width,
         "intermediate_size": hidden,

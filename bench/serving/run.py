@@ -13,6 +13,7 @@ from pathlib import Path
 import custom
 import experts
 import families
+import floats
 import loops
 import pages
 import peer
@@ -34,6 +35,8 @@ PARTS = (
     "experts",
     "traced",
     "pages",
+    "bf16",
+    "encoders",
     "scaling",
 )
 
@@ -88,6 +91,12 @@ def main() -> None:
                 experts.measure(ballast, sizes, figures, flags.peer_program, flags.peer)
             if "traced" in flags.parts:
                 families.traced(ballast, sizes, figures)
+            if "bf16" in flags.parts:
+                floats.bf16(ballast, sizes, figures)
+            if "encoders" in flags.parts:
+                import encoders  # It needs the `torch` extra.
+
+                encoders.measure(ballast, sizes, figures, flags.devices.partition(":")[0])
             logits = {} if flags.peer is None else peer.reference_logits(ballast.model, sizes)
         if flags.peer is not None:
             peer.measure(flags.peer_program, flags.peer, file, sizes, logits, figures)

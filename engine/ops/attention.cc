@@ -64,6 +64,20 @@ absl::StatusOr<View> ReadMask(Builder& builder) {
   return builder.Dense(least).Expanded(mask.shape);
 }
 
+View SwapHeadsAndTokens(const View& view) { return view.Permuted(std::array{0, 2, 1, 3}); }
+
+// Whether operands of [batch, heads, tokens, size] lie in memory as packed ones do, as they do when
+// they come straight from Linears. The kernel then takes them so, and they are not copied.
+bool LieAsPacked(const AttentionOperands& in) {
+  constexpr int64_t kMostSequences = 4096;
+  const auto lies_so = [&](const View& view) {
+    return !view.open_axis() && view.shape[2] == in.q.shape[2] &&
+           SwapHeadsAndTokens(view).IsDense();
+  };
+  return in.q.rank() == 4 && !in.q.IsDense() && lies_so(in.q) && lies_so(in.k) && lies_so(in.v) &&
+         in.q.shape[0].count <= kMostSequences && in.q.rows().count <= kMaxLength;
+}
+
 absl::StatusOr<AttentionOperands> ReadAttentionOperands(Builder& builder) {
   AttentionOperands in;
   BALLAST_ASSIGN_OR_RETURN(in.q, builder.ReadFloats("q"));
@@ -73,9 +87,10 @@ absl::StatusOr<AttentionOperands> ReadAttentionOperands(Builder& builder) {
   if ((rank != 3 && rank != 4) || in.k.rank() != rank || in.v.rank() != rank) {
     return in.Refuse("all must be [batch, heads, tokens, size], or all [tokens, heads, size]");
   }
+  const bool stay = LieAsPacked(in);
   for (View* operand : {&in.q, &in.k, &in.v}) {
     BALLAST_RETURN_IF_ERROR(builder.NeedOpenAxisFirst(*operand));
-    *operand = builder.Dense(*operand);
+    if (!stay) *operand = builder.Dense(*operand);
   }
   BALLAST_RETURN_IF_ERROR(CheckHeads(in, builder.settings().Has("cache")));
   BALLAST_ASSIGN_OR_RETURN(in.mask, ReadMask(builder));
@@ -110,6 +125,21 @@ absl::Status CheckDense(const Attributes& settings, const AttentionOperands& in)
   return CheckMask(in.mask, {q[0], q[1], q[2], k[2]});
 }
 
+absl::StatusOr<View> StartsLiteral(Builder& builder, const std::vector<int32_t>& starts) {
+  BALLAST_ASSIGN_OR_RETURN(const TensorType type,
+                           TensorType::Make(DType::kI32, {std::ssize(starts)}));
+  return builder.Literal(type,
+                         std::string(reinterpret_cast<const char*>(starts.data()), type.bytes()));
+}
+
+// Of sequences that all have q's number of tokens.
+absl::StatusOr<View> EvenStarts(Builder& builder, const View& q) {
+  std::vector<int32_t> starts;
+  for (int64_t i = 0; i <= q.shape[0].count; ++i)
+    starts.push_back(static_cast<int32_t>(i * q.shape[2].count));
+  return StartsLiteral(builder, starts);
+}
+
 // The running totals of the key lengths.
 absl::StatusOr<View> KeyStarts(Builder& builder, const AttentionOperands& in) {
   std::vector<int32_t> starts = {0};
@@ -123,10 +153,7 @@ absl::StatusOr<View> KeyStarts(Builder& builder, const AttentionOperands& in) {
   if (in.k.shape[0] != Dim{starts.back()}) {
     return in.Refuse(Cat("the key lengths add up to ", starts.back()));
   }
-  BALLAST_ASSIGN_OR_RETURN(const TensorType type,
-                           TensorType::Make(DType::kI32, {std::ssize(starts)}));
-  return builder.Literal(type,
-                         std::string(reinterpret_cast<const char*>(starts.data()), type.bytes()));
+  return StartsLiteral(builder, starts);
 }
 
 absl::Status AddAppend(Builder& builder, AttentionOperands& in, Attributes& attributes) {
@@ -176,9 +203,14 @@ absl::Status InferAttention(Builder& builder) {
                                            : PreparePacked(builder, in, attributes));
   Dims shape = in.q.shape;
   shape.back() = in.v.shape.back();
+  const bool lie_as_packed = !in.q.IsDense();
+  if (lie_as_packed) {
+    BALLAST_ASSIGN_OR_RETURN(in.key_starts, EvenStarts(builder, in.q));
+    std::swap(shape[1], shape[2]);
+  }
   BALLAST_ASSIGN_OR_RETURN(const View result, builder.NewFloats(in.q.dtype, std::move(shape)));
   builder.Add("attention", in.ToInputs(), {result}, std::move(attributes));
-  return builder.Yield({result});
+  return builder.Yield({lie_as_packed ? SwapHeadsAndTokens(result) : result});
 }
 
 Layout LayoutOf(const Node& node) {
@@ -266,6 +298,10 @@ kernels::Op BindAttention(const Node& node, const Placement& place) {
   if (op.layout == Layout::kDense) {
     op.sequences = place.size(in.q.shape[0]);
     op.queries = in.q.shape[2].count;
+    if (!in.key_starts.present()) return op;
+    op.layout = Layout::kPacked;
+    op.tokens = op.sequences * op.queries;
+    op.query_starts = op.key_starts = static_cast<const int32_t*>(place.in(in.key_starts).data);
     return op;
   }
   op.sequences = place.shape.sequences;

@@ -40,10 +40,14 @@ int Flow::LastWriter(const View& view) const {
   return !view.present() || writers_[view.buffer].empty() ? -1 : writers_[view.buffer].back();
 }
 
-bool Flow::IsInner(const View& view, std::span<const int> readers) const {
+bool Flow::IsInnerFloat(const View& view, std::span<const int> readers) const {
   const Buffer& buffer = graph_.buffers[view.buffer];
-  return buffer.kind == Buffer::Kind::kTemporary && buffer.dtype == DType::kF32 &&
+  return buffer.kind == Buffer::Kind::kTemporary && IsFloat(buffer.dtype) &&
          buffer.elements.count > 0 && std::ranges::is_permutation(Readers(view), readers);
+}
+
+bool Flow::IsInner(const View& view, std::span<const int> readers) const {
+  return graph_.buffers[view.buffer].dtype == DType::kF32 && IsInnerFloat(view, readers);
 }
 
 void FuseNodes(Graph& graph, std::string_view op, std::span<const int> members, int lead,

@@ -26,6 +26,8 @@ class Flow {
   const std::vector<int>& Readers(const View& view) const { return readers_[view.buffer]; }
 
   // Whether a fused kernel that has exactly these reads of it may leave it unwritten.
+  bool IsInnerFloat(const View& view, std::span<const int> readers) const;
+  // The same, for a kernel that needs it to be F32.
   bool IsInner(const View& view, std::span<const int> readers) const;
 
  private:

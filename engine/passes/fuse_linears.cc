@@ -59,27 +59,29 @@ class LinearFuser {
     const View& input = x(linears[0]);
     const std::optional<int> norm = flow_.WriterOfWhole(input, "normalize");
     const bool fits = norm && HaveSameRows(graph_.nodes[*norm].outputs[0], input) &&
-                      flow_.IsInner(input, linears);
+                      flow_.IsInnerFloat(input, linears);
     return fits ? norm : std::nullopt;
   }
 
   // The node that alone takes their results, if the kernel can apply it. The last Linear's result
-  // is then made its second operand.
+  // is then made its last operand.
   std::optional<int> ArrangeForJoin(std::vector<int>& linears) {
     if (linears.size() > 2 || flow_.Readers(y(linears[0])).empty()) return std::nullopt;
     const int index = flow_.Readers(y(linears[0])).front();
     Node& join = graph_.nodes[index];
     const auto function = IsHole(join) ? std::nullopt : SoleFunction(join);
     const auto is_whole = [&](const View& view) {
-      return view.dtype == DType::kF32 && graph_.IsWhole(view);
+      return IsFloat(view.dtype) && graph_.IsWhole(view);
     };
-    const auto is_inner = [&](int linear) { return flow_.IsInner(y(linear), {&index, 1}); };
-    if (!function || !kernels::IsJoin(*function) || !std::ranges::all_of(join.inputs, is_whole) ||
-        !graph_.IsWhole(join.outputs[0]) || !std::ranges::all_of(linears, is_inner) ||
+    const auto is_inner = [&](int linear) { return flow_.IsInnerFloat(y(linear), {&index, 1}); };
+    const bool activates = function && linears.size() == 1 && kernels::IsActivation(*function);
+    if (!function || !(activates || kernels::IsJoin(*function)) ||
+        !std::ranges::all_of(join.inputs, is_whole) || !graph_.IsWhole(join.outputs[0]) ||
+        !std::ranges::all_of(linears, is_inner) ||
         y(linears.front()).columns() != y(linears.back()).columns()) {
       return std::nullopt;
     }
-    if (join.inputs[1].buffer == y(linears.back()).buffer) return index;
+    if (join.inputs.back().buffer == y(linears.back()).buffer) return index;
     if (linears.size() == 2) {
       std::swap(linears[0], linears[1]);
     } else if (*function == kernels::Function::kAdd) {

@@ -9,7 +9,7 @@ namespace {
 std::optional<int> HeadNormBefore(const Graph& graph, const Flow& flow, int rope) {
   const View& x = graph.nodes[rope].inputs[0];
   const std::optional<int> index = flow.WriterOfWhole(x, "normalize");
-  if (!index || !flow.IsInner(x, {&rope, 1})) return std::nullopt;
+  if (!index || !flow.IsInnerFloat(x, {&rope, 1})) return std::nullopt;
   const Node& norm = graph.nodes[*index];
   const bool fits = NormOf(norm) == kernels::Norm::kRms && norm.inputs[1].present() &&
                     !norm.inputs[2].present() && norm.outputs[0].columns() == x.columns();
@@ -37,7 +37,7 @@ Graph FuseRotations(Graph graph) {
     if (IsHole(graph.nodes[append]) || !graph.nodes[append].Is("append")) continue;
     const View k = graph.nodes[append].inputs[0];
     const std::vector<int> keys = RotationOf(graph, flow, k, append);
-    if (keys.empty() || !flow.IsInner(k, {&append, 1})) continue;
+    if (keys.empty() || !flow.IsInnerFloat(k, {&append, 1})) continue;
 
     // Its attention follows it, unless nothing needs that.
     std::vector<int> members;

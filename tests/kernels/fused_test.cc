@@ -30,6 +30,7 @@ struct Chain {
   double scale = 1;  // Of x.
   float epsilon = 1e-5F;
   DType output = kF32;
+  DType type = kF32;  // Of every other array but the weights.
 };
 
 Doubles Normalized(const Chain& chain, Doubles x, const Doubles& weight) {
@@ -62,8 +63,11 @@ Doubles Multiplied(const Linear& op, const Weights& weights, const Doubles& x,
 }
 
 double Gate(Function function, double a) {
-  if (function == Function::kSwiGlu) return a / (1 + std::exp(-a));
-  if (function == Function::kGeGlu) return a / 2 * std::erfc(-a / std::numbers::sqrt2);
+  if (function == Function::kRelu) return std::max(a, 0.0);
+  if (function == Function::kSwiGlu || function == Function::kSilu) return a / (1 + std::exp(-a));
+  if (function == Function::kGeGlu || function == Function::kGelu) {
+    return a / 2 * std::erfc(-a / std::numbers::sqrt2);
+  }
   return a / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (a + 0.044715 * a * a * a)));
 }
 
@@ -88,19 +92,20 @@ class FusedLinearsTest : public WeightTest {
     const int64_t k = chain.members.front().weights->matrix.columns;
     Problem problem;
     FusedLinears& op = problem.op;
-    In input = Input(x);
+    In input = Input(x, chain.type);
     if (chain.norm) {
       const Doubles weight = Random(k);
-      op.norm = {*chain.norm, input, m, k, chain.epsilon, Input(weight), {}, Output(m * k)};
+      op.norm = {*chain.norm,   input,         m,  k,
+                 chain.epsilon, Input(weight), {}, Output(m * k, chain.type)};
       input = AsInput(op.norm->out);
       x = Normalized(chain, std::move(x), weight);
     }
     for (const auto& [weights, first_row, rows] : chain.members) {
       const int64_t n = rows < 0 ? weights->matrix.rows : rows;
-      const Doubles bias = Random(chain.biases ? n : 0);
+      const Doubles bias = Random(chain.biases ? n : 0, chain.type);
       op.linears.push_back({input, weights->matrix, m, first_row, n,
-                            chain.biases ? Input(bias) : In{},
-                            Output(m * n, chain.join ? kF32 : chain.output)});
+                            chain.biases ? Input(bias, chain.type) : In{},
+                            Output(m * n, chain.join ? chain.type : chain.output)});
       problem.results.push_back(op.linears.back().y);
       problem.want.push_back(Multiplied(op.linears.back(), *weights, x, bias));
     }
@@ -108,10 +113,20 @@ class FusedLinearsTest : public WeightTest {
 
     const bool paired = op.linears.size() == 2;
     const int64_t count = std::ssize(problem.want.back());
-    const Doubles a = paired ? problem.want.front() : Random(count);
+    if (IsActivation(*chain.join)) {
+      op.join = {.function = *chain.join,
+                 .shape = {count},
+                 .a = {.array = AsInput(op.linears.back().y), .strides = {1}},
+                 .out = Output(count, chain.output)};
+      problem.results = {op.join->out};
+      for (double& value : problem.want.back()) value = Gate(*chain.join, value);
+      return problem;
+    }
+    const Doubles a = paired ? problem.want.front() : Random(count, chain.type);
     op.join = {.function = *chain.join,
                .shape = {count},
-               .a = {.array = paired ? AsInput(op.linears.front().y) : Input(a), .strides = {1}},
+               .a = {.array = paired ? AsInput(op.linears.front().y) : Input(a, chain.type),
+                     .strides = {1}},
                .b = {.array = AsInput(op.linears.back().y), .strides = {1}},
                .out = Output(count, chain.output)};
     problem.results = {op.join->out};
@@ -120,17 +135,20 @@ class FusedLinearsTest : public WeightTest {
   }
 
   Problem Pose(const Chain& chain, int64_t m) {
-    return Pose(chain, m, Random(m * chain.members[0].weights->matrix.columns, kF32, chain.scale));
+    return Pose(chain, m,
+                Random(m * chain.members[0].weights->matrix.columns, chain.type, chain.scale));
   }
 
   void ExpectContract(const Chain& chain, std::span<const int64_t> counts = kEveryPath) {
+    // Each inner array in BF16 may be rounded.
+    const double bound = chain.type == kBF16 ? 4e-5 : 1e-5;
     for (const int64_t m : counts) {
       const Problem problem = Pose(chain, m);
       Execute(problem.op);
       for (size_t i = 0; i < problem.want.size(); ++i) {
         const Doubles& want = problem.want[i];
         EXPECT_TRUE(WithinContract(Values(problem.results[i], std::ssize(want)), want,
-                                   problem.op.linears[i].n, 1e-5, chain.output))
+                                   problem.op.linears[i].n, bound, chain.output))
             << "result " << i << " of " << chain.members[i].weights->Name() << ", " << m
             << " tokens";
       }
@@ -173,6 +191,58 @@ TEST_P(FusedLinearsTest, TakesMixedFormatsBiasesExpertsAndEveryJoin) {
     ExpectContract({{{&c}, {&b}}, {}, join, true});
     ExpectContract({{{&b}, {&c}}, Norm::kRms, join, true});
     ExpectContract({.members = {{&b}, {&b}}, .join = join, .output = kBF16});
+  }
+}
+
+TEST_P(FusedLinearsTest, AModelsChainsMayBeInAnyFloatType) {
+  for (const DType format : {kF32, kF16, kBF16, kQ4_0}) {
+    const Weights a = Small(format, 136, 544);
+    const Weights b = Small(format, 72, 544);
+    const Weights c = Small(format, 72, 544);
+    for (const DType type : {kF32, kF16, kBF16}) {
+      const auto expect = [&](Chain chain) {
+        chain.biases = true;
+        chain.output = chain.type = type;
+        ExpectContract(chain, {{1, 20, 70}});
+      };
+      expect({{{&a}, {&b}, {&c}}, Norm::kRms});
+      expect({{{&b}, {&c}}, Norm::kRms, Function::kSwiGlu});
+      for (const Function join : {Function::kAdd, Function::kRelu, Function::kSilu, Function::kGelu,
+                                  Function::kGeluTanh}) {
+        expect({{{&b}}, {}, join});
+      }
+    }
+  }
+}
+
+// Several pieces for each block, with every edge inside one.
+TEST_P(FusedLinearsTest, LargeProductsOf16BitsApplyTheirFunction) {
+  if (!OnGpu()) GTEST_SKIP() << "the members' own tests cover the CPU";
+  using enum Function;
+  for (const DType type : {kF16, kBF16}) {
+    const Weights weights = Small(type, 2 * 2056 + 3, 72);
+    const Chain::Member first = {&weights, 3, 2056};
+    const Chain::Member second = {&weights, 2056 + 3, 2056};
+    for (const Function join : {kRelu, kSilu, kGelu, kGeluTanh, kSwiGlu, kGeGlu, kGeGluTanh}) {
+      Chain chain = {.members = {first},
+                     .join = join,
+                     .biases = join != kSwiGlu,
+                     .output = type,
+                     .type = type};
+      if (IsJoin(join)) chain.members.push_back(second);
+      ExpectContract(chain, {{join == kGelu ? 2200 : join == kSwiGlu ? 1100 : 900}});
+    }
+  }
+}
+
+TEST_P(FusedLinearsTest, LargeProductsOfF32ShareTheirInputAndAddTheirResidual) {
+  if (!OnGpu()) GTEST_SKIP() << "only a GPU splits them into terms";
+  const Weights a = Small(kF32, 1024, 2056);
+  const Weights b = Small(kF32, 1100, 2056);
+  for (const int64_t allowance : {1 << 26, 1 << 21}) {
+    SetScratchAllowance(allowance);
+    ExpectContract({.members = {{&a}, {&b}}, .biases = true}, {{130}});
+    ExpectContract({.members = {{&a}}, .join = Function::kAdd, .biases = true}, {{130}});
   }
 }
 
@@ -235,6 +305,17 @@ TEST_P(FusedLinearsTest, ANanStaysWithItsToken) {
 // If a GPU ran the members one by one, every other test would still pass.
 TEST_P(FusedLinearsTest, AGpuSkipsTheInnerArrays) {
   if (!OnGpu()) GTEST_SKIP() << "the CPU runs the members";
+  const Weights floats = Small(kBF16, 64, 256);
+  for (const int64_t m : {1, 70}) {
+    const Problem added = Pose({.members = {{&floats}},
+                                .join = Function::kAdd,
+                                .biases = true,
+                                .output = kBF16,
+                                .type = kBF16},
+                               m);
+    Execute(added.op);
+    EXPECT_TRUE(std::isnan(Values(added.op.linears[0].y, 1)[0]));
+  }
   const Weights weights = Small(kQ4_K, 64, 256);
   const Problem problem = Pose({{{&weights}, {&weights}}, Norm::kRms, Function::kSwiGlu}, 1);
   Execute(problem.op);

@@ -199,6 +199,35 @@ TEST_P(LinearTest, LargeProductsMeetTheContract) {
   }
 }
 
+// Rows of whole 16-byte pieces, which end inside a step of k.
+TEST_P(LinearTest, SixteenBitWeightsMeetTheContractWithEveryFloatType) {
+  for (const DType format : {kF16, kBF16}) {
+    const Weights weights = RandomWeights(format, 530, 776);
+    for (const DType type : {kF32, kF16, kBF16}) {
+      ExpectContract(weights, Tokens(weights, 65, type), {{1, 16, 17, 33, 64, 65}},
+                     {type, type, 3, 520, Random(520, type), type});
+    }
+  }
+}
+
+// Tensor cores truncate their sums, which shows most where all the products have one sign.
+TEST_P(LinearTest, LargeProductsOfF32KeepTheirDigits) {
+  if (!OnGpu()) GTEST_SKIP() << "only a GPU splits them into terms";
+  constexpr int64_t kM = 130;
+  for (const bool positive : {false, true}) {
+    const int64_t n = positive ? 136 : 1001;
+    const int64_t k = positive ? 16392 : 2072;
+    std::vector<double> values = Random((n + 1) * k);
+    std::vector<double> x = Random(kM * k);
+    for (int64_t i = 0; i < kM * k; ++i) {
+      x[i] = static_cast<float>((positive ? std::abs(x[i]) : x[i]) * std::pow(10, i / k % 41 - 20));
+    }
+    for (double& value : values) value = positive ? std::abs(value) : value;
+    const Weights weights = Store(kF32, n + 1, k, Encode(values, kF32));
+    ExpectContract(weights, x, {{kM}}, {.first_row = 1, .n = n, .bias = Random(n, kF32, 1e-20)});
+  }
+}
+
 TEST_P(LinearTest, RowsTooWideToRepackMeetTheContract) {
   const Weights weights = RandomWeights(kQ8_0, 16, 500'000);
   ExpectContract(weights, Tokens(weights, 4), {{4}});

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import ballast
 import reference
 from checks import EXACT, FLOATS, HALF_ATTENTION, assert_within, fails, normal
 
@@ -90,6 +91,25 @@ def test_steps_through_a_cache_equal_one_pass(client, dtype, steps, heads, sizes
         assert workspace.length == workspace.info().length == sum(steps)
     want = reference.packed_attention(*operands, **settings)
     assert_within(np.concatenate(got), want, bound_of(dtype))
+
+
+@each_dtype
+@pytest.mark.parametrize("masked", [False, True])
+def test_operands_that_are_views_of_tokens_are_not_copied(client, rng, dtype, masked):
+    batch, length = 3, 70
+    operands = packed_operands(batch * length, batch * length, (4, 2), (64, 32), dtype)
+    inputs = {
+        n: x.reshape(batch, length, *x.shape[1:]) for n, x in zip("qkv", operands, strict=True)
+    }
+    mask = rng.random((batch, 1, length, length)) < 0.7 if masked else None
+    p = ballast.Program()
+    q, k, v = (p.permute(p.input(n, dtype, x.shape), (0, 2, 1, 3)) for n, x in inputs.items())
+    y = p.attention(q, k, v, mask=p.constant(mask) if masked else None)
+    p.output(y=p.permute(y, (0, 2, 1, 3)))
+    got = client.run(p, inputs, profile=True)["y"]
+    assert client.last_reply.profile[0].op == "attention"
+    want = reference.attention(*(x.swapaxes(1, 2) for x in inputs.values()), mask=mask)
+    assert_within(got.swapaxes(1, 2), want, bound_of(dtype))
 
 
 def test_one_query_over_many_keys(client):

@@ -61,10 +61,17 @@ def test_bf16_folder_in_shards_has_the_logits_of_its_values(client, tmp_path, na
         parameter.copy_(parameter.bfloat16())
     copy.deepcopy(local).bfloat16().save_pretrained(tmp_path, max_shard_size="300KB")
     tokens = torch.randint(models.VOCABULARY, (1, 30))
-    bounds = {"f32": BOUNDS["f32"]} | ({} if name in models.MIXTURES else {None: BOUNDS["f16"]})
-    for dtype, bound in bounds.items():
-        remote = CausalLM(client, tmp_path, dtype=dtype, traced=False)
-        assert_within(logits_by_steps(remote, tokens[0]), local(tokens).logits[0], bound)
+    want = local(tokens).logits[0]
+    for cache_dtype in ["f32"] if name in models.MIXTURES else BOUNDS:
+        remote = CausalLM(client, tmp_path, dtype="f32", cache_dtype=cache_dtype, traced=False)
+        assert_within(logits_by_steps(remote, tokens[0]), want, BOUNDS[cache_dtype])
+    if name not in models.MIXTURES:  # By default it rounds, and no more than PyTorch does.
+        got = logits_by_steps(CausalLM(client, tmp_path, traced=False), tokens[0])
+        ours, theirs = (
+            float((torch.as_tensor(each) - want).square().sum() / want.square().sum())
+            for each in (got, local.bfloat16()(tokens).logits[0].float())
+        )
+        assert BOUNDS["f32"] < ours < 1.5 * theirs
 
 
 @pytest.mark.parametrize("name", ["qwen2", "phi3-longrope"])

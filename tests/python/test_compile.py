@@ -84,6 +84,28 @@ def test_a_module_in_16_bits_keeps_its_dtype(client, dtype):
     assert_same(got, module.float()(x.float()).to(dtype), LINEAR)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_transformer_in_16_bits_rounds_no_more_than_pytorch(client, dtype):
+    module = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).eval().to(dtype)
+    x = torch.randn(3, 20, 64).to(dtype)
+    got, theirs = compile(module, client, (x,))(x), module(x)
+    want = module.float()(x.float())
+    ours_error, their_error, least = (
+        (y - want).square().sum() for y in (got, theirs, want.to(dtype))
+    )
+    assert 1.5 * least < ours_error < 1.5 * their_error
+
+
+@pytest.mark.parametrize(("stride", "op"), [((4, 2), "linear"), ((2, 2), "convolution")])
+def test_patches_in_16_bits_are_a_linear(client, stride, op):
+    module, x = nn.Conv2d(4, 24, (4, 2), stride).half(), torch.randn(3, 4, 8, 6).half()
+    remote = compile(module, client, (x,), [{0: torch.export.Dim("batch")}], "q8_0")
+    assert {w.dtype for w in client.weights()} == {"f16"}
+    client.run(remote._traces[0].program, {"input.0": x}, profile=True)
+    assert op in [timing.op for timing in client.last_reply.profile]
+    assert_same(remote(x), module.float()(x.float()).half(), LINEAR)
+
+
 class Structured(nn.Module):
     def forward(self, batch, scale=1.0, *, shift=None):
         y = batch["a"] * scale + batch["b"][0]

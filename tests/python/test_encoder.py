@@ -8,6 +8,7 @@ import pytest
 
 import ballast
 from ballast.models import Encoder
+from checkpoints import write_folder
 from checks import EXACT, FLOATS, assert_within, fails
 from reference import normalize
 from tiny_models import VOCABULARY, WIDTH, Bert
@@ -34,8 +35,9 @@ def stored_in(dtype: str, folder):
     """A folder in that type, and the model of its values."""
     tiny = Bert()
     exact = {name: tensor.astype(FLOATS[dtype]) for name, tensor in tiny.tensors.items()}
-    tiny.tensors.update(exact)
-    tiny.write(folder)
+    config = json.loads((tiny.write(folder) / "config.json").read_text())
+    (folder / "model.safetensors").unlink()
+    write_folder(folder, exact, config)
     tiny.tensors.update({name: tensor.astype(np.float32) for name, tensor in exact.items()})
     return tiny
 
@@ -61,6 +63,15 @@ def test_activations_are_in_the_folders_dtype_unless_another_is_asked(
     assert got.dtype == np.float32
     assert_within(got, want, ROUNDED[asked or stored])
     assert (np.abs(got - want).max() < 2e-5) == (asked == "f32")
+
+
+def test_bias_activation_and_residual_are_fused_in_16_bits(client, tmp_path):
+    program = Encoder(client, Bert().write(tmp_path), dtype="f16").program
+    client.run(program, {"tokens": [4, 5, 6]}, profile=True)
+    ops = [timing.op for timing in client.last_reply.profile]
+    layer = ops[ops.index("attention") - 1 :][:7]
+    assert layer[:3] == ["linear", "attention", "linear"]
+    assert "elementwise" not in layer
 
 
 def test_values_that_outgrow_f16_are_an_error(client, tmp_path):
@@ -96,8 +107,10 @@ def test_a_small_encoder_gets_large_batches_unless_they_are_limited(
 ):
     server = start_server(**flags)
     with ballast.Client(server.address) as client:
-        Encoder(client, Bert().write(tmp_path)).embed([[4] * 10] * 60)
-    assert server.metrics().total("ballast_batch_tokens_count") == batches
+        encoder = Encoder(client, Bert().write(tmp_path))
+        before = server.metrics().total("ballast_batch_tokens_count")
+        encoder.embed([[4] * 10] * 60)
+    assert server.metrics().total("ballast_batch_tokens_count") - before == batches
 
 
 def test_folder_chooses_the_pooling_unless_the_caller_does(client, tmp_path):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import ballast
+from checkpoints import write_folder
 from checks import FLOATS, fails, normal
 from tiny_models import write_safetensors
 
@@ -48,8 +49,7 @@ def test_every_float_but_a_scalar_is_rounded_to_16_bits(client, tmp_path, rng, s
     values[0, :2] = np.inf, -np.inf
     floats = {"w": values, "bias": values[1], "masked": np.array(-1e9)}
     tensors = {name: each.astype(FLOATS[source]) for name, each in floats.items()}
-    write_safetensors(path := tmp_path / "m", tensors)
-    loaded = client.load(path, quantize=dtype)
+    loaded = client.load(write_folder(tmp_path, tensors, {}), quantize=dtype)
     assert {w.name: w.dtype for w in loaded} == {"w": dtype, "bias": dtype, "masked": source}
     for name in ("w", "bias"):
         want = tensors[name].astype(np.float32).astype(FLOATS[dtype])

@@ -158,3 +158,12 @@ def test_traced_cross_encoder(client, tmp_path, model_type):
     assert_within(Reranker(client, folder).score("ship", TEXTS), want, TRACED)
     with fails("INVALID_ARGUMENT", "cross-encoder"):
         Encoder(client, folder)
+
+
+@pytest.mark.parametrize("model_type", ["mpnet", "modernbert"])
+def test_traced_in_f16_is_within_its_rounding(client, tmp_path, model_type):
+    folder = save_sentence_transformer(tmp_path, modules.Pooling(WIDTH), model_type=model_type)
+    edit(folder, "tokenizer_config.json", model_max_length=POSITIONS - 2)
+    got = Encoder(client, folder, dtype="f16").embed(TEXTS)
+    assert {weight.dtype for weight in client.weights()} == {"f16"}
+    assert_within(got, encode(folder), 1e-4)

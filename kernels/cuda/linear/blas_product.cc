@@ -37,6 +37,13 @@ uint32_t RowAlignment(const void* data, DType dtype, int64_t pitch) {
 }
 
 template <class T>
+cublasStatus_t Describe(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute,
+                        T value) {
+  return cublasLtMatmulDescSetAttribute(operation, attribute, static_cast<const void*>(&value),
+                                        sizeof(value));
+}
+
+template <class T>
 cublasStatus_t Prefer(cublasLtMatmulPreference_t preference,
                       cublasLtMatmulPreferenceAttributes_t attribute, T value) {
   return cublasLtMatmulPreferenceSetAttribute(preference, attribute, &value, sizeof(value));
@@ -46,16 +53,18 @@ cublasStatus_t Prefer(cublasLtMatmulPreference_t preference,
 
 // cuBLAS is column-major, so to it this is y[n, m] = weight[k, n]^T * x[k, m].
 cudaError_t Multiply(const BlasProduct& product, const Context& context, Scratch workspace) {
-  const auto& [weight, x, x_pitch, y, y_pitch, m, n, k] = product;
+  const auto& [weight, weight_pitch, x, x_pitch, y, y_pitch, m, n, k, bias, addend] = product;
   cublasLtMatmulDescOpaque_t operation{};
   BALLAST_BLAS_TRY(cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
-  const cublasOperation_t transpose = CUBLAS_OP_T;
-  BALLAST_BLAS_TRY(cublasLtMatmulDescSetAttribute(&operation, CUBLASLT_MATMUL_DESC_TRANSA,
-                                                  &transpose, sizeof(transpose)));
+  BALLAST_BLAS_TRY(Describe(&operation, CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T));
+  if (bias.data != nullptr) {
+    BALLAST_BLAS_TRY(Describe(&operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS));
+    BALLAST_BLAS_TRY(Describe(&operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.data));
+  }
   cublasLtMatrixLayoutOpaque_t a{};
   cublasLtMatrixLayoutOpaque_t b{};
   cublasLtMatrixLayoutOpaque_t d{};
-  BALLAST_BLAS_TRY(cublasLtMatrixLayoutInit(&a, BlasType(weight.dtype), k, n, k));
+  BALLAST_BLAS_TRY(cublasLtMatrixLayoutInit(&a, BlasType(weight.dtype), k, n, weight_pitch));
   BALLAST_BLAS_TRY(cublasLtMatrixLayoutInit(&b, BlasType(x.dtype), k, m, x_pitch));
   BALLAST_BLAS_TRY(cublasLtMatrixLayoutInit(&d, BlasType(y.dtype), n, m, y_pitch));
 
@@ -64,13 +73,13 @@ cudaError_t Multiply(const BlasProduct& product, const Context& context, Scratch
   BALLAST_BLAS_TRY(Prefer(&preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace.bytes));
   BALLAST_BLAS_TRY(Prefer(&preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                           uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}));
-  const uint32_t y_alignment = RowAlignment(y.data, y.dtype, y_pitch);
+  const void* added = addend.data != nullptr ? addend.data : y.data;
   for (const auto& [attribute, bytes] :
        {std::pair{CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
-                  RowAlignment(weight.data, weight.dtype, k)},
+                  RowAlignment(weight.data, weight.dtype, weight_pitch)},
         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, RowAlignment(x.data, x.dtype, x_pitch)},
-        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, y_alignment},
-        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, y_alignment}}) {
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, RowAlignment(added, y.dtype, y_pitch)},
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, RowAlignment(y.data, y.dtype, y_pitch)}}) {
     BALLAST_BLAS_TRY(Prefer(&preference, attribute, bytes));
   }
 
@@ -80,9 +89,9 @@ cudaError_t Multiply(const BlasProduct& product, const Context& context, Scratch
                                                   &preference, 1, &best, &found));
   if (found == 0) return cudaErrorNotSupported;
   const float one = 1;
-  const float zero = 0;
+  const float of_addend = addend.data != nullptr ? 1 : 0;
   return AsCudaError(cublasLtMatmul(context.blas(), &operation, &one, weight.data, &a, x.data, &b,
-                                    &zero, y.data, &d, y.data, &d, &best.algo, workspace.data,
+                                    &of_addend, added, &d, y.data, &d, &best.algo, workspace.data,
                                     workspace.bytes, context.stream()));
 }
 

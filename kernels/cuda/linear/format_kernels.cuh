@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "kernels/cuda/linear/mma_kernel.cuh"
 #include "kernels/cuda/linear/operands.h"
 #include "kernels/cuda/linear/pack_kernels.cuh"
 #include "kernels/cuda/linear/row_kernels.cuh"
@@ -12,6 +13,8 @@
 #include "kernels/cuda/routed/stream_kernel.cuh"
 
 namespace ballast::kernels::cuda {
+
+static_assert(std::size(kPieceTokens) == kRoutedSizes);
 
 template <class F, size_t... kSizes, size_t... kGroupSizes>
 constexpr TileKernels MakeTileKernels(std::index_sequence<kSizes...> /*sizes*/,
@@ -29,7 +32,8 @@ constexpr TileKernels MakeTileKernels(std::index_sequence<kSizes...> /*sizes*/,
       StreamRoutedTiles<F>,
       MixingKernel<F>(),
       {WgmmaTiles<F, kWgmmaTokens[kSizes], false>...},
-      {WgmmaTiles<F, kWgmmaTokens[kGroupSizes], true>...}};
+      {WgmmaTiles<F, kWgmmaTokens[kGroupSizes], true>...},
+      {MmaTiles<F, kPieceTokens[kGroupSizes]>...}};
 }
 
 template <class F>

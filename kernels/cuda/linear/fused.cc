@@ -13,18 +13,23 @@ struct Launches {
   std::optional<Elementwise> join;
 };
 
-bool CanShare(const Products& launch, const Linear& next, bool joined, const Context& context) {
-  const Linear& first = launch.linears.front();
-  return launch.linears.size() < kMaxProducts && next.weight.dtype == first.weight.dtype &&
-         MultipliesTiles(first, context) && MultipliesTiles(next, context) &&
-         (!joined || next.first_row % kTileRows == first.first_row % kTileRows);
+// Adds a linear to a launch, if it can. Two that are joined must start alike within a tile.
+bool TakeInLinear(Products& launch, const Linear& next, bool joined, const Context& context) {
+  Products shared = launch;
+  shared.linears.push_back(next);
+  const bool alike = next.first_row % kTileRows == launch.linears.front().first_row % kTileRows;
+  if ((joined && !alike) || !CanShare(shared, context)) return false;
+  launch = std::move(shared);
+  return true;
 }
 
 void TakeInJoin(Launches& launches, const Context& context) {
-  Products& last = launches.products.back();
-  if (!launches.join || !MultipliesTiles(last.linears.back(), context)) return;
+  if (!launches.join) return;
   const Elementwise& join = *launches.join;
-  last.join = {join.function, static_cast<const float*>(join.a.array.data), join.out};
+  Products joining = launches.products.back();
+  joining.join = {join.function, IsJoin(join.function) ? join.a.array : In{}, join.out};
+  if (!CanJoin(joining, context)) return;
+  launches.products.back() = std::move(joining);
   launches.join.reset();
 }
 
@@ -58,10 +63,9 @@ Launches Divide(const FusedLinears& op, const Context& context) {
   Launches launches = {.norm = op.norm, .join = op.join};
   std::vector<Products>& products = launches.products;
   for (const Linear& linear : op.linears) {
-    if (products.empty() || !CanShare(products.back(), linear, op.join.has_value(), context)) {
-      products.emplace_back();
+    if (products.empty() || !TakeInLinear(products.back(), linear, op.join.has_value(), context)) {
+      products.push_back({.linears = {linear}});
     }
-    products.back().linears.push_back(linear);
   }
   TakeInJoin(launches, context);
   TakeInNorm(launches, context);

@@ -1,4 +1,7 @@
 // Chooses how to compute a Linear.
+#include <algorithm>
+#include <optional>
+
 #include "kernels/cuda/cuda.h"
 #include "kernels/cuda/linear/passes.h"
 #include "kernels/cuda/linear/paths.h"
@@ -7,7 +10,7 @@
 namespace ballast::kernels::cuda {
 namespace {
 
-enum class Path { kNothing, kStream, kWgmma, kBlas, kDot, kFewRows };
+enum class Path { kNothing, kStream, kWgmma, kPieces, kGated, kBlas, kDot, kFewRows };
 
 struct Choice {
   Path path;
@@ -28,36 +31,78 @@ bool HasFewTokens(const Products& op) {
          weights <= kSmallMatrix && op.norm.weight == nullptr;
 }
 
-// Past this many tokens, cuBLAS beats the path that needs no scratch.
-int MostTokensWithoutBlas(const Matrix& weight) {
-  if (IsFloat(weight.dtype)) return 0;
-  return IsTiled(weight) ? 6 * kStreamTokens : 6;
+std::optional<Choice> Needing(Path path, std::optional<int64_t> scratch_bytes) {
+  return scratch_bytes ? std::optional(Choice{path, *scratch_bytes}) : std::nullopt;
+}
+
+// Each of these gives nothing where the path that needs no scratch is best, or is all that fits.
+
+std::optional<Choice> ChooseForTiles(const Products& op, const Context& context) {
+  // Past this, cuBLAS's lead over mma.sync pays for decoding the weights into memory.
+  constexpr int64_t kMostMmaTokens = 512;
+  if (context.has_wgmma()) {
+    return HasFewTokens(op) ? std::nullopt : Needing(Path::kWgmma, WgmmaScratch(op, context));
+  }
+  constexpr int64_t kMostStreamed = 1 << 16;  // Activations, which every block converts.
+  if (op.m() <= kByteTokens || (op.m() <= kStreamTokens && op.m() * op.k() <= kMostStreamed))
+    return std::nullopt;
+  const auto blas = op.m() > kMostMmaTokens ? BlasScratch(op, context) : std::nullopt;
+  return blas ? Choice{Path::kBlas, *blas} : Needing(Path::kPieces, PieceScratch(op, context));
+}
+
+std::optional<Choice> ChooseForRows(const Products& op, const Context& context) {
+  constexpr int64_t kMostDotTokens = 6;
+  if (IsQuantized(op.linears.front().weight.dtype) && op.m() <= kMostDotTokens) return std::nullopt;
+  if (FloatsSuitPieces(op, context)) {
+    if (const auto scratch = PieceScratch(op, context)) return Choice{Path::kPieces, *scratch};
+  }
+  if (SuitsGatedPath(op, context)) return Choice{Path::kGated};
+  return Needing(Path::kBlas, BlasScratch(op, context));
 }
 
 Choice Choose(const Products& op, const Context& context) {
   const Linear& first = op.linears.front();
   if (first.m == 0 || first.n == 0) return {Path::kNothing};
   if (HasFewRows(first)) return {Path::kFewRows};
-  const bool tiled = IsTiled(first.weight);
-  if (tiled && context.has_wgmma()) {
-    const auto scratch = HasFewTokens(op) ? std::nullopt : WgmmaScratch(op, context);
-    if (scratch) return {Path::kWgmma, *scratch};
-  } else if (first.m > MostTokensWithoutBlas(first.weight)) {
-    if (const auto scratch = BlasScratch(first, context)) return {Path::kBlas, *scratch};
-  }
-  return {tiled ? Path::kStream : Path::kDot};
+  if (IsTiled(first.weight)) return ChooseForTiles(op, context).value_or(Choice{Path::kStream});
+  return ChooseForRows(op, context).value_or(Choice{Path::kDot});
+}
+
+bool IsOneKernel(Path path) {
+  return path == Path::kStream || path == Path::kWgmma || path == Path::kPieces;
 }
 
 }  // namespace
 
 bool MultipliesTiles(const Linear& op, const Context& context) {
-  const Path path = Choose({.linears = {op}}, context).path;
-  return path == Path::kStream || path == Path::kWgmma;
+  return IsTiled(op.weight) && IsOneKernel(Choose({.linears = {op}}, context).path);
+}
+
+bool CanShare(const Products& op, const Context& context) {
+  const Matrix& first = op.linears.front().weight;
+  const auto shares = [&](const Products& launch) {
+    const Path path = Choose(launch, context).path;
+    return IsOneKernel(path) || path == Path::kBlas;
+  };
+  return op.linears.size() <= kMaxProducts && shares(op) &&
+         std::ranges::all_of(op.linears, [&](const Linear& linear) {
+           return linear.weight.dtype == first.dtype && IsTiled(linear.weight) == IsTiled(first) &&
+                  shares({.linears = {linear}});
+         });
+}
+
+bool CanJoin(const Products& op, const Context& context) {
+  const Path path = Choose(op, context).path;
+  if (path == Path::kBlas) return BlasCanJoin(op, context);
+  if (path == Path::kPieces || path == Path::kGated) return true;
+  return IsOneKernel(path) && IsJoin(op.join->function) && op.join->other.dtype == DType::kF32;
 }
 
 bool CanNormalize(const Products& op, const Context& context) {
   const Path path = Choose(op, context).path;
-  if (path == Path::kWgmma) return op.k() <= kPrepareNormColumns;
+  if (path == Path::kWgmma || (path == Path::kPieces && IsTiled(op.linears.front().weight))) {
+    return op.k() <= kPrepareNormColumns;
+  }
   return path == Path::kStream && op.m() <= kByteTokens && op.m() * op.k() <= kStreamNormValues;
 }
 
@@ -73,8 +118,12 @@ cudaError_t Launch(const Products& op, Context& context, Scratch scratch) {
       return LaunchStream(op, context);
     case Path::kWgmma:
       return LaunchWgmma(op, context, scratch);
+    case Path::kPieces:
+      return LaunchPieces(op, context, scratch);
+    case Path::kGated:
+      return LaunchGated(op, context);
     case Path::kBlas:
-      return LaunchBlas(op.linears.front(), context, scratch);
+      return LaunchBlas(op, context, scratch);
     case Path::kDot:
       return LaunchDot(op.linears.front(), context);
     case Path::kFewRows:

@@ -254,6 +254,12 @@ struct WgmmaOperands {
   Groups routed;
 };
 
+// ---- pieces.cuh ----
+
+inline constexpr int kPieceTokens[] = {16, 32, 64, 128};  // The sizes of a token block.
+
+struct PieceOperands;
+
 // ---- row_kernels.cuh ----
 
 inline constexpr int kGatherThreads = 128;
@@ -308,6 +314,7 @@ struct TileKernels {
   void (*stream_mixing)(MixingOperands);        // Null if one token needs the rows' exponents.
   void (*wgmma[std::size(kWgmmaTokens)])(WgmmaOperands);
   void (*wgmma_routed[kRoutedSizes])(WgmmaOperands);
+  void (*mma[std::size(kPieceTokens)])(PieceOperands);
 };
 
 struct FileKernels {

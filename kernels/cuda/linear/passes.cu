@@ -51,6 +51,26 @@ BALLAST_DEVICE void LoadPiece(const X* row, int k, int piece, float (&out)[kPiec
   }
 }
 
+// A piece as the sum of two in BF16. The high one is finite, so that the low one is what remains.
+struct Terms {
+  BALLAST_DEVICE explicit Terms(const float (&v)[kPieceValues]) {
+    const auto finite = [](float value) { return fminf(fmaxf(value, -0x1.fep127F), 0x1.fep127F); };
+    uint32_t highs[4];
+    uint32_t lows[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      highs[i] = ptx::RoundPair<BFloat16>(finite(v[2 * i]), finite(v[2 * i + 1]));
+      lows[i] = ptx::RoundPair<BFloat16>(v[2 * i] - __uint_as_float(highs[i] << 16),
+                                         v[2 * i + 1] - __uint_as_float(highs[i] & 0xffff0000));
+    }
+    high = {highs[0], highs[1], highs[2], highs[3]};
+    low = {lows[0], lows[1], lows[2], lows[3]};
+  }
+
+  uint4 high;
+  uint4 low;
+};
+
 BALLAST_DEVICE void StoreRowPiece(const PrepareOperands& op, int64_t token, int piece,
                                   const float (&v)[kPieceValues], float factor) {
   const int64_t at = token * Pieces(op) + piece;
@@ -60,16 +80,9 @@ BALLAST_DEVICE void StoreRowPiece(const PrepareOperands& op, int64_t token, int 
     static_cast<float4*>(op.out)[2 * at] = {v[0], v[1], v[2], v[3]};
     static_cast<float4*>(op.out)[2 * at + 1] = {v[4], v[5], v[6], v[7]};
   } else {
-    uint32_t high[4];
-    uint32_t low[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      high[i] = ptx::RoundPair<BFloat16>(v[2 * i], v[2 * i + 1]);
-      low[i] = ptx::RoundPair<BFloat16>(v[2 * i] - __uint_as_float(high[i] << 16),
-                                        v[2 * i + 1] - __uint_as_float(high[i] & 0xffff0000));
-    }
-    static_cast<uint4*>(op.out)[at] = {high[0], high[1], high[2], high[3]};
-    static_cast<uint4*>(op.out)[at + int64_t{op.m} * Pieces(op)] = {low[0], low[1], low[2], low[3]};
+    const Terms terms(v);
+    static_cast<uint4*>(op.out)[at] = terms.high;
+    static_cast<uint4*>(op.out)[at + int64_t{op.m} * Pieces(op)] = terms.low;
   }
 }
 
@@ -157,6 +170,27 @@ __global__ void __maxnreg__(kPrepareRegisters) PrepareTokens(const PrepareOperan
   }
 }
 
+constexpr int kSplitThreads = 256;
+
+// A thread for each piece.
+__global__ void __launch_bounds__(kSplitThreads) SplitPieces(const SplitOperands op) {
+  constexpr int kRunPieces = kSplitColumns / kPieceValues;
+  const int64_t index = int64_t{blockIdx.x} * kSplitThreads + threadIdx.x;
+  const int64_t pieces = op.columns / kPieceValues;
+  const int64_t piece = index % pieces;
+  AwaitPredecessor();
+  if (index >= op.rows * pieces) return;
+  const float4 first = reinterpret_cast<const float4*>(op.values)[2 * index];
+  const float4 second = reinterpret_cast<const float4*>(op.values)[2 * index + 1];
+  const Terms terms({first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w});
+  const int64_t in_run = piece % kRunPieces;
+  const int64_t run = min(pieces - (piece - in_run), int64_t{kRunPieces});
+  uint4* out = static_cast<uint4*>(op.out) + kSplitTerms * (index - in_run) + in_run;
+  out[0] = op.are_weights ? terms.high : terms.low;
+  out[run] = op.are_weights ? terms.low : terms.high;
+  out[2 * run] = terms.high;
+}
+
 constexpr int kFinishThreads = 256;
 constexpr int kFinishTokens = 4;  // Of a thread, at once, so that their loads overlap.
 
@@ -211,6 +245,11 @@ cudaError_t Prepare(const PrepareOperands& op, Context& context) {
       .threads = Blocks(routed ? std::min(needed, kPrepareThreads) : kPrepareThreads),
       .most_shared = true};
   return LaunchKernel(kernel, grid, context, op);
+}
+
+cudaError_t Split(const SplitOperands& op, Context& context) {
+  const int64_t blocks = CeilDiv(op.rows * op.columns / kPieceValues, kSplitThreads);
+  return LaunchKernel(SplitPieces, {Blocks(blocks), kSplitThreads}, context, op);
 }
 
 cudaError_t Finish(const FinishOperands& op, Context& context) {

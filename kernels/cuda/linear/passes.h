@@ -38,6 +38,26 @@ struct PrepareOperands {
 
 cudaError_t Prepare(const PrepareOperands& op, Context& context);
 
+// An F32 value is a high and a low BF16 term, to 16 bits. Three products of those give that of two
+// values, and they are one product of rows that are three times as long:
+//
+//   activations   low   high  high
+//   weights       high  low   high
+//
+// for each kSplitColumns in turn. Tensor cores truncate as they add, so longer sums would drift.
+inline constexpr int kSplitTerms = 3;
+inline constexpr int kSplitColumns = 1024;
+
+struct SplitOperands {
+  const float* values;
+  int64_t rows;
+  int64_t columns;  // A multiple of 8.
+  bool are_weights;
+  void* out;
+};
+
+cudaError_t Split(const SplitOperands& op, Context& context);
+
 // Adds sums[parts, m, pitch] in the order of the parts, applies the factors, and stores. One part
 // may be the epilogue's own F32 output, and then what would not change is left alone.
 struct FinishOperands {

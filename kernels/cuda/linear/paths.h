@@ -1,4 +1,4 @@
-// The five ways to compute a Linear; linear.cc chooses. Each takes an op with at least one output.
+// The ways to compute a Linear; linear.cc chooses. Each takes an op with at least one output.
 //
 // A path that needs scratch says how much, or gives nothing if it cannot work within the context's
 // allowance. Every matrix has a path that needs none.
@@ -23,9 +23,19 @@ cudaError_t LaunchStream(const Products& op, Context& context);
 std::optional<int64_t> WgmmaScratch(const Products& op, const Context& context);
 cudaError_t LaunchWgmma(const Products& op, Context& context, Scratch scratch);
 
+// Tiles on other GPUs, and on Hopper 16-bit floats for one block of tokens.
+bool FloatsSuitPieces(const Products& op, const Context& context);
+std::optional<int64_t> PieceScratch(const Products& op, const Context& context);
+cudaError_t LaunchPieces(const Products& op, Context& context, Scratch scratch);
+
+// On Hopper, 16-bit floats for many tokens, if an activation or a gate follows.
+bool SuitsGatedPath(const Products& op, const Context& context);
+cudaError_t LaunchGated(const Products& op, Context& context);
+
 // Any matrix, by cuBLASLt. A quantized one is decoded a panel at a time.
-std::optional<int64_t> BlasScratch(const Linear& op, const Context& context);
-cudaError_t LaunchBlas(const Linear& op, Context& context, Scratch scratch);
+std::optional<int64_t> BlasScratch(const Products& op, const Context& context);
+bool BlasCanJoin(const Products& op, const Context& context);
+cudaError_t LaunchBlas(const Products& op, Context& context, Scratch scratch);
 
 // The file's layout, read once for each 8 tokens.
 cudaError_t LaunchDot(const Linear& op, Context& context);

@@ -1,4 +1,4 @@
-// What one launch computes: a Linear, or on the two paths that multiply tiles, a few that share x.
+// What one launch computes: a Linear, or a few that share x.
 #pragma once
 
 #include <cstdint>
@@ -13,8 +13,8 @@ namespace ballast::kernels::cuda {
 struct Products {
   // Where the last linear's sums go instead of its y: out = function(other, sums + bias).
   struct Join {
-    Function function;  // One that IsJoin().
-    const float* other;
+    Function function;  // One that IsJoin(), or one that IsActivation() and has no `other`.
+    In other;
     Out out;
   };
 
@@ -42,10 +42,12 @@ struct Products {
   TiledProducts Tiled() const;
 };
 
-// Whether it takes a path that can do more than one plain Linear.
+// Whether it takes a kernel that multiplies tiles as they are stored.
 bool MultipliesTiles(const Linear& op, const Context& context);
 
-// Whether the path that it would take can apply its norm.
+// Whether the path that it would take can take all its linears, apply its join, and apply its norm.
+bool CanShare(const Products& op, const Context& context);
+bool CanJoin(const Products& op, const Context& context);
 bool CanNormalize(const Products& op, const Context& context);
 
 int64_t ScratchBytes(const Products& op, const Context& context);

@@ -20,6 +20,13 @@
 
 namespace ballast::kernels::cuda {
 
+// If they do not, x is there from the start.
+#ifdef BALLAST_HAS_BULK_COPY
+inline constexpr bool kLaunchesOverlap = true;
+#else
+inline constexpr bool kLaunchesOverlap = false;
+#endif
+
 // The tiles of one warp: down each of its columns of tiles, and then to the right.
 struct WarpShare {
   int first_k;
@@ -148,12 +155,16 @@ BALLAST_DEVICE void StreamBlock(const StreamOperands& op, const Task& task) {
   const bool normalizes = Multiplier::kCanNormalize && !Task::kRouted && op.norm.weight != nullptr;
   if (normalizes) Prefetch(op.norm, columns);
 
+  TokenRows tokens = task.Tokens(op, columns);
+  Multiplier multiplier(tokens.count);
+  const bool has_tokens = !kLaunchesOverlap && !normalizes;
+  if (has_tokens && tiles_left > 0) multiplier.Prefetch(tokens, share.first_k);
+
   TileRing<F> ring(stream_shared, stream_shared + op.barriers_at, warp, op.stages);
   ShareWalk<F> walk(op, task.Tiles(products[row_way & paired]).tiles,
                     first_row_tile + (row_way >> paired), share);
   ring.Fill(walk, tiles_left, op.in_flight);
 
-  TokenRows tokens = task.Tokens(op, columns);
   uint8_t* staging = stream_shared + op.staging_at + warp * Multiplier::StagingBytes(tokens.count);
   uint8_t* exponents = stream_shared + op.exponents_at;
   // By way of k, and then by row tile.
@@ -167,7 +178,6 @@ BALLAST_DEVICE void StreamBlock(const StreamOperands& op, const Task& task) {
   if (holds_exponents) reinterpret_cast<uint4*>(exponents)[thread] = held;
   __syncthreads();
 
-  Multiplier multiplier(tokens.count);
   // A launch that overtakes was started by one that had x already. It only drops stale lines of L1.
   if (op.overtakes) {
     __threadfence();
@@ -176,7 +186,7 @@ BALLAST_DEVICE void StreamBlock(const StreamOperands& op, const Task& task) {
   }
   if (tiles_left <= op.lead) StartSuccessor();
   if (normalizes) tokens = TokenRows(NormalizeTokens(op, stream_shared), 0, tokens.count, columns);
-  if (tiles_left > 0) multiplier.Prefetch(tokens, share.first_k);
+  if (!has_tokens && tiles_left > 0) multiplier.Prefetch(tokens, share.first_k);
 #pragma unroll 1
   for (int k = share.first_k; tiles_left > 0; k += op.k_ways) {
     multiplier.Convert(tokens, k, staging);

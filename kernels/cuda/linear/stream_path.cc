@@ -109,6 +109,8 @@ Grid PlanBlocks(const TileKernels& kernels, const StreamKernel& kernel, dim3 blo
   const SharedHalves halves(kernels, context);
   const int stages = (halves.lesser - other_bytes) / stage_bytes;
   PlanRings(row_tiles, std::clamp(stages, 1, kMaxRingStages), stage_bytes, operands);
+  // Where launches do not overlap, the activations are asked for first, and queue behind nothing.
+  if (context.architecture() < 90) operands.in_flight = operands.stages;
   operands.barriers_at = operands.stages * kStreamWarps * kernels.live_bytes;
   operands.staging_at = operands.stages * stage_bytes;
   operands.sums_at = operands.staging_at + staging_bytes;

@@ -157,21 +157,11 @@ int WgmmaGroupSize(const RoutedProducts& op) {
   return slots <= 8 ? 16 : slots <= 20 ? 32 : slots <= 48 ? 64 : 128;
 }
 
-cudaError_t WgmmaRouted(const RoutedProducts& op, const SortedSlots& sorted, bool x_is_sorted,
-                        void* activations, float* factors, Context& context) {
-  BALLAST_CUDA_TRY(Prepare({.x = op.first().x,
-                            .m = op.Slots(),
-                            .k = op.k(),
-                            .form = ActivationForm::kSwizzled,
-                            .block_tokens = sorted.group_size,
-                            .out = activations,
-                            .factors = factors,
-                            .places = sorted.places,
-                            .sharing = x_is_sorted ? 0 : op.Sharing()},
-                           context));
+cudaError_t WgmmaRouted(const RoutedProducts& op, const SortedSlots& sorted,
+                        const uint8_t* activations, const float* factors, Context& context) {
   const int row_blocks = CeilDiv(op.RowTiles(), WgmmaBlock{sorted.group_size, true}.RowTiles());
   const WgmmaOperands operands = {.products = op.Tiled(row_blocks),
-                                  .x = static_cast<const uint8_t*>(activations),
+                                  .x = activations,
                                   .token_factors = factors,
                                   .row_blocks = row_blocks * op.Shares(),
                                   .splits = 1,

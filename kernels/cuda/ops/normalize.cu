@@ -233,9 +233,11 @@ cudaError_t LaunchRowsOf(const RowOp& op, Context& context) {
   constexpr int kWidth = Row<kDType, false>::kWidth;
   const bool ragged = op.columns % kWidth != 0;
   // With few rows latency is what counts, so each thread takes as little as it can.
-  const int per_thread = op.rows <= context.multiprocessors() ? 1 : kPackets;
+  const bool few = op.rows <= context.multiprocessors();
+  Grid grid = TeamGrid(op.rows, CeilDiv(op.columns, kWidth * (few ? 1 : kPackets)));
+  grid.most_shared = few;  // So that the product that follows can start beside it.
   return LaunchKernel(ragged ? ComputeRows<RowOp, kDType, true> : ComputeRows<RowOp, kDType, false>,
-                      TeamGrid(op.rows, CeilDiv(op.columns, kWidth * per_thread)), context, op);
+                      grid, context, op);
 }
 
 template <class RowOp>

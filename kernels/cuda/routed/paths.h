@@ -1,4 +1,4 @@
-// The four ways to compute a routed product, and the passes around them; routed.cc chooses. Those
+// The ways to compute a routed product, and the passes around them; routed.cc chooses. Those
 // that a plain Linear has too are planned beside it, in ../linear.
 #pragma once
 
@@ -20,11 +20,13 @@ cudaError_t StreamAndMix(const RoutedProducts& op, bool follows, Context& contex
 inline constexpr int kMostSortedSlots = 1 << 15;
 cudaError_t Sort(const Routes& routes, const SortedSlots& sorted, Context& context);
 
-// Tiles, on Hopper. y is in sorted rows. `activations` has room for the most groups, at their full
-// size and as F16 in whole tiles, and `factors` for each slot.
+// Tiles, on Hopper and on other GPUs. `activations` are the groups' in ActivationForm::kSwizzled,
+// and `factors` and y are in sorted rows.
 int WgmmaGroupSize(const RoutedProducts& op);
-cudaError_t WgmmaRouted(const RoutedProducts& op, const SortedSlots& sorted, bool x_is_sorted,
-                        void* activations, float* factors, Context& context);
+cudaError_t WgmmaRouted(const RoutedProducts& op, const SortedSlots& sorted,
+                        const uint8_t* activations, const float* factors, Context& context);
+cudaError_t MmaRouted(const RoutedProducts& op, const SortedSlots& sorted,
+                      const uint8_t* activations, const float* factors, Context& context);
 
 // F16 or BF16, where k is a multiple of 8, in groups of one of these sizes.
 inline constexpr int kHalvesGroups[] = {8, 64};

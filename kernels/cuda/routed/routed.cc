@@ -7,6 +7,7 @@
 #include <variant>
 
 #include "kernels/cuda/cuda.h"
+#include "kernels/cuda/linear/passes.h"
 #include "kernels/cuda/linear/stored.h"
 #include "kernels/cuda/routed/paths.h"
 
@@ -31,7 +32,7 @@ struct Steps {
 };
 
 enum class Storage : uint8_t { kTiles, kHalves, kRows };
-enum class Path : uint8_t { kStream, kWgmma, kHalves, kDot };
+enum class Path : uint8_t { kStream, kTiles, kHalves, kDot };
 
 Storage StorageOf(const RoutedLinear& op) {
   if (IsTiled(op.weight)) return Storage::kTiles;
@@ -53,7 +54,7 @@ struct RoutedPlan {
 };
 
 int GroupSize(Path path, const RoutedProducts& op) {
-  if (path == Path::kWgmma) return WgmmaGroupSize(op);
+  if (path == Path::kTiles) return WgmmaGroupSize(op);
   if (path == Path::kDot) return kDotTokens;
   return kHalvesGroups[op.Slots() > kHalvesGroups[0] / 2 * op.first().matrices ? 1 : 0];
 }
@@ -64,7 +65,7 @@ RoutedPlan MakePlan(const Steps& steps, Path path, int64_t tokens) {
   const int64_t slots = panel.Slots();
   RoutedPlan plan = {path, tokens};
   plan.product_mixes = path == Path::kStream && CanStreamAndMix(steps.last.Tokens(0, tokens));
-  plan.mixes = path == Path::kWgmma || (last.scales.data != nullptr && !plan.product_mixes);
+  plan.mixes = path == Path::kTiles || (last.scales.data != nullptr && !plan.product_mixes);
   ScratchLayout layout;
   if (plan.mixes) plan.rows_at = layout.Add(ByteSize(DType::kF32, slots * last.n));
   if (path != Path::kStream) {
@@ -76,7 +77,7 @@ RoutedPlan MakePlan(const Steps& steps, Path path, int64_t tokens) {
     plan.slots_at = layout.Add(ByteSize(DType::kI32, slots));
     plan.places_at = layout.Add(slots * int64_t{sizeof(Place)});
   }
-  if (path == Path::kWgmma) {
+  if (path == Path::kTiles) {
     const int64_t columns = RoundUp(std::max(panel.k(), last.weight.columns), kTileColumns);
     plan.activations_at =
         layout.Add(ByteSize(DType::kF16, columns * plan.most_groups * plan.group_size));
@@ -107,11 +108,8 @@ RoutedPlan Choose(const Steps& steps, const Context& context) {
   const RoutedLinear& op = steps.front().first();
   if (StorageOf(op) == Storage::kHalves) return FittingPlan(steps, Path::kHalves, context);
   if (StorageOf(op) == Storage::kRows) return FittingPlan(steps, Path::kDot, context);
-  if (context.has_wgmma()) {
-    const RoutedPlan plan = FittingPlan(steps, Path::kWgmma, context);
-    if (!HasFewSlots(op, plan.tokens)) return plan;
-  }
-  return FittingPlan(steps, Path::kStream, context);
+  const RoutedPlan plan = FittingPlan(steps, Path::kTiles, context);
+  return HasFewSlots(op, plan.tokens) ? FittingPlan(steps, Path::kStream, context) : plan;
 }
 
 // Has the last step write its rows to scratch, and says how they become its y.
@@ -120,7 +118,7 @@ Mixture Divert(RoutedProducts& step, const RoutedPlan& plan, Scratch scratch) {
   RoutedLinear& last = step.linears.front();
   auto* rows = At<float>(scratch, plan.rows_at);
   return {.rows = rows,
-          .places = plan.path == Path::kWgmma ? At<Place>(scratch, plan.places_at) : nullptr,
+          .places = plan.path == Path::kTiles ? At<Place>(scratch, plan.places_at) : nullptr,
           .scales = last.scales,
           .choices = last.scales.data != nullptr ? last.choices : 1,
           .n = last.n,
@@ -145,10 +143,21 @@ cudaError_t LaunchStep(const RoutedProducts& step, bool follows, const RoutedPla
   }
   const SortedSlots sorted = SortedIn(scratch, plan);
   if (!follows) BALLAST_CUDA_TRY(Sort(step.Routed(), sorted, context));
-  if (plan.path == Path::kWgmma) {
-    return WgmmaRouted(step, sorted, /*x_is_sorted=*/follows,
-                       At<void>(scratch, plan.activations_at), At<float>(scratch, plan.factors_at),
-                       context);
+  if (plan.path == Path::kTiles) {
+    auto* activations = At<uint8_t>(scratch, plan.activations_at);
+    auto* factors = At<float>(scratch, plan.factors_at);
+    BALLAST_CUDA_TRY(Prepare({.x = step.first().x,
+                              .m = step.Slots(),
+                              .k = step.k(),
+                              .form = ActivationForm::kSwizzled,
+                              .block_tokens = sorted.group_size,
+                              .out = activations,
+                              .factors = factors,
+                              .places = sorted.places,
+                              .sharing = follows ? 0 : step.Sharing()},
+                             context));
+    return (context.has_wgmma() ? WgmmaRouted : MmaRouted)(step, sorted, activations, factors,
+                                                           context);
   }
   const auto multiply = plan.path == Path::kHalves ? HalvesRouted : DotRouted;
   for (int i = 0; i < std::ssize(step.linears); ++i) {

@@ -25,6 +25,7 @@ from ballast.models._chat import ChatTemplate, Message
 from ballast.models._choosing import Choosing, Each, for_each_text
 from ballast.models._decoding import Decoding
 from ballast.models._drafting import Lookup, Understudy
+from ballast.models._dtypes import check_dtype, settle_dtype
 from ballast.models._edits import Hook, edits_for
 from ballast.models._file import ModelFile
 from ballast.models._folder_vocabulary import FolderVocabulary
@@ -46,8 +47,6 @@ from ballast.models._writing import write_all
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_FLOATS = ("f32", "f16", "bf16")
-
 
 class CausalLM:
     """A language model on the server: a GGUF file or a Hugging Face folder. Threads may share one.
@@ -56,7 +55,8 @@ class CausalLM:
         client, device: With a list of either or both, the model is split by layers over them.
         layers: How many each of those gets. By default their weights are about equal in size.
         prefix: Of the weights' names. By default one that the file is loaded under, or "PATH/".
-        dtype: Of the activations: "f32", the default, "f16" or "bf16".
+        dtype: Of the activations: "f32", "f16" or "bf16". By default a 16-bit folder's own, and
+            otherwise "f32". If it is 16 bits, a folder's floats are rounded to it as they load.
         cache_dtype: Of the KV cache. By default `dtype`, if that is given. Otherwise "f32" for a
             folder that runs with F32 weights, and "f16" for any other model.
         quantize: "q8_0" or "q4_0" has the server quantize the matrices as it loads them.
@@ -91,12 +91,13 @@ class CausalLM:
     ) -> None:
         if chunk_tokens is not None and chunk_tokens < 1:
             raise invalid(f"chunk_tokens is {chunk_tokens}, not positive")
-        _check_float("dtype", dtype)
-        _check_float("cache_dtype", cache_dtype)
+        check_dtype("dtype", dtype)
+        check_dtype("cache_dtype", cache_dtype)
         places = places_of(client, device)
         file = ModelFile(places[0].client, path, prefix, places[0].device, quantize=quantize)
         cache_dtype = cache_dtype or dtype or ("f16" if quantize else _own_cache_dtype(file))
-        decoders = open_decoders(file, cache_dtype, dtype or "f32", traced)
+        dtype = settle_dtype(file, dtype) if is_folder(file) else dtype or "f32"
+        decoders = open_decoders(file, cache_dtype, dtype, traced)
         placement: Placement = Whole(file, places[0])
         if len(places) > 1 or layers is not None:
             placement = Split(file, places, [build(each, GREEDY) for each in decoders], layers)
@@ -135,7 +136,7 @@ class CausalLM:
             scale: Multiplies the low-rank updates.
             dtype: Rounds their matrices to "f16" or "bf16". By default they stay as they are.
         """
-        _check_float("dtype", dtype)
+        check_dtype("dtype", dtype)
         lora = read_lora(read_adapter(adapter, config, self._place))
         fitted = Adapter(lora, self._file, self._steps.decoder, scale, dtype)
         return self._variant(self._steps.edited(fitted.edits, fitted))
@@ -397,11 +398,6 @@ class CausalLM:
         if strings and not tokens:
             return self.end_tokens, [*strings, *self._decoding.stop_strings]
         return frozenset(tokens), strings
-
-
-def _check_float(name: str, dtype: str | None) -> None:
-    if dtype not in (None, *_FLOATS):
-        raise invalid(f"{name} is {dtype!r}, not one of {', '.join(_FLOATS)}")
 
 
 def _is_list(item: object) -> bool:

@@ -15,6 +15,7 @@ from ballast._trace import Trace
 from ballast.models._file import unsupported
 from ballast.torch import _build as b
 from ballast.torch import _rows
+from ballast.torch._aten_layers import linear
 from ballast.torch._dynamic_shapes import Opening
 from ballast.torch._emit import Emitter
 from ballast.torch._export import export
@@ -94,9 +95,19 @@ class TracedModule:
         (returned,) = exported.graph.output_node().args
         self._output_dtypes = [getattr(node.meta["val"], "dtype", int) for node in returned]
         self.weights: dict[str, Any] = {}
-        outputs = rewrite(rewrite(recognize(outputs), pack_rope), self._as_weight)
-        self.matrices = {node.args[1]["name"] for node in ordered(outputs) if node.op == "linear"}
-        self._trace = self._emit(outputs, [*example.tensors])
+        outputs = rewrite(recognize(outputs), pack_rope)
+        floats = _sole_float(exported)
+        if floats == "bf16" and not any("attention" in node.op for node in ordered(outputs)):
+            floats = "f32"  # It has few digits, and only attention needs it for the tensor cores.
+        if floats != "f32":
+            outputs = rewrite(outputs, _patches_as_linear)
+        outputs = rewrite(outputs, self._as_weight)
+        self.matrices = {
+            node.args[1]["name"]
+            for node in ordered(outputs)
+            if node.op == "linear" and not node.origin.startswith("aten.conv")
+        }
+        self._trace = self._emit(outputs, [*example.tensors], floats)
 
     def register(self, upload: Upload) -> None:
         """Has the server check the program. `upload` has the weights."""
@@ -123,7 +134,7 @@ class TracedModule:
         self.weights[name] = value
         return Node("weight", (), node.shape, node.dtype, {"name": name})
 
-    def _emit(self, outputs: Sequence[Node], names: Sequence[str]) -> Trace:
+    def _emit(self, outputs: Sequence[Node], names: Sequence[str], floats: str) -> Trace:
         used = {node["index"]: node for node in ordered(outputs) if node.op == "input"}
         inputs = [
             used.get(index) or Node("input", (), shape, b.dtype_of(dtype))
@@ -138,7 +149,7 @@ class TracedModule:
             for axis, dim in enumerate(node.shape)
         }
         axes = {dim: (places[dim], axis) for dim, axis in self.sizes.axes.items() if dim != rows}
-        emitter = Emitter(axes, self.sizes.solved, rows)
+        emitter = Emitter(axes, self.sizes.solved, rows, dtype=floats)
         for index, (node, dtype) in enumerate(zip(inputs, self._input_dtypes, strict=True)):
             emitter.input(f"input.{index}", node, _HALVES.get(dtype))
         for node, dtype in zip(outputs, self._output_dtypes, strict=True):
@@ -163,6 +174,36 @@ def trace_module(
 
 def sendable(tensor: Any) -> Any:
     return tensor if tensor.dtype in _HALVES else tensor.to(_HELD_AS[b.dtype_of(tensor.dtype)])
+
+
+def _sole_float(exported: Any) -> str:
+    """16 bits only if the module has no wider value: one that does may need the digits."""
+    graphs = (m.graph for m in exported.graph_module.modules() if hasattr(m, "graph"))
+    values = (node.meta.get("val") for graph in graphs for node in graph.nodes)
+    dtypes = {x.dtype for x in values if torch.is_tensor(x) and x.is_floating_point()}
+    return _HALVES.get(dtypes.pop(), "f32") if len(dtypes) == 1 else "f32"
+
+
+def _patches_as_linear(node: Node) -> Node | None:
+    """A convolution whose windows tile the image, as in a ViT. Only a Linear has tensor cores."""
+    if node.op != "convolution" or node.rank != 4 or node.args[1].op != "constant":
+        return None
+    x, weight, bias = node.args
+    (batch, _, rows, columns), (outputs, channels, height, width) = node.shape, weight.shape
+    settings = [list(node[name]) for name in ("stride", "padding", "dilation")]
+    tiles = x.shape[1:] == (channels, rows * height, columns * width)
+    if settings != [[height, width], [0, 0], [1, 1]] or not tiles or any(map(is_open, x.shape[1:])):
+        return None
+    patches = b.permute(
+        b.reshape(x, (batch, channels, rows, height, columns, width)), [0, 2, 4, 1, 3, 5]
+    )
+    size = channels * height * width
+    y = linear(
+        b.reshape(patches, (batch, rows, columns, size)),
+        b.constant(weight["value"].reshape(outputs, size)),
+        bias,
+    )
+    return b.move(y, 3, 1)
 
 
 def _refuse_types(name: str, module: Any, example: Arguments) -> None:

@@ -1,0 +1,23 @@
+"""A language model whose weights and activations are in BF16."""
+
+from __future__ import annotations
+
+import speed
+from figures import Figures
+from served import Served
+from sizes import Sizes
+
+from ballast.models import CausalLM
+
+
+def bf16(served: Served, sizes: Sizes, figures: Figures) -> None:
+    import random_folder  # It needs the `torch` extra.
+
+    folder = served.program.with_name("bf16")
+    random_folder.write(folder, sizes.shape, "bfloat16")
+    program = served.save("floats", CausalLM(served.client, folder.name, prefix="bf16/").program)
+    figures.add("bf16_decode_tok_s", *speed.decode(served, program, 1, sizes.keys, sizes.steps))
+    rate = speed.decode(served, program, 64, sizes.keys, sizes.steps // 2)
+    figures.add("bf16_decode_64_tok_s", *rate)
+    figures.add("bf16_prefill_tok_s", *speed.prefill(served, program, sizes))
+    served.client.delete(prefix="bf16/")
