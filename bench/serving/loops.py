@@ -79,6 +79,8 @@ def measure(served: Served, sizes: Sizes, figures: Figures) -> None:
     figures.add("loop_tok_s", *rate(served.model, sizes, 1, sizes.steps))
     figures.add("loop_64_tok_s", *rate(served.model, sizes, 64, sizes.steps // 2))
     figures.add("loop_256_tok_s", *rate(served.model, sizes, 256, sizes.steps // 4))
+    narrow = served.open_model(served.client, cache_dtype="q8_0")
+    figures.add("loop_256_kv8_tok_s", *rate(narrow, sizes, 256, sizes.steps // 4))
     checking(served, sizes, figures)
     small_model(served, sizes, figures)
     random_mixture.write(file := served.program.with_name("looping.gguf"), sizes.mixture)

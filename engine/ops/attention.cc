@@ -160,8 +160,13 @@ absl::Status AddAppend(Builder& builder, AttentionOperands& in, Attributes& attr
   const std::string& name = builder.settings().Text("cache.name");
   const auto dtype = builder.settings().Choice("cache.dtype", DType::kF16);
   if (name.empty()) return InvalidArgument("the cache's name is empty");
-  if (!IsFloat(dtype)) {
-    return InvalidArgument("the cache is ", Info(dtype).name, ", and must be f32, f16 or bf16");
+  if (!IsFloat(dtype) && dtype != DType::kQ8_0) {
+    return InvalidArgument("the cache is ", Info(dtype).name,
+                           ", and must be f32, f16, bf16 or q8_0");
+  }
+  if (const int block = Info(dtype).block_values;
+      in.k.columns() % block != 0 || in.v.columns() % block != 0) {
+    return in.Refuse(Cat("in a q8_0 cache, a head's size is a multiple of ", block));
   }
   BALLAST_RETURN_IF_ERROR(
       builder.AddCache(name, {dtype, in.k.shape[1].count, in.k.columns(), in.v.columns()}));

@@ -2,7 +2,8 @@
 //
 // A task takes a tile of a HeadGroup's rows through the keys, a page at a time, keeping a running
 // softmax. A page holds keys as [KV head][value][token] and values as [KV head][token][value], so
-// that both products run along rows and need no horizontal sums.
+// that both products run along rows and need no horizontal sums. A Q8_0 page is decoded into
+// that order.
 #include <algorithm>
 #include <cstdint>
 #include <numeric>
@@ -13,6 +14,7 @@
 #include "kernels/cpu/multiply.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/functions.h"
+#include "kernels/quantized_cache.h"
 
 namespace ballast::kernels::cpu {
 namespace {
@@ -63,9 +65,31 @@ class Tile {
 
   In InPage(int key, int64_t offset) const { return {group_.Page(key) + offset, op_.cache.dtype}; }
 
+  // Value i of a page's token t goes to t * token_stride + i * value_stride. The rest is zeros.
+  const float* Decoded(int first, int count, int64_t offset, int size, int token_stride,
+                       int value_stride) {
+    const uint8_t* head =
+        group_.Page(first) + offset + group_.kv_head() * int64_t{q8::HeadBytes(size)};
+    std::fill_n(panel_, kPageTokens * RoundUp(size, kStripColumns), 0.0F);
+    for (int slot = 0; slot < count; ++slot) {
+      for (int block = 0; block < size; block += q8::kBlock) {
+        const uint8_t* codes = head + q8::CodeAt(size, slot, block);
+        const float scale = LoadFloat(head + q8::ScaleAt(size, slot, block), DType::kF16, 0);
+        float* values = &panel_[slot * token_stride + block * value_stride];
+        for (int i = 0; i < q8::kBlock; ++i) {
+          values[i * value_stride] = static_cast<float>(codes[i] - q8::kZero) * scale;
+        }
+      }
+    }
+    return panel_;
+  }
+
   // [head_size, kPageTokens]. The scores of the columns from `count` on are never used.
   const float* Keys(int first, int count) {
     const int size = op_.head_size;
+    if (KeyType(op_) == DType::kQ8_0) {
+      return Decoded(first, count, op_.cache.key_offset, size, 1, kPageTokens);
+    }
     if (Paged()) {
       return ViewFloats(InPage(first, op_.cache.key_offset), HeadOffset(group_.kv_head(), size),
                         int64_t{size} * kPageTokens, panel_);
@@ -82,6 +106,9 @@ class Tile {
   // [count, sum_pitch_].
   const float* Values(int first, int count) {
     const int size = op_.value_size;
+    if (KeyType(op_) == DType::kQ8_0) {
+      return Decoded(first, count, op_.cache.value_offset, size, sum_pitch_, 1);
+    }
     const In source = Paged() ? InPage(first, op_.cache.value_offset) : op_.v;
     const auto start = [&](int key) {
       return Paged() ? HeadOffset(group_.kv_head(), size) + int64_t{key} * size
@@ -177,6 +204,19 @@ int SequenceOf(const Attention& op, int64_t slot) {
   return static_cast<int>(first);
 }
 
+void AppendQuantized(const float* values, int size, uint8_t* layer, int kv_head, int slot) {
+  uint8_t* head = layer + kv_head * int64_t{q8::HeadBytes(size)};
+  for (int block = 0; block < size; block += q8::kBlock) {
+    float largest = 0;
+    for (int i = 0; i < q8::kBlock; ++i) largest = q8::Larger(largest, std::abs(values[block + i]));
+    const Half scale = q8::ScaleFor(largest);
+    *reinterpret_cast<Half*>(head + q8::ScaleAt(size, slot, block)) = scale;
+    for (int i = block; i < block + q8::kBlock; ++i) {
+      head[q8::CodeAt(size, slot, i)] = q8::Encode(values[i], scale);
+    }
+  }
+}
+
 void AppendToken(const AppendToCache& op, int64_t token) {
   const int sequence = op.token_sequences[token];
   if (sequence < 0) return;
@@ -189,6 +229,12 @@ void AppendToken(const AppendToCache& op, int64_t token) {
     const int64_t row = token * op.kv_heads + head;
     float buffer[kMaxHeadSize];
     const float* key = ViewFloats(op.k, row * op.head_size, op.head_size, buffer);
+    if (cache.dtype == DType::kQ8_0) {
+      AppendQuantized(key, op.head_size, page + cache.key_offset, head, slot);
+      AppendQuantized(ViewFloats(op.v, row * op.value_size, op.value_size, buffer), op.value_size,
+                      page + cache.value_offset, head, slot);
+      continue;
+    }
     for (int64_t i = 0; i < op.head_size; ++i) {
       StoreFloat(page + cache.key_offset, cache.dtype,
                  HeadOffset(head, op.head_size) + i * kPageTokens + slot, key[i]);

@@ -158,6 +158,7 @@ TEST_F(ClientTest, ProgramStepsThroughAWorkspace) {
   EXPECT_EQ(ErrorOf(step(4, 1).status()).reason(), v1::ERROR_REASON_WRONG_POSITION);
   EXPECT_EQ(client_->TruncateWorkspace(workspace, 1).value().length(), 1);
   EXPECT_THAT(step(8, 1).value().outputs[0].values<float>(), Each(5));
+  EXPECT_EQ(client_->ForkWorkspace(workspace).value().length(), 2);
   ASSERT_TRUE(client_->DeleteWorkspace(workspace).ok());
   EXPECT_EQ(ErrorOf(step(8, 2).status()).reason(), v1::ERROR_REASON_WORKSPACE_LOST);
 }

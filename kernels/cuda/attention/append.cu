@@ -32,6 +32,7 @@ class TokenPlace {
   }
 
   BALLAST_DEVICE uint8_t* layer() const { return layer_; }  // Null for padding.
+  BALLAST_DEVICE int slot() const { return slot_; }
 
   // In values, from the layer's start.
   BALLAST_DEVICE int64_t Chunk(int kv_head, int chunk) const {
@@ -82,6 +83,49 @@ __global__ void __launch_bounds__(kThreads) Append(const __grid_constant__ Appen
   AppendChunk(op, blockIdx.x, blockIdx.y == 0);
 }
 
+// Likewise, into a Q8_0 cache. The four threads of a block of values agree on its scale.
+__global__ void __launch_bounds__(kThreads)
+    AppendQuantized(const __grid_constant__ AppendToCache op) {
+  const bool keys = blockIdx.y == 0;
+  const In from = keys ? op.k : op.v;
+  const int size = keys ? op.head_size : op.value_size;
+  const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kChunkValues;
+  const int64_t row = first / size;
+  const int column = static_cast<int>(first % size);
+  const int64_t token = row / op.kv_heads;
+  const TokenPlace place(op, min(token, op.tokens - 1), keys);
+  const bool writes = token < op.tokens && place.layer() != nullptr;
+  AwaitPredecessor();
+
+  float values[kChunkValues] = {};
+  float largest = 0;
+#pragma unroll
+  for (int i = 0; i < kChunkValues; ++i) {
+    if (writes) values[i] = LoadFloat(from.data, from.dtype, first + i);
+    largest = q8::Larger(largest, fabsf(values[i]));
+  }
+  largest = q8::Larger(largest, __shfl_xor_sync(kAllLanes, largest, 1));
+  largest = q8::Larger(largest, __shfl_xor_sync(kAllLanes, largest, 2));
+  if (!writes) return;
+
+  const Half scale = q8::ScaleFor(largest);
+  uint64_t codes = 0;
+#pragma unroll
+  for (int i = 0; i < kChunkValues; ++i) codes |= uint64_t{q8::Encode(values[i], scale)} << 8 * i;
+  uint8_t* head = place.layer() + row % op.kv_heads * q8::HeadBytes(size);
+  *reinterpret_cast<uint64_t*>(head + q8::CodeAt(size, place.slot(), column)) = codes;
+  if (column % q8::kBlock != 0) return;
+  *reinterpret_cast<Half*>(head + q8::ScaleAt(size, place.slot(), column)) = scale;
+}
+
+// A block's scale needs all of its values, so with a Q8_0 cache this goes before the append.
+template <class Rotator>
+__global__ void __launch_bounds__(kThreads)
+    RotateBoth(const __grid_constant__ Rotator queries, const __grid_constant__ Rotator keys) {
+  if (blockIdx.x < queries.blocks()) return queries.Run(blockIdx.x);
+  keys.Run(blockIdx.x - queries.blocks());
+}
+
 // The first blocks take the queries, the next the keys, and the rest the values.
 template <class Rotator>
 __global__ void __launch_bounds__(kThreads)
@@ -100,10 +144,24 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
+cudaError_t LaunchAppend(const AppendToCache& op, Context& context) {
+  const int64_t blocks = CeilDiv(Chunks(op, std::max(op.head_size, op.value_size)), kThreads);
+  const bool quantized = op.cache.dtype == DType::kQ8_0;
+  const Grid grid = {.blocks = dim3(blocks, 2), .threads = kThreads, .most_shared = quantized};
+  return LaunchKernel(quantized ? AppendQuantized : Append, grid, context, op);
+}
+
 template <class Rotator>
 cudaError_t LaunchWith(const RotateAndAppend& op, Context& context) {
   const Rotator queries(op.queries.value_or(Rope{}), op.query_norm);
   const Rotator keys(op.keys, op.key_norm);
+  if (op.append.cache.dtype == DType::kQ8_0) {
+    const Grid grid = {.blocks = Blocks(queries.blocks() + keys.blocks()),
+                       .threads = kThreads,
+                       .most_shared = true};
+    BALLAST_CUDA_TRY(LaunchKernel(RotateBoth<Rotator>, grid, context, queries, keys));
+    return LaunchAppend(op.append, context);
+  }
   const int64_t value_blocks = CeilDiv(Chunks(op.append, op.append.value_size), kThreads);
   const Grid grid = {.blocks = Blocks(queries.blocks() + keys.blocks() + value_blocks),
                      .threads = kThreads,
@@ -126,9 +184,7 @@ cudaError_t LaunchRotation(const RotateAndAppend& op, Context& context) {
 
 template <>
 cudaError_t Launch(const AppendToCache& op, Context& context, Scratch /*scratch*/) {
-  using namespace attention;
-  const int64_t blocks = CeilDiv(Chunks(op, std::max(op.head_size, op.value_size)), kThreads);
-  return LaunchKernel(Append, {dim3(blocks, 2), dim3(kThreads)}, context, op);
+  return attention::LaunchAppend(op, context);
 }
 
 template <>

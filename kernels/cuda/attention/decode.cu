@@ -124,7 +124,7 @@ class Stream {
 #endif
     source = reinterpret_cast<const uint8_t*>(
         __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(source), turn % kWarpSize));
-    CopyRows<kSize, kKeys, kWarpSize>(
+    CopyRows<T, kSize, kKeys, kWarpSize>(
         work_, source, keys ? work_.op.head_size : work_.op.value_size, Count(turn), Slot(item));
   }
 
@@ -192,23 +192,14 @@ __global__ void __launch_bounds__(kThreads, 2) Decode(const __grid_constant__ Wo
   }
 
   ShareWithBlock(softmax, sums, tile.rows(), shared);
-  __syncthreads();
-  split.Finish(Softmax::kHeadroom, [&](int row, int column) {
-    Partial parts[kWarps];
-#pragma unroll
-    for (int i = 0; i < kWarps; ++i) {
-      const float2 statistics = shared.statistics[i][row];
-      parts[i] = {*reinterpret_cast<float4*>(&shared.warps[i].sums[row][column]), statistics.x,
-                  statistics.y};
-    }
-    return Merge(parts, work.exponent_scale);
-  });
+  split.FinishWarps<kWarps>(Softmax::kHeadroom, shared);
 }
 
 }  // namespace
 
 Kernel DecodeKernel(const Attention& op) {
-  return ForTileShape(op, []<class T, int kSize>(TileShape<T, kSize>) {
+  if (KeyType(op) == DType::kQ8_0) return QuantizedDecodeKernel(op);
+  return ForFloatTileShape(op, []<class T, int kSize>(TileShape<T, kSize>) {
     static_assert(sizeof(Shared<kSize>) <= kSharedBytes);
     return Kernel{.function = Decode<T, kSize>,
                   .tile_rows = kSplitTileRows,

@@ -52,10 +52,15 @@ BALLAST_DEVICE void LoadPanel(const Attention& op, const uint8_t* rows, int size
   const int64_t stride = KeyStride(op, size);
   const T* source = reinterpret_cast<const T*>(rows) + row * stride + first_column + column;
   if (first_column + column >= size) count = 0;
-  T values[kPageTokens / kPassRows] = {};
+  std::conditional_t<kIsQuantized<T>, float, T> values[kPageTokens / kPassRows] = {};
 #pragma unroll
   for (int i = 0; i < kPageTokens / kPassRows; ++i, source += kPassRows * stride) {
-    if (i * kPassRows + row < count) values[i] = *source;
+    if (i * kPassRows + row >= count) continue;
+    if constexpr (kIsQuantized<T>) {
+      values[i] = q8::Decode(rows, size, i * kPassRows + row, first_column + column);
+    } else {
+      values[i] = *source;
+    }
   }
   __syncthreads();
 #pragma unroll
@@ -209,7 +214,9 @@ __global__ void __launch_bounds__(kThreads, 3) General(const __grid_constant__ W
 
 Kernel GeneralKernel(const Attention& op) {
   const int values = kSplitTileRows * (Padded(op.head_size) + Padded(op.value_size));
-  return {.function = WithFloatType(KeyType(op), []<class T>(T) { return &General<T>; }),
+  return {.function = KeyType(op) == DType::kQ8_0
+                          ? &General<Quantized>
+                          : WithFloatType(KeyType(op), []<class T>(T) { return &General<T>; }),
           .tile_rows = kSplitTileRows,
           .threads = kThreads,
           .shared_bytes = static_cast<int>(sizeof(Shared) + values * sizeof(float)),

@@ -1,4 +1,4 @@
-// The four attention kernels. attention.cu chooses among them.
+// The attention kernels. attention.cu chooses among them.
 #pragma once
 
 #include "kernels/cuda/attention/tile.cuh"
@@ -19,22 +19,32 @@ Kernel GeneralKernel(const Attention& op);
 
 // For an op that has a TileSize(). Hopper's also needs sm_90a, and scores that are not adjusted.
 Kernel DecodeKernel(const Attention& op);
+Kernel QuantizedDecodeKernel(const Attention& op);  // What that is for a Q8_0 cache.
 Kernel PrefillKernel(const Attention& op);
 Kernel HopperPrefillKernel(const Attention& op);
 
 template <class T, int kSize>
 struct TileShape {};
 
-// Calls `describe` with the TileShape of the op's type and TileSize().
+// These call `describe` with the TileShape of the op's type and TileSize().
+template <class T, class Describe>
+Kernel ForTileSize(const Attention& op, Describe describe) {
+  const int size = TileSize(KeyType(op), op.head_size, op.value_size);
+  if (size == 64) return describe(TileShape<T, 64>{});
+  if (size == 128) return describe(TileShape<T, 128>{});
+  return describe(TileShape<T, 256>{});
+}
+
+template <class Describe>
+Kernel ForFloatTileShape(const Attention& op, Describe describe) {
+  return KeyType(op) == DType::kF16 ? ForTileSize<Half>(op, describe)
+                                    : ForTileSize<BFloat16>(op, describe);
+}
+
 template <class Describe>
 Kernel ForTileShape(const Attention& op, Describe describe) {
-  const auto for_size = [&]<class T>(T) {
-    const int size = TileSize(KeyType(op), op.head_size, op.value_size);
-    if (size == 64) return describe(TileShape<T, 64>{});
-    if (size == 128) return describe(TileShape<T, 128>{});
-    return describe(TileShape<T, 256>{});
-  };
-  return KeyType(op) == DType::kF16 ? for_size(Half{}) : for_size(BFloat16{});
+  return KeyType(op) == DType::kQ8_0 ? ForTileSize<Quantized>(op, describe)
+                                     : ForFloatTileShape(op, describe);
 }
 
 }  // namespace ballast::kernels::cuda::attention

@@ -27,9 +27,10 @@ BALLAST_DEVICE void SwapBuffers() {
   __syncthreads();
 }
 
-template <class T, int kSize>
+template <class Stored, int kSize>
 __global__ void __launch_bounds__(kThreads, kSize <= 128 ? 3 : 2)
     Prefill(const __grid_constant__ Work work) {
+  using T = Multiplied<Stored>;
   using Softmax = OnlineSoftmax<T, kSize, kKeys>;
   extern __shared__ __align__(kAtomBytes) uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared<kSize>*>(memory);
@@ -43,21 +44,23 @@ __global__ void __launch_bounds__(kThreads, kSize <= 128 ? 3 : 2)
   const uint32_t keys = ptx::SharedAddress(shared.keys);
   const uint32_t values = ptx::SharedAddress(shared.values);
   const KeyRange range = tile.VisibleToAny();
-  KeyRun run = tile.KeysFrom<T>(range.begin, range.end);
-  if (run.count > 0) CopyRows<kSize, kKeys, kThreads>(work, run.k, op.head_size, run.count, keys);
+  KeyRun run = tile.KeysFrom<Stored>(range.begin, range.end);
+  if (run.count > 0)
+    CopyRows<Stored, kSize, kKeys, kThreads>(work, run.k, op.head_size, run.count, keys);
   QueryLoader<T, kSize, kRows, kThreads>(op, tile, 0).Load(shared.queries);
 
   Softmax softmax(work, tile, first_row);
   typename Softmax::Sums sums = {};
   for (int key = range.begin; key < range.end; key += kKeys) {
     SwapBuffers();
-    CopyRows<kSize, kKeys, kThreads>(work, run.v, op.value_size, run.count, values);
-    run = tile.KeysFrom<T>(key + kKeys, range.end);
+    CopyRows<Stored, kSize, kKeys, kThreads>(work, run.v, op.value_size, run.count, values);
+    run = tile.KeysFrom<Stored>(key + kKeys, range.end);
     typename Softmax::Scores scores;
     MultiplyKeys<T, kSize, kKeys>(queries, keys, scores);
 
     SwapBuffers();
-    if (run.count > 0) CopyRows<kSize, kKeys, kThreads>(work, run.k, op.head_size, run.count, keys);
+    if (run.count > 0)
+      CopyRows<Stored, kSize, kKeys, kThreads>(work, run.k, op.head_size, run.count, keys);
     typename Softmax::Weights weights;
     softmax.Adjust(scores, key);
     softmax.Weigh(scores, key);

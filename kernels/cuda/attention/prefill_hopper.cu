@@ -72,18 +72,24 @@ class Ring {
   }
 
   // Called by the whole producer.
+  template <class Stored>
   BALLAST_DEVICE void Fill(const Work& work, unsigned step, const KeyRun (&runs)[kPages],
                            const uint8_t* KeyRun::* part, int size) const {
     constexpr int kPageBytes = TileBytes(kPageTokens, kSize);
     const uint32_t filled = Barrier(filled_, step);
     ptx::AwaitPhase(Barrier(drained_, step), Parity(step) ^ 1);
-    if (step >= bulk_steps_) {
+    if (kIsQuantized<Stored> || step >= bulk_steps_) {
 #pragma unroll
       for (int i = 0; i < kPages; ++i) {
-        CopyRows<kSize, kPageTokens, kGroupThreads>(work, runs[i].*part, size, runs[i].count,
-                                                    Tile(step) + i * kPageBytes);
+        CopyRows<Stored, kSize, kPageTokens, kGroupThreads>(
+            work, runs[i].*part, size, runs[i].count, Tile(step) + i * kPageBytes);
       }
-      ptx::ArriveAfterCopies(filled);
+      if constexpr (kIsQuantized<Stored>) {
+        ptx::FenceAsyncProxy();
+        ptx::Arrive(filled);
+      } else {
+        ptx::ArriveAfterCopies(filled);
+      }
     } else if (threadIdx.x == 0) {
       ptx::ArriveExpecting(filled, kPages * kPageBytes);
 #pragma unroll
@@ -177,8 +183,8 @@ BALLAST_DEVICE void Produce(const Work& work, const RowTile& tile, const Ring<kS
     for (int i = 0; i < Ring<kSize>::kPages; ++i) {
       runs[i] = tile.KeysFrom<T>(key + i * kPageTokens, range.end);
     }
-    keys.Fill(work, step, runs, &KeyRun::k, work.op.head_size);
-    values.Fill(work, step, runs, &KeyRun::v, work.op.value_size);
+    keys.template Fill<T>(work, step, runs, &KeyRun::k, work.op.head_size);
+    values.template Fill<T>(work, step, runs, &KeyRun::v, work.op.value_size);
   }
   ptx::CommitCopies();
   ptx::AwaitCopies<0>();
@@ -266,7 +272,7 @@ __global__ void __launch_bounds__(kThreads, 1) HopperPrefill(const __grid_consta
     Produce<T>(work, tile, keys, values);
   } else {
     ptx::GrowRegisters<kConsumerRegisters>();
-    Consume<T>(work, tile, warpgroup - 1, shared.queries[warpgroup - 1], keys, values);
+    Consume<Multiplied<T>>(work, tile, warpgroup - 1, shared.queries[warpgroup - 1], keys, values);
   }
 #else
   __trap();

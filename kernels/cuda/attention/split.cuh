@@ -85,6 +85,22 @@ class Split {
     });
   }
 
+  // Likewise, once each warp has left its own sums and statistics in `shared`.
+  template <int kWarps, class Shared>
+  BALLAST_DEVICE void FinishWarps(float headroom, const Shared& shared) const {
+    __syncthreads();
+    Finish(headroom, [&](int row, int column) {
+      Partial parts[kWarps];
+#pragma unroll
+      for (int i = 0; i < kWarps; ++i) {
+        const float2 statistics = shared.statistics[i][row];
+        parts[i] = {*reinterpret_cast<const float4*>(&shared.warps[i].sums[row][column]),
+                    statistics.x, statistics.y};
+      }
+      return Merge(parts, work_.exponent_scale);
+    });
+  }
+
  private:
   // A warp takes a row, and a lane four columns, for which `body` gets the record of every split.
   template <class Body>

@@ -12,7 +12,8 @@
 //               +--------------+--------------+         row 7:  7 6 5 4 3 2 1 0
 //
 // Where the head size is exactly a row, each head of a page is such a tile already, and any 8n
-// tokens reach shared memory by one straight copy. Other pages are [KV head][token][value].
+// tokens reach shared memory by one straight copy. Other pages of floats are
+// [KV head][token][value].
 #pragma once
 
 #include <cstring>
@@ -34,7 +35,8 @@ BALLAST_HOST_DEVICE int TileSize(DType dtype, int head_size, int value_size) {
 }
 
 BALLAST_HOST_DEVICE bool PagesAreTiles(DType dtype, int head_size, int value_size) {
-  return head_size == value_size && TileSize(dtype, head_size, value_size) == head_size;
+  return IsFloat(dtype) && head_size == value_size &&
+         TileSize(dtype, head_size, value_size) == head_size;
 }
 
 BALLAST_HOST_DEVICE constexpr int TileBytes(int rows, int size) { return rows * size * 2; }
@@ -104,11 +106,64 @@ class QueryLoader {
   int64_t offsets_[kPasses];
 };
 
+// The lower or the upper two of four Q8_0 codes, times two F16 scales.
+template <int kHalf>
+BALLAST_DEVICE uint32_t ExpandPair(uint32_t codes, uint32_t scales) {
+  constexpr uint32_t kHighBytes = 0x64646464;  // Beside such a byte, a code is 1024 + code in F16.
+  const auto halves = [](uint32_t bits) { return *reinterpret_cast<const __half2*>(&bits); };
+  const uint32_t shifted = ptx::Permute(codes, kHighBytes, kHalf == 0 ? 0x4140 : 0x4342);
+  const __half2 pair =
+      __hmul2(__hsub2(halves(shifted), __float2half2_rn(1024 + q8::kZero)), halves(scales));
+  return *reinterpret_cast<const uint32_t*>(&pair);
+}
+
+BALLAST_DEVICE uint4 ExpandChunk(uint32_t first_codes, uint32_t last_codes, uint16_t scale) {
+  const uint32_t scales = ptx::Permute(scale, 0, 0x1010);
+  return {ExpandPair<0>(first_codes, scales), ExpandPair<1>(first_codes, scales),
+          ExpandPair<0>(last_codes, scales), ExpandPair<1>(last_codes, scales)};
+}
+
+// CopyRows() for a head of a Q8_0 page. It has finished when it returns.
+template <int kSize, int kThreads>
+BALLAST_DEVICE void ExpandRows(const uint8_t* head, int size, int count, uint32_t target) {
+  constexpr int kRowThreads = kSize / (2 * kChunkValues);
+  constexpr int kPassRows = kThreads / kRowThreads;
+  constexpr int kPassesAtOnce = std::min(4, kPageTokens / kPassRows);
+  const int chunk = threadIdx.x % kRowThreads * 2;
+  const int column = chunk * kChunkValues;
+  if (column >= size) count = 0;
+  const auto store = [&](int row, int place, uint4 values) {
+    *static_cast<uint4*>(__cvta_shared_to_generic(target + TileOffset(kSize, row, place))) = values;
+  };
+#pragma unroll 1
+  for (int first = threadIdx.x % kThreads / kRowThreads; first < kPageTokens;
+       first += kPassesAtOnce * kPassRows) {
+    uint4 codes[kPassesAtOnce] = {};
+    uint16_t scales[kPassesAtOnce] = {};
+#pragma unroll
+    for (int i = 0; i < kPassesAtOnce; ++i) {
+      const int row = first + i * kPassRows;
+      if (row >= count) continue;
+      codes[i] = __ldcg(reinterpret_cast<const uint4*>(head + q8::CodeAt(size, row, column)));
+      scales[i] = __ldcg(reinterpret_cast<const uint16_t*>(head + q8::ScaleAt(size, row, column)));
+    }
+#pragma unroll
+    for (int i = 0; i < kPassesAtOnce; ++i) {
+      store(first + i * kPassRows, chunk, ExpandChunk(codes[i].x, codes[i].y, scales[i]));
+      store(first + i * kPassRows, chunk + 1, ExpandChunk(codes[i].z, codes[i].w, scales[i]));
+    }
+  }
+}
+
 // kThreads threads start to copy kRows keys or values of `size` into a tile. Rows from `count` on
 // become zeros: they may hold NaN, which a weight of zero would not hide.
-template <int kSize, int kRows, int kThreads>
+template <class Stored, int kSize, int kRows, int kThreads>
 BALLAST_DEVICE void CopyRows(const Work& work, const uint8_t* source, int size, int count,
                              uint32_t target) {
+  if constexpr (kIsQuantized<Stored>) {
+    static_assert(kRows == kPageTokens);
+    return ExpandRows<kSize, kThreads>(source, size, count, target);
+  }
   const unsigned thread = threadIdx.x % kThreads;
   if (work.reads_tiles) {
 #pragma unroll

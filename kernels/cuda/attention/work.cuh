@@ -12,6 +12,7 @@
 #include "kernels/cuda/parts.cuh"
 #include "kernels/cuda/ptx.cuh"
 #include "kernels/ops.h"
+#include "kernels/quantized_cache.h"
 
 namespace ballast::kernels::cuda::attention {
 
@@ -20,6 +21,14 @@ using Layout = Attention::Layout;
 inline constexpr float kLog2E = 1.4426950408889634F;
 
 BALLAST_DEVICE unsigned Lane() { return threadIdx.x % kWarpSize; }
+
+// Stands for a Q8_0 cache where a kernel takes the type of its keys. It is multiplied as F16.
+struct Quantized {};
+
+template <class Stored>
+inline constexpr bool kIsQuantized = std::is_same_v<Stored, Quantized>;
+template <class Stored>
+using Multiplied = std::conditional_t<kIsQuantized<Stored>, Half, Stored>;
 
 struct SplitRecord;
 
@@ -48,7 +57,7 @@ struct Work {
   int64_t Blocks() const { return tiles * op.kv_heads; }
 };
 
-// Keys that lie in one page, if there are pages.
+// Keys that lie in one page, if there are pages. Quantized ones are given by their head's start.
 struct KeyRun {
   const uint8_t* k;
   const uint8_t* v;
@@ -124,6 +133,12 @@ class RowTile {
     // An empty run still points into global memory, as even a copy of no bytes requires.
     if (first >= end) return {at(op.q.data, 0), at(op.q.data, 0), 0};
     const int count = end - first;
+    if constexpr (kIsQuantized<T>) {
+      const uint8_t* page = group_.Page(first);
+      const int64_t head = group_.kv_head();
+      return {page + op.cache.key_offset + head * q8::HeadBytes(op.head_size),
+              page + op.cache.value_offset + head * q8::HeadBytes(op.value_size), count};
+    }
     if (op.layout == Layout::kPaged) {
       const uint8_t* page = group_.Page(first);
       const int64_t row = PageRow(group_.kv_head(), first % kPageTokens);

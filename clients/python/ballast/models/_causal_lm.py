@@ -58,7 +58,8 @@ class CausalLM:
         dtype: Of the activations: "f32", "f16" or "bf16". By default a 16-bit folder's own, and
             otherwise "f32". If it is 16 bits, a folder's floats are rounded to it as they load.
         cache_dtype: Of the KV cache. By default `dtype`, if that is given. Otherwise "f32" for a
-            folder that runs with F32 weights, and "f16" for any other model.
+            folder that runs with F32 weights, and "f16" for any other model. "q8_0" takes about
+            half as much as "f16", and is less exact.
         quantize: "q8_0" or "q4_0" has the server quantize the matrices as it loads them.
         traced: Whether a folder is traced by PyTorch. By default only if it is not built in.
         tokenizer_style: How a GGUF vocabulary cuts text into words, if its file does not say.
@@ -92,7 +93,7 @@ class CausalLM:
         if chunk_tokens is not None and chunk_tokens < 1:
             raise invalid(f"chunk_tokens is {chunk_tokens}, not positive")
         check_dtype("dtype", dtype)
-        check_dtype("cache_dtype", cache_dtype)
+        check_dtype("cache_dtype", cache_dtype, "q8_0")
         places = places_of(client, device)
         file = ModelFile(places[0].client, path, prefix, places[0].device, quantize=quantize)
         cache_dtype = cache_dtype or dtype or ("f16" if quantize else _own_cache_dtype(file))

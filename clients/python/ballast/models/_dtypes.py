@@ -8,9 +8,9 @@ from ballast.models._file import ModelFile
 FLOATS = ("f32", "f16", "bf16")
 
 
-def check_dtype(name: str, dtype: str | None) -> None:
-    if dtype not in (None, *FLOATS):
-        raise invalid(f"{name} is {dtype!r}, not one of {', '.join(FLOATS)}")
+def check_dtype(name: str, dtype: str | None, *others: str) -> None:
+    if dtype not in (None, *FLOATS, *others):
+        raise invalid(f"{name} is {dtype!r}, not one of {', '.join((*FLOATS, *others))}")
 
 
 def settle_dtype(file: ModelFile, asked: str | None) -> str:
