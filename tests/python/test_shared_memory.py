@@ -19,6 +19,7 @@ import ballast
 from ballast._framing import frame
 from ballast.v1 import compute_pb2, error_pb2
 from checks import EXACT, assert_within, eventually, fails, normal
+from tiny_models import Decoder
 
 MIB = 1 << 20
 ONE = np.float32([1])
@@ -176,6 +177,19 @@ def test_requests_sent_ahead_are_answered_in_order(start_local):
         requests = ((negation(MIB), [x.view(np.uint8).data]) for x in inputs)
         answers = client._replicas.on_any(lambda c: [*c.pipeline("ElementwiseRequest", requests)])
         assert [data for _, data in answers] == [(-x).tobytes() for x in inputs]
+
+
+def test_loop_on_the_server_is_read_or_cut_short(start_local, tmp_path):
+    tiny, prompt = Decoder(), [5, 17, 3]
+    server = start_local()
+    with ballast.Client(server.address) as client:
+        model = ballast.models.CausalLM(client, tiny.write(tmp_path / "m.gguf"), cache_dtype="f32")
+        want = tiny.greedy(prompt, 8)
+        with closing(model.generate(prompt, 50)) as text:
+            assert [next(text), next(text)] == want[:2]
+        eventually(lambda: not client.workspaces())
+        assert [text.tokens for text in model.generate([prompt] * 3, 8)] == [want] * 3
+        assert "memfd:ballast" in Path(f"/proc/{server.process.pid}/maps").read_text()
 
 
 def test_tokens_apply(start_local, tmp_path):

@@ -41,10 +41,10 @@ class ClientTest : public ::testing::Test {
     std::ofstream(folder_ / "tokens") << "manage sesame\n";
     const auto binary =
         std::filesystem::read_symlink("/proc/self/exe").replace_filename("ballastd");
-    const std::string command =
-        "echo $$; cd '" + folder_.string() + "' && exec '" + binary.string() +
-        "' --devices=cpu --listen=127.0.0.1:0 --metrics_listen= --weights_root=. "
-        "--token_file=tokens --stream_idle_timeout=200ms 2>&1";
+    const std::string command = "echo $$; cd '" + folder_.string() + "' && exec '" +
+                                binary.string() + "' --devices=cpu --listen=" + listen_ +
+                                " --metrics_listen= --weights_root=. "
+                                "--token_file=tokens --stream_idle_timeout=200ms 2>&1";
     log_ = popen(command.c_str(), "r");  // NOLINT(bugprone-command-processor)
     pid_ = std::stoi(NextLine());
     constexpr std::string_view kListening = "listening on ";
@@ -86,6 +86,7 @@ class ClientTest : public ::testing::Test {
 
   const std::filesystem::path folder_ =
       std::filesystem::temp_directory_path() / ("ballast-client-" + std::to_string(getpid()));
+  std::string listen_ = "127.0.0.1:0";
   FILE* log_ = nullptr;
   int pid_ = 0;
   std::string address_;
@@ -217,6 +218,48 @@ TEST_F(ClientTest, ThreadsGetTheirOwnAnswers) {
       for (int i = 0; i < 50; ++i) EXPECT_EQ(Twice(value), 2 * value);
     });
   }
+}
+
+class LocalClientTest : public ClientTest {
+ protected:
+  LocalClientTest() { listen_ = "unix:" + (folder_ / "socket").string(); }
+
+  static int SharedMappings() {
+    std::ifstream maps("/proc/self/maps");
+    int count = 0;
+    for (std::string line; std::getline(maps, line);) {
+      count += line.find("memfd:ballast") != std::string::npos ? 1 : 0;
+    }
+    return count;
+  }
+};
+
+TEST_F(LocalClientTest, TensorsOfEverySizePassThroughSharedMemory) {
+  UploadOnes(2, 1);
+  std::vector<Reply> replies;
+  for (const int64_t rows : {1, 20'000, 20'000, 700'001, 700'001, 5, 20'000}) {
+    std::vector<float> x(rows);
+    std::iota(x.begin(), x.end(), static_cast<float>(replies.size()));
+    replies.push_back(client_->Linear(Tensor::View(kF32, {rows, 1}, x), "w").value());
+    EXPECT_EQ(SharedMappings(), replies.size() == 1 ? 1 : 2);
+  }
+  for (size_t call = 0; call < replies.size(); ++call) {
+    std::vector<float> want(2 * replies[call].outputs[0].shape[0]);
+    for (size_t i = 0; i < want.size(); ++i) want[i] = static_cast<float>(call + (i >> 1));
+    EXPECT_TRUE(std::ranges::equal(replies[call].outputs[0].values<float>(), want)) << call;
+  }
+}
+
+TEST_F(LocalClientTest, RetiredStreamIsReopenedAndErrorsKeepTheirReason) {
+  UploadOnes(1, 2);
+  EXPECT_EQ(Twice(1), 2);
+  std::this_thread::sleep_for(std::chrono::milliseconds(600));
+  EXPECT_EQ(Twice(2), 4);
+  const std::array x = {1.0F};
+  EXPECT_EQ(ErrorOf(client_->Linear(Tensor::View(kF32, {1}, x), "no").status()).reason(),
+            v1::ERROR_REASON_WEIGHT_NOT_FOUND);
+  EXPECT_EQ(Client(address_).Linear(Tensor::View(kF32, {1}, x), "w").status().code(),
+            absl::StatusCode::kUnauthenticated);
 }
 
 }  // namespace
