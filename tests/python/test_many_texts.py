@@ -226,8 +226,9 @@ def test_text_that_a_loop_wrote_is_a_prefix_for_others(client, server, path):
         {"temperature": 1, "seed": 1, "stop": ()},
     )
     text = list(model.generate(PROMPT, 140, **way))
+    before = server.metrics().total("ballast_prefix_hit_tokens_total")
     assert list(model.generate(PROMPT + text[:130], 10, **way)) == text[130:]
-    assert server.metrics().total("ballast_prefix_hit_tokens_total") == 128
+    assert server.metrics().total("ballast_prefix_hit_tokens_total") - before == 128
 
 
 @pytest.mark.parametrize("flags", [{}, {"max_swap_bytes": 0}], ids=["swap", "no swap"])
