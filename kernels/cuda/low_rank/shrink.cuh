@@ -29,88 +29,48 @@ struct ShrinkOperands {
   int stages_ahead;  // Of a, in L2.
 };
 
-struct ShrinkStage {
-  uint4 pieces[2][2];  // By row, and then along it.
-};
-
 struct ShrinkShared {
   float of_warps[kShrinkWarps][kRunRows][kShrinkRanks];
   Adapter adapters[kMaxUpdates];
 };
 
-// Goes through a block's tiles, of one update after another, and through its share of k in each.
-class ShrinkWalk {
- public:
-  BALLAST_DEVICE ShrinkWalk(const ShrinkOperands& op, const Run& run, const Adapter* adapters)
-      : op_(op),
-        adapters_(adapters),
-        ways_(static_cast<int>(gridDim.z) * run.members),
-        tile_(static_cast<int>(blockIdx.z) * run.members + run.member) {
-    BeginTile();
-  }
+// Up to kShrinkRanks rows of one update's a. A block takes one after another.
+struct ShrinkTile {
+  const uint8_t* rows = nullptr;
+  int count = 0;  // 0 past the last tile.
+  int pitch = 0;
+  int update = 0;
+  int first_rank = 0;
 
-  BALLAST_DEVICE bool done() const { return update_ == op_.tables.updates; }
-  BALLAST_DEVICE int update() const { return update_; }
-  BALLAST_DEVICE int first_rank() const { return tile_ * kShrinkRanks; }
-
-  // Where the lane's piece is in a row of a.
-  BALLAST_DEVICE int Offset(int piece) const {
-    const auto thread = static_cast<int>(threadIdx.x);
-    return offset_ + thread / kWarpSize * ptx::kLineBytes + (piece * 4 + thread % 4) * kPieceBytes;
-  }
-
-  // Returns whether that ended a tile.
-  BALLAST_DEVICE bool Advance() {
-    offset_ += op_.shrunk.splits * kShrinkRowBytes;
-    if (offset_ < Pitch()) return false;
-    tile_ += ways_;
-    BeginTile();
-    return true;
-  }
-
-  BALLAST_DEVICE ShrinkStage Fetch() const {
-    ShrinkStage stage = {};
-    if (done()) return stage;
-    const Adapter& adapter = adapters_[update_];
-    const int pitch = Pitch();
-    Unrolled<4>([&](int i) {
-      const int rank = first_rank() + static_cast<int>(threadIdx.x) % kWarpSize / 4 + i / 2 * 8;
-      if (rank >= adapter.rank || Offset(i % 2) >= pitch) return;
-      const auto* row = static_cast<const uint8_t*>(adapter.a) + int64_t{rank} * pitch;
-      stage.pieces[i / 2][i % 2] = __ldg(reinterpret_cast<const uint4*>(row + Offset(i % 2)));
-    });
-    return stage;
-  }
-
-  // Asks L2 for the stage, half a line a thread, and goes on to the next.
-  BALLAST_DEVICE void Prefetch() {
-    if (done()) return;
-    const Adapter& adapter = adapters_[update_];
-    const auto thread = static_cast<int>(threadIdx.x);
-    const int rank = first_rank() + thread / (2 * kShrinkWarps);
-    const int offset = offset_ + thread % (2 * kShrinkWarps) * (ptx::kLineBytes / 2);
-    if (rank < adapter.rank && offset < Pitch()) {
-      ptx::PrefetchLine(static_cast<const uint8_t*>(adapter.a) + int64_t{rank} * Pitch() + offset);
+  // Of all the updates' tiles.
+  static BALLAST_DEVICE ShrinkTile At(const ShrinkOperands& op, const Adapter* adapters,
+                                      int index) {
+    for (int update = 0; update < op.tables.updates; ++update) {
+      const Adapter& adapter = adapters[update];
+      const int first = index * kShrinkRanks;
+      const int pitch = op.k * ValueBytes(adapter);
+      if (first < adapter.rank) {
+        return {static_cast<const uint8_t*>(adapter.a) + int64_t{first} * pitch,
+                min(adapter.rank - first, kShrinkRanks), pitch, update, first};
+      }
+      index -= CeilDiv(int{adapter.rank}, kShrinkRanks);
     }
-    Advance();
+    return {};
   }
 
- private:
-  BALLAST_DEVICE int Pitch() const { return op_.k * ValueBytes(adapters_[update_]); }
-
-  BALLAST_DEVICE void BeginTile() {
-    for (; !done() && first_rank() >= adapters_[update_].rank; ++update_) {
-      tile_ -= CeilDiv(int{adapters_[update_].rank}, kShrinkRanks);
-    }
-    offset_ = static_cast<int>(blockIdx.y) * kShrinkRowBytes;
+  // Asks L2 for the block's stage of that number, half a line a thread.
+  BALLAST_DEVICE void Prefetch(int stage) const {
+    constexpr int kRowThreads = kShrinkThreads / kShrinkRanks;
+    const int row = threadIdx.x / kRowThreads;
+    const int offset = (blockIdx.y + stage * gridDim.y) * kShrinkRowBytes +
+                       threadIdx.x % kRowThreads * (kShrinkRowBytes / kRowThreads);
+    if (row < count && offset < pitch) ptx::PrefetchLine(rows + int64_t{row} * pitch + offset);
   }
 
-  const ShrinkOperands& op_;
-  const Adapter* adapters_;
-  int ways_;
-  int tile_;
-  int update_ = 0;
-  int offset_ = 0;
+  BALLAST_DEVICE void PrefetchFirst(int stages) const {
+#pragma unroll 1
+    for (int stage = 0; stage < stages; ++stage) Prefetch(stage);
+  }
 };
 
 template <int kCount>
@@ -138,34 +98,45 @@ BALLAST_DEVICE void AddPiece(float (&sums)[4], const Values<kCount>& upper,
   Unrolled<4>([&](int i) { sums[i] += part[i]; });
 }
 
-// Multiplies `stage`, whose pieces have kCount values of `dtype`, and replaces it by the next. `x`
-// is the lane's row, which has `k` columns or none. Returns whether that ended a tile.
+// A piece has kCount values of `dtype`. A lane whose row is past the tile's or the run's repeats
+// another's, and its sums are not used.
 template <int kCount>
-BALLAST_DEVICE bool AddStage(float (&sums)[4], ShrinkStage& stage, ShrinkWalk& walk, DType dtype,
-                             In x, int k) {
-  Packet<kCount> own[2] = {};
-  Unrolled<2>([&](int piece) {
-    const int column = walk.Offset(piece) / kPieceBytes * kCount;
-    if (column < k) own[piece].Fetch(x, column);
-  });
-  const bool ends_tile = walk.Advance();
-  const ShrinkStage next = walk.Fetch();
-  Unrolled<2>([&](int piece) {
-    AddPiece(sums, Packet<kCount>::Load({&stage.pieces[0][piece], dtype}, 0),
-             Packet<kCount>::Load({&stage.pieces[1][piece], dtype}, 0), own[piece].Widen(x.dtype));
-  });
-  stage = next;
-  return ends_tile;
+BALLAST_DEVICE void AddTile(float (&sums)[4], const ShrinkOperands& op, const ShrinkTile& tile,
+                            DType dtype, In x) {
+  constexpr int kStageColumns = kShrinkRowBytes / kPieceBytes * kCount;
+  const auto thread = static_cast<int>(threadIdx.x);
+  const auto row = [&](int first) {
+    const int64_t index = min(first + thread % kWarpSize / 4, tile.count - 1);
+    return In{tile.rows + index * tile.pitch, dtype};
+  };
+  const In upper = row(0);
+  const In lower = row(8);
+  const int in_warp = thread % 4 * kCount;
+  int first = blockIdx.y * kStageColumns + thread / kWarpSize * (kStageColumns / kShrinkWarps);
+#pragma unroll 1
+  for (int stage = 0; first < op.k; ++stage, first += gridDim.y * kStageColumns) {
+    Packet<kCount> packets[2][3] = {};
+    Unrolled<2>([&](int piece) {
+      const int column = first + in_warp + piece * 4 * kCount;
+      if (column >= op.k) return;
+      packets[piece][0].Fetch(upper, column);
+      packets[piece][1].Fetch(lower, column);
+      packets[piece][2].Fetch(x, column);
+    });
+    if (op.stages_ahead > 0) tile.Prefetch(stage + op.stages_ahead);
+    Unrolled<2>([&](int piece) {
+      AddPiece(sums, packets[piece][0].Widen(dtype), packets[piece][1].Widen(dtype),
+               packets[piece][2].Widen(x.dtype));
+    });
+  }
 }
 
 BALLAST_DEVICE void StoreTile(const float (&sums)[4], ShrinkShared& shared, const Run& run,
                               const Shrunk& shrunk, int update, int first_rank) {
   const auto thread = static_cast<int>(threadIdx.x);
-  Unrolled<4>([&](int i) {
-    shared
-        .of_warps[thread / kWarpSize][thread % 4 * 2 + i % 2][thread % kWarpSize / 4 + i / 2 * 8] =
-        sums[i];
-  });
+  auto& own = shared.of_warps[thread / kWarpSize];
+  const int g = thread % kWarpSize / 4;
+  Unrolled<4>([&](int i) { own[thread % 4 * 2 + i % 2][g + i / 2 * 8] = sums[i]; });
   __syncthreads();
   if (const int row = thread / kShrinkRanks; row < run.rows) {
     float sum = 0;
@@ -183,40 +154,37 @@ BALLAST_DEVICE void ShrinkRun(const ShrinkOperands& op, const Run& run, DType x_
     shared.adapters[threadIdx.x] = op.tables.Of(threadIdx.x, run.sequence);
   }
   __syncthreads();
-  ShrinkWalk walk(op, run, shared.adapters);
-  if (walk.done()) return;
-  ShrinkStage stage = walk.Fetch();
-  ShrinkWalk ahead = walk;
-#pragma unroll 1
-  for (int i = 0; i < op.stages_ahead; ++i) ahead.Prefetch();
-  if (op.overtakes) {
-    __threadfence();  // This drops stale lines of L1.
-  } else {
-    AwaitPredecessor();
-  }
+  const int ways = static_cast<int>(gridDim.z) * run.members;
+  int index = static_cast<int>(blockIdx.z) * run.members + run.member;
+  ShrinkTile::At(op, shared.adapters, index).PrefetchFirst(op.stages_ahead);
+  if (!op.overtakes) AwaitPredecessor();
 
-  const int g = static_cast<int>(threadIdx.x) % kWarpSize / 4;
-  const In x = {static_cast<const X*>(op.x) + int64_t{run.first + g} * op.k, x_dtype};
-  const int k = g < run.rows ? op.k : 0;
-  while (!walk.done()) {
-    const int update = walk.update();
-    const int first_rank = walk.first_rank();
-    const DType dtype = shared.adapters[update].dtype;
+  const int64_t row = run.first + min(static_cast<int>(threadIdx.x) % kWarpSize / 4, run.rows - 1);
+  const In x = {static_cast<const X*>(op.x) + row * op.k, x_dtype};
+  for (;; index += ways) {
+    const ShrinkTile tile = ShrinkTile::At(op, shared.adapters, index);
+    if (tile.count == 0) return;
+    ShrinkTile::At(op, shared.adapters, index + ways).PrefetchFirst(op.stages_ahead);
+    const DType dtype = shared.adapters[tile.update].dtype;
     float sums[4] = {};
-    for (bool ends_tile = false; !ends_tile;) {
-      if (op.stages_ahead > 0) ahead.Prefetch();
-      ends_tile = dtype == DType::kF32   ? AddStage<4>(sums, stage, walk, DType::kF32, x, k)
-                  : dtype == DType::kF16 ? AddStage<8>(sums, stage, walk, DType::kF16, x, k)
-                                         : AddStage<8>(sums, stage, walk, DType::kBF16, x, k);
+    if (dtype == DType::kF32) {
+      AddTile<4>(sums, op, tile, DType::kF32, x);
+    } else if (dtype == DType::kF16) {
+      AddTile<8>(sums, op, tile, DType::kF16, x);
+    } else {
+      AddTile<8>(sums, op, tile, DType::kBF16, x);
     }
-    StoreTile(sums, shared, run, op.shrunk, update, first_rank);
+    StoreTile(sums, shared, run, op.shrunk, tile.update, tile.first_rank);
   }
 }
 
 // The grid is slots, by splits of k, by shares of the tiles.
 template <class X, DType kDType>
 __global__ void __maxnreg__(kShrinkRegisters) Shrink(const __grid_constant__ ShrinkOperands op) {
-  if (op.overtakes) StartSuccessor();
+  if (op.overtakes) {
+    StartSuccessor();
+    __threadfence();  // This drops stale lines of L1.
+  }
   const Run run = op.tables.RunOf(blockIdx.x);
   if (run.rows > 0) ShrinkRun<X>(op, run, kDType);
   // One block is enough to make the kernel after wait for those before.
