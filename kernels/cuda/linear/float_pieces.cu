@@ -17,6 +17,8 @@ constexpr int kGroupRows = 64;
 constexpr int kWeightBytes = kPieceRows * kChunkRowBytes;  // Of a stage. Its tokens follow.
 constexpr int kThreads = kPieceThreads + 2 * kWarpSize;    // One more to copy, and one to claim.
 
+constexpr auto kFetched = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;  // Twice as much is 5% slower.
+
 struct FloatOperands {
   CUtensorMap x;
   CUtensorMap weights[kMaxProducts];
@@ -173,22 +175,22 @@ cudaError_t LaunchFloatPieces(const PieceOperands& op, DType dtype, int block_to
                             .dtype = dtype,
                             .terms = terms,
                             .stage_bytes = kWeightBytes + terms * block_tokens * kChunkRowBytes};
-  BALLAST_CUDA_TRY(MapRows(op.x, terms * op.m, op.k, block_tokens, operands.x));
+  BALLAST_CUDA_TRY(MapRows(op.x, terms * op.m, op.k, block_tokens, operands.x, kFetched));
   for (int i = 0; i < kMaxProducts; ++i) {
     const TiledProducts::Product& product = op.products.at[i];
     if (product.epilogue.n == 0) continue;
-    BALLAST_CUDA_TRY(
-        MapRows(product.weight.tiles, product.epilogue.n, op.k, kGroupRows, operands.weights[i]));
+    BALLAST_CUDA_TRY(MapRows(product.weight.tiles, product.epilogue.n, op.k, kGroupRows,
+                             operands.weights[i], kFetched));
   }
   const int64_t blocks = int64_t{op.row_blocks} * op.token_blocks * op.splits;
   const int shared_bytes = SharedHalves({}, context).Next(blocks, context);
   operands.ring_bytes =
       (shared_bytes - static_cast<int>(sizeof(Trailer))) / kAlignment * kAlignment;
   operands.stages = std::min(operands.ring_bytes / operands.stage_bytes, kMaxRingStages);
+  if (block_tokens > 64) return cudaErrorInvalidValue;
   const auto kernel = block_tokens == 16   ? MultiplyFloatPieces<16>
                       : block_tokens == 32 ? MultiplyFloatPieces<32>
-                      : block_tokens == 64 ? MultiplyFloatPieces<64>
-                                           : MultiplyFloatPieces<128>;
+                                           : MultiplyFloatPieces<64>;
   const Grid grid = {.blocks = Blocks(blocks),
                      .threads = kThreads,
                      .shared_bytes = shared_bytes,

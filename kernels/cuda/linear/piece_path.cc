@@ -170,10 +170,11 @@ cudaError_t LaunchPanel(const Products& op, const Intake& intake, Context& conte
 
 // While one block takes all the tokens, it reads each weight once, as fast as memory gives it.
 bool FloatsSuitPieces(const Products& op, const Context& context) {
+  constexpr int64_t kMostTokens = 64;  // For more, cuBLAS is faster.
   constexpr int64_t kMostExtent = int64_t{1} << 30;
   const Intake intake(op);
   return context.has_wgmma() && (intake.dtype == DType::kF16 || intake.dtype == DType::kBF16) &&
-         op.m() * intake.terms <= kLargestBlock && op.k() > 0 && op.k() % 8 == 0 &&
+         op.m() <= kMostTokens && op.k() > 0 && op.k() % 8 == 0 &&
          std::max(op.k(), op.linears.front().n) <= kMostExtent;
 }
 

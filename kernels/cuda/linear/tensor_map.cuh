@@ -14,7 +14,8 @@ namespace ballast::kernels::cuda {
 // For values[rows, k], where k is a multiple of 8. The program does not link with the driver, so
 // the runtime finds its function.
 inline cudaError_t MapRows(const void* values, int64_t rows, int64_t k, int box_rows,
-                           CUtensorMap& map) {
+                           CUtensorMap& map,
+                           CUtensorMapL2promotion fetched = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
   void* encode = nullptr;
   BALLAST_CUDA_TRY(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000,
                                                     cudaEnableDefault));
@@ -25,7 +26,7 @@ inline cudaError_t MapRows(const void* values, int64_t rows, int64_t k, int box_
   const cuuint32_t steps[] = {1, 1};
   const CUresult result = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(encode)(
       &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(values), sizes, &pitch, box, steps,
-      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, fetched,
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
