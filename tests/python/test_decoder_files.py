@@ -258,6 +258,7 @@ def test_tracing_without_pytorch_says_why_it_is_needed(client, tmp_path, monkeyp
     monkeypatch.setenv("BALLAST_CACHE_DIR", str(tmp_path / "cache"))
     for module in ("torch", "transformers"):
         monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.delitem(sys.modules, "ballast.models._traced_export", raising=False)
     with fails("UNIMPLEMENTED", "relu2", "ballast-client[torch]"):
         CausalLM(client, Decoder(config={"hidden_act": "relu2"}).write_folder(tmp_path / "a"))
     assert CausalLM(client, Decoder().write_folder(tmp_path / "b")).logits([1]).any()

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from ballast import _compute
 from ballast.models import Encoder, Reranker
 from checks import assert_within, fails
 from tiny_encoders import (
@@ -70,13 +71,14 @@ def test_padded_program_takes_what_the_tokenizer_gives(client, tmp_path):
 
 
 def test_texts_of_several_lengths_share_a_request(client, tmp_path, monkeypatch):
-    encoder, shapes, run = Encoder(client, save_transformer(tmp_path, "mpnet")), [], client.run
+    encoder = Encoder(client, save_transformer(tmp_path, "mpnet"))
+    shapes, make = [], _compute.run_request
 
-    def recording(program, inputs, **options):
+    def recording(program, inputs, options):
         shapes.append(inputs["input_ids"].shape)
-        return run(program, inputs, **options)
+        return make(program, inputs, options)
 
-    monkeypatch.setattr(client, "run", recording)
+    monkeypatch.setattr(_compute, "run_request", recording)
     encoder.embed([[5] * length for length in (1, 37, 9, 16)])
     assert shapes == [(3, 16), (1, POSITIONS - 2)]
 
