@@ -15,7 +15,7 @@ namespace ballast::client {
 
 class Copier {
  public:
-  // Its threads start at the first large copy, and sleep between copies.
+  // Its threads start at the first large copy, and sleep soon after each.
   void Copy(std::span<const std::byte> source, std::byte* target);
 
  private:
@@ -31,6 +31,7 @@ class Copier {
 
   void Help(const std::stop_token& stop);
 
+  std::atomic<size_t> posts_ = 0;
   std::mutex mutex_;
   std::condition_variable_any posted_;
   std::shared_ptr<Task> latest_;

@@ -19,7 +19,7 @@ def test_every_run_has_its_own_answer_and_its_time(server, client, device, rng, 
         assert_within(client.linear(x, "w"), x.astype(np.float64) @ w.T, EXACT)
         assert not rows or 0 < client.last_reply.compute_seconds < 10
     replayed = server.metrics().total("ballast_graph_replays_total") > before
-    assert not rows or replayed == (device.startswith("cuda") and rows <= 512)
+    assert not rows or replayed == device.startswith("cuda")
 
 
 def test_bad_index_fails_only_its_own_run(client, rng):
