@@ -6,6 +6,9 @@ namespace {
 constexpr Seconds kLately{600};
 // Measuring looks up each weight, which is too slow for every step. Only a pin changes the result.
 constexpr Seconds kMeasureInterval{1};
+// With many programs in use, measuring them all in one step would hold up its batch.
+constexpr Seconds kRefreshSpacing{0.1};
+constexpr Seconds kForgotten{30};
 
 }  // namespace
 
@@ -17,17 +20,18 @@ void WorkingSets::Note(const Caller& caller, const Program& program) {
   if (!caller.presence) return;
   const Clock::time_point now = Clock::now();
   std::unique_lock lock(mutex_);
-  const auto is_stale = [&](const auto& item) {
-    return now - item.second.measured >= kMeasureInterval;
+  const auto is_forgotten = [&](const auto& item) {
+    return now - item.second.measured >= kForgotten;
   };
   auto known = programs_.find(program.id());
-  if (known == programs_.end() || is_stale(*known)) {
+  if (known == programs_.end() || is_forgotten(*known) ||
+      (now - known->second.measured >= kMeasureInterval && now - refreshed_ >= kRefreshSpacing)) {
     // The program's other clients go on with the old figure meanwhile.
-    if (known != programs_.end()) known->second.measured = now;
+    if (known != programs_.end()) known->second.measured = refreshed_ = now;
     lock.unlock();
     Use measured = Measure(program);
     lock.lock();
-    std::erase_if(programs_, is_stale);
+    std::erase_if(programs_, is_forgotten);
     std::erase_if(clients_, [&](const auto& item) { return !item.second.IsActive(now); });
     known = programs_.insert_or_assign(program.id(), std::move(measured)).first;
   }

@@ -45,6 +45,7 @@ class WorkingSets {
   mutable std::mutex mutex_;
   std::map<uint64_t, Client> clients_;
   std::map<std::string, Use> programs_;  // Those measured lately, for all their clients.
+  Clock::time_point refreshed_;          // When one of those was last measured again.
 };
 
 }  // namespace ballast
