@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_join.h"
 #include "engine/ops/op.h"
+#include "engine/passes/outline.h"
 #include "engine/weights/checksum.h"
 
 namespace ballast {
@@ -52,6 +53,8 @@ class RecipeWriter {
 
   void Add(const Node& node) {
     text_ += Cat("\n", node.op->name, " ", node.attributes.ToString());
+    if (node.Is("append"))
+      text_ += PlaceName(graph_.cache.layers.at(node.attributes.Text("cache")));
     for (const View& input : node.inputs) Add(" <", input);
     for (const View& output : node.outputs) Add(" >", output);
     // A node may reach weights that are not among its inputs, through a table.

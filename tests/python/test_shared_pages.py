@@ -63,6 +63,18 @@ def test_a_prefix_is_shared_within_an_access_token(start_server, mean, rng, tmp_
     assert server.metrics().total("ballast_appended_tokens_total") == 600
 
 
+def test_caches_of_another_dtype_are_not_shared(client, rng):
+    text = rng.integers(-8, 8, (200, 1, WIDTH)).astype(np.float32)  # Exact in each.
+    for dtype in ("f16", "bf16", "f32"):
+        p = ballast.Program()
+        v = p.input("v", "f32", (ballast.TOKENS, 1, WIDTH))
+        o = p.attention(v * 0, v, v, causal=True, cache="c", cache_dtype=dtype)
+        p.output(mean=p.pool("last", o))
+        with client.workspace() as workspace:
+            got = workspace.run(p, {"v": text})["mean"]
+        assert_within(got[0], text.mean(0, np.float64), 2e-5)
+
+
 def test_a_models_variants_share_only_what_they_compute_alike(client, server, rng, tmp_path):
     tiny, prompt = Decoder(), rng.integers(VOCABULARY, size=70).tolist()
     lm = CausalLM(client, tiny.write(tmp_path / "m.gguf"), cache_dtype="f32")
