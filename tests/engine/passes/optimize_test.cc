@@ -130,9 +130,12 @@ TEST(Fusion, AKernelThatNeedsAnothersResultRunsAfterIt) {
               ElementsAre(0, 2, 2));
 }
 
-TEST(Fusion, LeavesBroadcastsAndRoundingsAlone) {
+TEST(Fusion, LeavesBroadcastsAlone) {
   EXPECT_THAT(Kernels({Linear("x"), Add("0", "row")}), ElementsAre(0, 1));
-  EXPECT_THAT(Kernels({Norm("half"), Linear("0"), Add("1", "half")}), ElementsAre(0, 1, 2));
+}
+
+TEST(Fusion, TakesValuesOf16Bits) {
+  EXPECT_THAT(Kernels({Norm("half"), Linear("0"), Add("1", "half")}), ElementsAre(1));
 }
 
 TEST(Fusion, AKernelsValuesShareNoMemory) {
