@@ -75,6 +75,20 @@ def test_outputs_have_a_row_for_each_token_that_was_read(lm):
     assert_within(reader.logits(tokens[:-1]), logits, EXACT)
 
 
+def test_texts_of_unequal_length_get_their_own_rows_of_any_output(lm):
+    def heads(p, h):
+        p.output(each=h.reshape(-1, 16), last=p.pool("last", h).reshape(-1, 16))
+        p.output(fixed=p.constant(VECTOR) * 2)
+
+    prompts, want = [PROMPT[:1], PROMPT[:3]], Hooked()
+    texts = lm.with_hooks({0: heads}).generate(prompts, 3, stop=())
+    for prompt, text in zip(prompts, texts, strict=True):
+        want.logits([*prompt, *text.tokens[:-1]])
+        assert_within(text.outputs["each"], want.seen[0].reshape(-1, 16), EXACT)
+        assert_within(text.outputs["last"], want.seen[0][-3:].reshape(-1, 16), EXACT)
+        assert np.array_equal(text.outputs["fixed"], np.tile(2 * VECTOR, 3))
+
+
 def test_hooks_take_inputs_and_run_in_the_order_given(lm):
     def steer(p, h):
         return h + p.input("direction", "f32", (SEQUENCES, WIDTH))
@@ -88,6 +102,26 @@ def test_hooks_take_inputs_and_run_in_the_order_given(lm):
             assert text.tokens == want.greedy(PROMPT, 4)
     with fails("INVALID_ARGUMENT", "direction"):
         model.logits(PROMPT)
+
+
+def test_each_prompt_may_have_its_own_row_of_an_input(lm):
+    model = lm.with_hooks({0: lambda p, h: h + p.input("by", "f32", (SEQUENCES, 1)) * "my/vector"})
+    prompts, strengths = [PROMPT, PROMPT[:1], PROMPT], [2.0, 0.5, -1.0]
+    texts = model.generate(prompts, 4, n=2, stop=(), inputs={"by": [[by] for by in strengths]})
+    for index, (prompt, by) in enumerate(zip(prompts, strengths, strict=True)):
+        want = Hooked({0: lambda h, by=by: h + by * VECTOR}).greedy(prompt, 4)
+        assert texts[2 * index].tokens == texts[2 * index + 1].tokens == want
+    for rows in [[1], [2]], 1.0:
+        with fails("INVALID_ARGUMENT", "one for each prompt"):
+            model.generate(prompts, inputs={"by": rows})
+
+
+def test_an_input_without_axes_may_be_a_number(lm):
+    model = lm.with_hooks({0: lambda p, h: h * p.input("by", "f32", ())})
+    for by in 0.25, -2:
+        want = Hooked({0: lambda h, by=by: h * by})
+        assert_within(model.logits(PROMPT, inputs={"by": by}), want.logits(PROMPT), EXACT)
+        assert [*model.generate(PROMPT, 4, stop=(), inputs={"by": by})] == want.greedy(PROMPT, 4)
 
 
 def test_a_hook_may_replace_the_stream(lm, rng):

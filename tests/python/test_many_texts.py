@@ -241,3 +241,10 @@ def test_texts_that_together_exceed_the_memory_all_finish(start_server, client, 
     with ballast.Client(start_server(memory_budget=1 << 20, **flags).address) as tight:
         texts = CausalLM(tight, path, cache_dtype="f32").generate(prompts, 90, **way)
         assert [text.tokens for text in texts] == want
+
+
+def test_settings_for_each_text_may_be_arrays(model):
+    arrays = {"temperature": np.linspace(0, 2, 3), "seed": np.arange(3)}
+    texts = model.generate(PROMPT, np.array([4, 5, 6]), n=3, stop=(), **arrays)
+    for i, text in enumerate(texts):
+        assert text.tokens == [*model.generate(PROMPT, 4 + i, temperature=i, seed=i, stop=())]

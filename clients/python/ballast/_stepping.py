@@ -125,14 +125,23 @@ def step_all(
 
 
 def rows_of_each(array: Array, lengths: Sequence[int]) -> list[Array]:
-    """Divides an array that has one row for each sequence, or as many for each token."""
+    """Divides an array that has equally many rows for each token, among sequences."""
     if len(lengths) == 1:
         return [array]
-    if len(array) == len(lengths):
-        return [array[index : index + 1] for index in range(len(array))]
     starts = [0, *itertools.accumulate(lengths)]
     rows = [start * len(array) // max(starts[-1], 1) for start in starts]
     return [array[first:end] for first, end in itertools.pairwise(rows)]
+
+
+def divided(
+    outputs: Mapping[str, Array], lengths: Sequence[int], by_token: Collection[str]
+) -> dict[str, list[Array]]:
+    """Each output's rows for each sequence. All get equally many of one that is not `by_token`."""
+    even = [1] * len(lengths)
+    return {
+        name: rows_of_each(array, lengths if name in by_token else even)
+        for name, array in outputs.items()
+    }
 
 
 def _version(answer: Answer | None) -> str:

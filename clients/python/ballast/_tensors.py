@@ -85,8 +85,8 @@ def as_numpy(data: object) -> NDArray[Any]:
 
 
 def as_value(data: object, declared: str | None = None) -> NDArray[Any]:
-    """`data` as something to compute with. A Python list takes the `declared` dtype."""
-    if declared is not None and isinstance(data, list | tuple):
+    """`data` as something to compute with. A Python list or number takes the `declared` dtype."""
+    if declared is not None and (isinstance(data, list | tuple) or type(data) in (int, float)):
         return _from_list(data, declared)
     array = as_numpy(data)
     if _NAMES_OF_NUMPY.get(array.dtype) not in _VALUE_DTYPES:
@@ -125,7 +125,7 @@ def _from_torch(tensor: Any) -> Any:
     return tensor.view(bits).numpy().view(getattr(ml_dtypes, name))
 
 
-def _from_list(data: Sequence[Any], dtype: str) -> NDArray[Any]:
+def _from_list(data: object, dtype: str) -> NDArray[Any]:
     given = np.asarray(data)
     array = given.astype(NUMPY_DTYPES[dtype])
     if array.dtype.kind in "ib" and (array != given).any():

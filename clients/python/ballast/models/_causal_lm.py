@@ -22,7 +22,7 @@ from ballast._workspace import Workspace
 from ballast.models._adapter import Adapter
 from ballast.models._adapter_files import AdapterSource, read_adapter
 from ballast.models._chat import ChatTemplate, Message
-from ballast.models._choosing import Choosing, Each, for_each_text
+from ballast.models._choosing import Choosing, Each, for_each_prompt, for_each_text
 from ballast.models._decoding import Decoding
 from ballast.models._drafting import Lookup, Understudy
 from ballast.models._dtypes import check_dtype, settle_dtype
@@ -362,14 +362,14 @@ class CausalLM:
         arguments: dict[str, Any] = {**choosing, "max_tokens": max_tokens}
         arguments.pop("draft", None)
         ends, strings = self._stops(arguments.pop("stop", None))
+        fed = for_each_prompt(inputs or {}, self.program, len(prompts))
         texts = []
         for index, own in enumerate(for_each_text(arguments, len(prompts), samples)):
             count = checked_count("max_tokens", own.pop("max_tokens"))
             sampler = Sampler(self._steps.vocabulary_size, self._decoding, **own)
             finder = StopStrings(strings, self.tokenizer) if strings else None
-            texts.append(
-                Text(sampler, prompts[index // samples], count, ends, finder, inputs or {})
-            )
+            which = index // samples
+            texts.append(Text(sampler, prompts[which], count, ends, finder, fed[which]))
         return texts
 
     def _rounds(self, draft: object, texts: Sequence[Text]) -> Rounds:

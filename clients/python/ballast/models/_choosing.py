@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, TypeVar
 
+from ballast import _tensors
 from ballast._errors import invalid
+from ballast._program import Program
+from ballast._shapes import SEQUENCES
 from ballast.models._sampling import Mask, Processor, checked_count
 
 if TYPE_CHECKING:
@@ -50,7 +53,8 @@ def for_each_text(arguments: Mapping[str, Any], prompts: int, samples: int) -> l
     """The arguments of each sample of each prompt, in that order."""
     count = prompts * samples
     texts = [dict(arguments) for _ in range(count)]
-    for name, value in arguments.items():
+    for name, given in arguments.items():
+        value = given.tolist() if name != "mask" and hasattr(given, "tolist") else given
         if isinstance(value, list | tuple | range):
             if len(value) != count:
                 how = "a mask is an array, and " if name == "mask" else ""
@@ -61,3 +65,19 @@ def for_each_text(arguments: Mapping[str, Any], prompts: int, samples: int) -> l
             for index, own in enumerate(texts):
                 own[name] = checked_count(name, value) + index % samples
     return texts
+
+
+def for_each_prompt(
+    inputs: Mapping[str, Any], program: Program, prompts: int
+) -> list[dict[str, Any]]:
+    """The hooks' inputs for each. One with the `SEQUENCES` axis has a row for all, or for each."""
+    divided = [dict(inputs) for _ in range(prompts)]
+    for name, kind in program._inputs.items():
+        if name in inputs and kind.shape[:1] == (SEQUENCES,):
+            rows = _tensors.as_value(inputs[name], kind.dtype)
+            if rows.shape[:1] not in ((1,), (prompts,)):
+                wanted = f"it takes one row, or one for each prompt, of which there are {prompts}"
+                raise invalid(f"input {name!r} has shape {rows.shape}: {wanted}")
+            for index, own in enumerate(divided):
+                own[name] = rows[[index % len(rows)]]
+    return divided

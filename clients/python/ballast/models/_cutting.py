@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from ballast._compute import named_weights
@@ -16,6 +17,8 @@ from ballast._program import TOKENS, Program
 from ballast._records import TensorType
 from ballast._tensors import wire_type
 from ballast.v1 import program_pb2
+
+_TOKEN_OUTPUTS: weakref.WeakKeyDictionary[Program, frozenset[str]] = weakref.WeakKeyDictionary()
 
 
 class Layers:
@@ -111,6 +114,19 @@ class Layers:
                 wanted |= reads - {given}
                 ops.append((op, reads))
         return ops[::-1]
+
+
+def token_outputs(program: Program) -> frozenset[str]:
+    """Those of a finished decoder that have the tokens axis, which only `pool` takes away."""
+    if program not in _TOKEN_OUTPUTS:
+        values = {name for name, kind in program._inputs.items() if TOKENS in kind.shape}
+        for op in program._message.ops:
+            kind = op.WhichOneof("kind")
+            if kind == "positions" or (kind != "pool" and not values.isdisjoint(_values_read(op))):
+                values.update(op.outputs)
+        names = (name for name, value in program._outputs.items() if value in values)
+        _TOKEN_OUTPUTS[program] = frozenset(names)
+    return _TOKEN_OUTPUTS[program]
 
 
 def _is_layer(op: program_pb2.Op) -> bool:

@@ -161,7 +161,7 @@ class SplitProgram(Program):
     def __init__(self, whole: Program, stages: Sequence[Program]) -> None:
         super().__init__()
         self.stages = tuple(stages)
-        self._inputs, self._outputs = whole._inputs, whole._outputs
+        self._message, self._inputs, self._outputs = whole._message, whole._inputs, whole._outputs
 
     def _to_proto(self) -> program_pb2.Program:
         raise invalid("a split model runs only in a workspace from its own workspace()")

@@ -17,10 +17,10 @@ from typing import Any, TypeAlias
 import grpc
 import numpy as np
 
-from ballast import _tensors
 from ballast._errors import Error, invalid
 from ballast._shapes import SEQUENCES
 from ballast._stepping import Loop
+from ballast.models._cutting import token_outputs
 from ballast.models._heads import LAST_LOGITS, NEXT, Head, is_of_head
 from ballast.models._sampling import head_for, inputs_for
 from ballast.models._steps import Steps, text_length
@@ -147,7 +147,7 @@ class Rounds:
         for name, value in turns[0].text.inputs.items():
             inputs[name], kind = value, program._inputs.get(name)
             if kind is not None and kind.shape[:1] == (SEQUENCES,):
-                inputs[name] = np.concatenate([_tensors.as_value(value, kind.dtype)] * len(turns))
+                inputs[name] = np.concatenate([turn.text.inputs[name] for turn in turns])
         return head, inputs
 
     def _step_together(self, turns: Sequence[Turn], band: int, count: int) -> Progress:
@@ -156,6 +156,8 @@ class Rounds:
         contexts = [turn.context for turn in turns]
         chunks = [[*turn.chunk, *turn.guesses] for turn in turns]
         lengths = [*map(len, chunks)]
+        program = self.steps.program(head, band)
+        by_token = () if all(map(is_of_head, program._outputs)) else token_outputs(program)
         with closing(self.steps.step_together(contexts, band, head, chunks, inputs, loop)) as steps:
             for step in steps:
                 for index, error in step.failures.items():
@@ -166,7 +168,9 @@ class Rounds:
                 if head.each_token:
                     yield from take_checked_guesses(taken, step.outputs)
                 else:
-                    take_step(taken, [lengths[index] for index in step.stepped], step.outputs)
+                    take_step(
+                        taken, [lengths[index] for index in step.stepped], step.outputs, by_token
+                    )
                     yield [turn.text for turn in taken]
                 if all(turn.text.is_over for turn in taken):
                     return

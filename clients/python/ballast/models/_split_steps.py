@@ -10,9 +10,10 @@ from ballast import _tensors
 from ballast._errors import Error, invalid
 from ballast._program import Program
 from ballast._shapes import SEQUENCES, TOKENS
-from ballast._stepping import Loop, Step, rows_of_each, step_all
+from ballast._stepping import Loop, Step, divided, rows_of_each, step_all
 from ballast._tensors import Array
 from ballast._workspace import Workspace
+from ballast.models._cutting import token_outputs
 
 Values = dict[str, Array]
 
@@ -82,9 +83,9 @@ def _step_stage(
     lengths = [len(own[packed]) for own in given]
 
     workspaces = [chains[index][place] for index in indices]
+    by_token = token_outputs(stage) if len(set(lengths)) > 1 else ()
     (step,) = step_all(stage, workspaces, inputs, lengths, Loop(1))
-    for name, array in step.outputs.items():
-        parts = rows_of_each(array, [lengths[i] for i in step.stepped])
+    for name, parts in divided(step.outputs, [lengths[i] for i in step.stepped], by_token).items():
         for i, part in zip(step.stepped, parts, strict=True):
             given[i][name] = part
     for i in step.failures:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ballast._stepping import rows_of_each
+from ballast._stepping import divided
 from ballast._workspace import Workspace
 from ballast.models._heads import LOGITS, LOGPROB, NEXT, TOP_LOGPROBS, TOP_TOKENS, is_of_head
 from ballast.models._sampling import head_for, inputs_for, program_after_processor
@@ -27,9 +27,11 @@ class Turn(NamedTuple):
     """They follow the chunk, which is then one token, and the step draws after each."""
 
 
-def take_step(turns: Sequence[Turn], lengths: Sequence[int], outputs: Outputs) -> None:
+def take_step(
+    turns: Sequence[Turn], lengths: Sequence[int], outputs: Outputs, by_token: Collection[str] = ()
+) -> None:
     """Gives each text its token, and its rows of what the model's hooks have returned."""
-    rows = {n: rows_of_each(array, lengths) for n, array in outputs.items() if not is_of_head(n)}
+    rows = divided({n: rows for n, rows in outputs.items() if not is_of_head(n)}, lengths, by_token)
     draws = _draws(outputs)
     for row, turn in enumerate(turns):
         text = turn.text
