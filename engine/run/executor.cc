@@ -224,8 +224,10 @@ absl::StatusOr<std::vector<double>> Executor::RunStretch(const Batch& batch, Lau
       for (const kernels::Op& op : plan.folded)
         BALLAST_RETURN_IF_ERROR(backend_.Launch(op, scratch()));
     }
-    BALLAST_ASSIGN_OR_RETURN(const bool whole, EnqueueErrand(transfer, plan, stretch));
-    if (whole) return absl::OkStatus();
+    if (batch.routine()->tabled.empty()) {  // Kernels read tables before they wait for a kernel.
+      BALLAST_ASSIGN_OR_RETURN(const bool whole, EnqueueErrand(transfer, plan, stretch));
+      if (whole) return absl::OkStatus();
+    }
     if (stretch.first == 0) BALLAST_RETURN_IF_ERROR(transfer.Send());
     BALLAST_RETURN_IF_ERROR(backend_.Mark());
     BALLAST_RETURN_IF_ERROR(EnqueueKernels(batch, plan, stretch));
