@@ -45,11 +45,20 @@ Backbone::Backbone(const Outline& outline) {
       read[outline.weights[buffer.weight].residency] = buffer.elements.count;
     }
   }
-  weights_.assign(read.begin(), read.end());
-  for (const auto& [residency, values] : weights_) values_ += values;
+  constexpr int64_t kNegligible = 1024;  // Times smaller than the largest.
+  constexpr uint64_t kHashFactor = 0x9E3779B97F4A7C15;
+  int64_t largest = 0;
+  for (const auto& [residency, values] : read) largest = std::max(largest, values);
+  for (const auto& [residency, values] : read) {
+    if (values < largest / kNegligible) continue;
+    weights_.emplace_back(residency, values);
+    values_ += values;
+    fingerprint_ = (fingerprint_ + residency) * kHashFactor;
+  }
 }
 
 int64_t Backbone::ValuesSharedWith(const Backbone& other) const {
+  if (fingerprint_ == other.fingerprint_) return values_;
   int64_t shared = 0;
   auto theirs = other.weights_.begin();
   for (const auto& [residency, values] : weights_) {

@@ -21,7 +21,7 @@
 
 namespace ballast {
 
-// The weights that a graph reads, which is what programs gain by sharing a batch.
+// The large weights that a graph reads, which is what programs gain by sharing a batch.
 class Backbone {
  public:
   Backbone() = default;
@@ -33,6 +33,8 @@ class Backbone {
  private:
   std::vector<std::pair<uint64_t, int64_t>> weights_;  // Residencies, ascending, and their values.
   int64_t values_ = 0;
+  // A hash of them. As a rule two are equal, and the scheduler compares them for every request.
+  uint64_t fingerprint_ = 0;
 };
 
 struct Routine {
