@@ -53,7 +53,7 @@ def stored_in(dtype: str, folder):
     ],
 )
 def test_activations_are_in_the_folders_dtype_unless_another_is_asked(
-    client, tmp_path, rng, stored, asked, weights
+    client, device, tmp_path, rng, stored, asked, weights
 ):
     tiny = stored_in(stored, tmp_path)
     encoder = Encoder(client, tmp_path, dtype=asked)
@@ -61,6 +61,9 @@ def test_activations_are_in_the_folders_dtype_unless_another_is_asked(
     texts = [rng.integers(VOCABULARY, size=length) for length in (5, 38, 17, 33)]
     got, want = encoder.embed(texts), np.array([tiny.hidden_states(t).mean(0) for t in texts])
     assert got.dtype == np.float32
+    if asked == "f32" and device.startswith("cuda"):  # F16 weights take their inputs in F16 there.
+        assert_within(got, want, 1e-6)
+        return
     assert_within(got, want, ROUNDED[asked or stored])
     assert (np.abs(got - want).max() < 2e-5) == (asked == "f32")
 

@@ -160,6 +160,8 @@ def test_a_config_that_does_not_fit_the_weights_is_refused(client, folder, setti
     "model_type", ["olmoe", "granitemoe", "deepseek_v3", "gpt_oss", "aria_text"]
 )
 def test_mixture_reaches_the_routed_linear(client, folder, model_type):
+    if model_type == "aria_text":  # Its experts have other names in 5.17, and are refused.
+        pytest.importorskip("transformers", minversion="5.27")
     assert check_causal(client, folder, saved(folder, model_type)) <= F32_MODEL
     program = CausalLM(client, folder, cache_dtype="f32").program
     kinds = {op.WhichOneof("kind") for op in program._to_proto().ops}

@@ -71,6 +71,8 @@ def test_every_query_has_data(tools, chart, example, start_server, tmp_path):
             for name in ("a", "a", "b", "missing"):
                 with contextlib.suppress(ballast.Error):
                     client.linear(np.ones(512, np.float32), name)
+            with client.workspace() as workspace:
+                workspace.attention(*np.ones((3, 1, 1, 8), np.float32), causal=True, cache="c")
             empty[:] = [query for query in empty if not has_data(query)]
             return not empty
 
