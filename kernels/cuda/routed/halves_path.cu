@@ -1,6 +1,5 @@
 // A routed product of F16 or BF16 matrices, which are row-major. It multiplies in TF32, which holds
-// both exactly, and gives activations F16's digits without its need for scaling. As in a plain
-// Linear, F32 activations for BF16 matrices are two terms.
+// both exactly, and gives activations F16's digits without its need for scaling.
 //
 // A warp takes 32 rows for one group, a *step* of 32 columns at a time. Lane (g, t) has the t-th
 // eight of those, of both operands. For a small group they go straight from memory into registers,
@@ -79,12 +78,7 @@ struct OctetSums {
       for (int i = 0; i < kLaneRows; i += 2) {
         const uint32_t a[4] = {__float_as_uint(w[i][j]), __float_as_uint(w[i + 1][j]),
                                __float_as_uint(w[i][j + 1]), __float_as_uint(w[i + 1][j + 1])};
-        const uint32_t b[2] = {ptx::RoundToTf32(x[j]), ptx::RoundToTf32(x[j + 1])};
-        ptx::MmaTf32(at[i / 2], a, b[0], b[1]);
-        if constexpr (std::is_same_v<W, BFloat16> && std::is_same_v<X, float>) {
-          ptx::MmaTf32(at[i / 2], a, ptx::RoundToTf32(x[j] - __uint_as_float(b[0])),
-                       ptx::RoundToTf32(x[j + 1] - __uint_as_float(b[1])));
-        }
+        ptx::MmaTf32(at[i / 2], a, ptx::RoundToTf32(x[j]), ptx::RoundToTf32(x[j + 1]));
       }
     }
   }
