@@ -12,7 +12,7 @@ namespace ballast::kernels::cuda {
 namespace {
 
 constexpr int kResidentBlocks = 3;  // Of either kernel, on a multiprocessor.
-constexpr int kStagesAhead = 3;  // They cover the latency of memory. More are slower.
+constexpr int kStagesAhead = 3;     // They cover the latency of memory. More are slower.
 
 using Updates = std::span<const LowRank>;
 

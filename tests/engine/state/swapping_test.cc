@@ -97,6 +97,7 @@ TEST_P(SwappingTest, AStepWaitsForARunningOneUnlessItsCallerWillNot) {
   auto patient = std::async(std::launch::async, [&] { return Append(text, {1, 2}); });
   AwaitWaiting(1);
   hold.unlock();
+  EXPECT_OK(occupant.get());
   EXPECT_TRUE(patient.get());
   EXPECT_OK(reply.get());
 }
