@@ -8,7 +8,7 @@ cd "$root"
 test_native() {
   build_strictly all
   # Verbose, so that each program's count of skipped tests shows.
-  ctest --test-dir build --verbose --no-tests=error
+  ctest --test-dir build --verbose --no-tests=error --parallel "$CMAKE_BUILD_PARALLEL_LEVEL"
 }
 
 test_python() {
