@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/ops/map.h"
 #include "engine/ops/op.h"
 
 namespace ballast {
@@ -63,6 +64,17 @@ void FuseNodes(Graph& graph, std::string_view op, std::span<const int> members, 
     fused.outputs.insert(fused.outputs.end(), member.outputs.begin(), member.outputs.end());
   }
   graph.nodes[place] = std::move(fused);
+}
+
+bool PutLastResultLast(const Graph& graph, Node& join, std::span<int> writers) {
+  if (join.inputs.back().buffer == graph.nodes[writers.back()].outputs[0].buffer) return true;
+  if (writers.size() == 2) {
+    std::swap(writers[0], writers[1]);
+    return true;
+  }
+  if (SoleFunction(join) != kernels::Function::kAdd) return false;
+  std::swap(join.inputs[0], join.inputs[1]);
+  return true;
 }
 
 Graph CloseHoles(Graph graph) {

@@ -42,6 +42,10 @@ class Flow {
 void FuseNodes(Graph& graph, std::string_view op, std::span<const int> members, int lead,
                int place);
 
+// Arranges for `join` to take the result of the last of `writers`, which are one or two nodes, as
+// its last operand. False if it cannot.
+bool PutLastResultLast(const Graph& graph, Node& join, std::span<int> writers);
+
 inline bool IsHole(const Node& node) { return node.op == nullptr; }
 Graph CloseHoles(Graph graph);
 

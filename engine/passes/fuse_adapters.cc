@@ -81,15 +81,7 @@ class AdapterFuser {
         !is_whole(join.outputs[0]) || !std::ranges::all_of(updates, is_inner)) {
       return std::nullopt;
     }
-    if (join.inputs[1].buffer == result(updates.back()).buffer) return index;
-    if (updates.size() == 2) {
-      std::swap(updates[0], updates[1]);
-    } else if (*function == kernels::Function::kAdd) {
-      std::swap(join.inputs[0], join.inputs[1]);
-    } else {
-      return std::nullopt;
-    }
-    return index;
+    return PutLastResultLast(graph_, join, updates) ? index : std::nullopt;
   }
 
   Graph& graph_;

@@ -81,15 +81,7 @@ class LinearFuser {
         y(linears.front()).columns() != y(linears.back()).columns()) {
       return std::nullopt;
     }
-    if (join.inputs.back().buffer == y(linears.back()).buffer) return index;
-    if (linears.size() == 2) {
-      std::swap(linears[0], linears[1]);
-    } else if (*function == kernels::Function::kAdd) {
-      std::swap(join.inputs[0], join.inputs[1]);
-    } else {
-      return std::nullopt;
-    }
-    return index;
+    return PutLastResultLast(graph_, join, linears) ? std::optional(index) : std::nullopt;
   }
 
   Graph& graph_;
