@@ -99,7 +99,22 @@ kernels::Op BindRotateAndAppend(const Node& node, const Placement& place) {
   return fused;
 }
 
+kernels::Op BindAdaptedLinears(const Node& node, const Placement& place) {
+  kernels::AdaptedLinears fused;
+  for (const Node& member : node.members) {
+    if (member.Is("linear")) {
+      fused.base.linears.push_back(KernelOf<kernels::Linear>(member, place));
+    } else if (member.Is("low_rank")) {
+      fused.updates.push_back(KernelOf<kernels::LowRank>(member, place));
+    } else {
+      fused.join = KernelOf<kernels::Elementwise>(member, place);
+    }
+  }
+  return fused;
+}
+
 constexpr std::array kFusedOps = {
+    OpDef{"adapted_linears", NoStatement, BatchOfMembers, CostOfMembers, BindAdaptedLinears},
     OpDef{"fused_linears", NoStatement, BatchOfMembers, CostOfMembers, BindFusedLinears},
     OpDef{"routed_feed_forward", NoStatement, BatchOfMembers, CostOfMembers, BindRoutedFeedForward},
     OpDef{"top_k_and_softmax", NoStatement, BatchOfMembers, CostOfMembers, BindTopKAndSoftmax},

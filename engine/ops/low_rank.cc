@@ -1,4 +1,4 @@
-// What FindAdapters() and FuseAdapters() make. A "low_rank" node takes x and y, and its "entry" is
+// What FindAdapters() makes. A "low_rank" node takes x and y, and its "entry" is
 // a place in each sequence's row of adapters.
 #include <array>
 
@@ -33,34 +33,8 @@ kernels::Op BindLowRank(const Node& node, const Placement& place) {
                           .out = place.out(out)};
 }
 
-Work CostOfAdaptedLinears(const Node& node, const BatchShape& shape) {
-  Work all;
-  for (const Node& member : node.members) {
-    const Work own = member.op->cost(member, shape);
-    all = {all.matrix + own.matrix, all.plain + own.plain};
-  }
-  return all;
-}
-
-kernels::Op BindAdaptedLinears(const Node& node, const Placement& place) {
-  kernels::AdaptedLinears fused;
-  for (const Node& member : node.members) {
-    const kernels::Op kernel = member.op->bind(member, place);
-    if (member.Is("linear")) {
-      fused.base.linears.push_back(std::get<kernels::Linear>(kernel));
-    } else if (member.Is("low_rank")) {
-      fused.updates.push_back(std::get<kernels::LowRank>(kernel));
-    } else {
-      fused.join = std::get<kernels::Elementwise>(kernel);
-    }
-  }
-  return fused;
-}
-
 constexpr std::array kLowRankOps = {
-    OpDef{"low_rank", NoStatement, BatchOfLowRank, CostOfLowRank, BindLowRank},
-    OpDef{"adapted_linears", NoStatement, BatchOfLowRank, CostOfAdaptedLinears,
-          BindAdaptedLinears}};
+    OpDef{"low_rank", NoStatement, BatchOfLowRank, CostOfLowRank, BindLowRank}};
 
 }  // namespace
 
