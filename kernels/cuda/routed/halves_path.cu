@@ -1,5 +1,5 @@
-// A routed product of F16 or BF16 matrices, which are row-major. It multiplies in TF32, which holds
-// both exactly, and gives activations F16's digits without its need for scaling.
+// A routed product of F16 or BF16 matrices, which are row-major. Activations need no scaling: they
+// are TF32 for F16 weights, and two BF16 terms for BF16 ones.
 //
 // A warp takes 32 rows for one group, a *step* of 32 columns at a time. Lane (g, t) has the t-th
 // eight of those, of both operands. For a small group they go straight from memory into registers,
@@ -67,18 +67,52 @@ struct Eight {
   uint4 pieces[kPieces];
 };
 
+// Eight activations, in the form that weights of W are multiplied by.
+template <class W>
+struct Operand {
+  template <class X>
+  static BALLAST_DEVICE Operand Of(const Eight<X>& x) {
+    Operand operand;
+    auto* words = reinterpret_cast<uint32_t*>(operand.pieces);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (std::is_same_v<W, Half>) {
+        words[i] = ptx::RoundToTf32(x[i]);
+        words[4 + i] = ptx::RoundToTf32(x[4 + i]);
+      } else {
+        words[i] = ptx::RoundPair<BFloat16>(x[2 * i], x[2 * i + 1]);
+        words[4 + i] =
+            ptx::RoundPair<BFloat16>(x[2 * i] - __uint_as_float(words[i] << 16),
+                                     x[2 * i + 1] - __uint_as_float(words[i] & 0xffff0000));
+      }
+    }
+    return operand;
+  }
+
+  uint4 pieces[2];
+};
+
 // Of the warp's rows and 8 tokens. at[i / 2] has row g + 8i of tokens 2t and 2t + 1, at 2 (i % 2)
 // and the next.
 struct OctetSums {
-  template <class W, class X>
-  BALLAST_DEVICE void Add(const Eight<W> (&w)[kLaneRows], const Eight<X>& x) {
+  template <class W>
+  BALLAST_DEVICE void Add(const Eight<W> (&w)[kLaneRows], const Operand<W>& x) {
+    const auto* b = reinterpret_cast<const uint32_t*>(x.pieces);
 #pragma unroll
     for (int j = 0; j < 8; j += 2) {
+      const auto word = [&](int row, int column) {
+        return std::is_same_v<W, Half>
+                   ? __float_as_uint(w[row][column])
+                   : reinterpret_cast<const uint32_t*>(w[row].pieces)[column % 4];
+      };
 #pragma unroll
       for (int i = 0; i < kLaneRows; i += 2) {
-        const uint32_t a[4] = {__float_as_uint(w[i][j]), __float_as_uint(w[i + 1][j]),
-                               __float_as_uint(w[i][j + 1]), __float_as_uint(w[i + 1][j + 1])};
-        ptx::MmaTf32(at[i / 2], a, ptx::RoundToTf32(x[j]), ptx::RoundToTf32(x[j + 1]));
+        const uint32_t a[4] = {word(i, j), word(i + 1, j), word(i, j + 1), word(i + 1, j + 1)};
+        if constexpr (std::is_same_v<W, Half>) {
+          ptx::MmaTf32(at[i / 2], a, b[j], b[j + 1]);
+        } else {
+          ptx::Mma<BFloat16>(at[i / 2], a, b[j], b[j + 1]);
+        }
       }
     }
   }
@@ -141,7 +175,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       }
       __syncwarp();  // Or the compiler saves registers by loading each step only when it is needed.
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) sums.Add(w[step], x[step]);
+      for (int step = 0; step < kSteps; ++step) sums.Add(w[step], Operand<W>::Of(x[step]));
     }
   };
   if (k % 8 == 0) {
@@ -167,21 +201,32 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 // One step, with a place for each thread's operands. The 16-byte pieces of x are apart, and steps
 // are padded, so that lanes differ in bank.
-template <class W, class X>
+template <class W>
 struct Step {
+  // Turns the X that this thread brought into an operand, once for all the warps.
+  template <class X>
+  BALLAST_DEVICE void Convert() {
+    Eight<X> brought;
+#pragma unroll
+    for (int i = 0; i < Eight<X>::kPieces; ++i) brought.pieces[i] = x[i][threadIdx.x];
+    const auto operand = Operand<W>::Of(brought);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) x[i][threadIdx.x] = operand.pieces[i];
+  }
+
   Eight<W> w[kLaneRows][kThreads];
-  uint4 x[Eight<X>::kPieces][kThreads];
+  uint4 x[2][kThreads];
   uint4 padding[4];
 };
 
 // Two steps travel together, so that a row's part is a whole line. The ring holds two such stages.
 constexpr int kStageColumns = 2 * kStepColumns;
-constexpr int kLargeBytes = 4 * sizeof(Step<Half, float>);
+constexpr int kLargeBytes = 4 * sizeof(Step<Half>);
 static_assert(4 * kLargeGroup == kThreads && sizeof(TokenSums[kWarps][kLargeGroup]) <= kLargeBytes);
 
 // A warp brings its own rows, and four lanes bring a token, which may be null.
 template <class W, class X>
-BALLAST_DEVICE void Bring(const WarpRows<W>& rows, const X* token, int start, Step<W, X>* steps) {
+BALLAST_DEVICE void Bring(const WarpRows<W>& rows, const X* token, int start, Step<W>* steps) {
   const int lane = LaneIndex();
   const int column = start + lane % 8 * 8;
   const auto row = [&](int i) { return rows[4 * i + lane / 8]; };
@@ -241,7 +286,7 @@ template <class W, class X>
 __global__ void __launch_bounds__(kThreads, 2)
     MultiplyLargeGroups(const __grid_constant__ DotOperands op) {
   extern __shared__ __align__(16) uint8_t halves_shared[];
-  auto* ring = reinterpret_cast<Step<W, X>*>(halves_shared);
+  auto* ring = reinterpret_cast<Step<W>*>(halves_shared);
   AwaitPredecessor();
   if (!RowTask::Exists(op)) return;
   const RowTask task(op);
@@ -257,23 +302,21 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int at = 0; at * kStepColumns < rows.k; ++at) {
     if (at % 2 == 0) {
       ptx::AwaitCopies<0>();
+#pragma unroll
+      for (int i = 0; i < 2 && token != nullptr; ++i) ring[at % 4 + i].template Convert<X>();
       __syncthreads();
       const int next = at * kStepColumns + kStageColumns;
       if (next < rows.k) Bring(rows, token, next, ring + (at + 2) % 4);
     }
-    const Step<W, X>& step = ring[at % 4];
+    const Step<W>& step = ring[at % 4];
     Eight<W> w[kLaneRows];
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) w[i] = step.w[i][thread];
 #pragma unroll
     for (int octet = 0; octet < kLargeGroup / 8; ++octet) {
       if (octet % 2 == 0 && 8 * octet >= tokens) break;
-      Eight<X> x;
-#pragma unroll
-      for (int i = 0; i < Eight<X>::kPieces; ++i) {
-        x.pieces[i] = step.x[i][octet * kWarpSize + LaneIndex()];
-      }
-      sums[octet].Add(w, x);
+      const int place = octet * kWarpSize + LaneIndex();
+      sums[octet].Add(w, Operand<W>{{step.x[0][place], step.x[1][place]}});
     }
   }
   __syncthreads();
