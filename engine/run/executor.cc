@@ -28,15 +28,6 @@ constexpr int64_t kRunsBeforeRecordingAMix = 16;
 // batch, the device computes this many times as long before it times another.
 constexpr double kSampleSpacing = 100;
 
-// An errand's inputs are brought by a kernel, and some kernels read tables, indices or a bias
-// before they wait for the one before them. These never read their rows early.
-bool SuitsAnErrand(const Routine& routine, const LaunchPlan& plan) {
-  return std::ranges::all_of(plan.ops, [&](const kernels::Op& op) {
-    return std::holds_alternative<kernels::Elementwise>(op) ||
-           (std::holds_alternative<kernels::Linear>(op) && !routine.has_fixed_inputs);
-  });
-}
-
 // Several kernels of one op are reported as one.
 std::vector<OpTiming> ByOp(const Routine& routine, const LaunchPlan& plan,
                            std::span<const double> kernel_seconds) {
@@ -233,7 +224,7 @@ absl::StatusOr<std::vector<double>> Executor::RunStretch(const Batch& batch, Lau
       for (const kernels::Op& op : plan.folded)
         BALLAST_RETURN_IF_ERROR(backend_.Launch(op, scratch()));
     }
-    if (SuitsAnErrand(*batch.routine(), plan)) {
+    if (batch.routine()->tabled.empty()) {  // Kernels read tables before they wait for a kernel.
       BALLAST_ASSIGN_OR_RETURN(const bool whole, EnqueueErrand(transfer, plan, stretch));
       if (whole) return absl::OkStatus();
     }

@@ -17,7 +17,7 @@ __device__ __forceinline__ uint64_t Nanoseconds() {
 template <bool kOut>
 __global__ void __launch_bounds__(kCarriers)
     Carry(uint4* target, const uint4* source, int count, volatile ErrandTimes* times) {
-  AwaitPredecessor();
+  AwaitEarlierWrites();  // The next kernel must not start early: it may read its inputs at once.
   const uint64_t began = Nanoseconds();
   uint4 held[kLoadsEach];
 #pragma unroll
@@ -30,6 +30,7 @@ __global__ void __launch_bounds__(kCarriers)
     const int at = i * kCarriers + threadIdx.x;
     if (at < count) target[at] = held[i];
   }
+  if constexpr (!kOut) __threadfence();
   __syncthreads();
   if (threadIdx.x != 0) return;
   if constexpr (kOut) {
