@@ -27,19 +27,24 @@ constexpr bool IsActivation(Function function) {
          function == Function::kGelu || function == Function::kGeluTanh;
 }
 
-// Linears of one x, with the norm that makes x and the function that takes their results.
+// Linears of one x, with the norm that makes x, the function that takes their results, and the norm
+// that takes that function's.
 struct FusedLinears {
   std::optional<Normalize> norm;  // Its out is inner, and is the linears' x.
   std::vector<Linear> linears;    // At least one, and with a join at most two.
   // An IsJoin() function of two dense arrays. The linears' ys are inner: b is the last one's, and
   // if there are two, a is the first one's. Or an IsActivation() of the y of a lone linear.
   std::optional<Elementwise> join;
+  // Only after the kAdd of a lone linear. A kLayer whose x is the join's out, with the linear's
+  // rows. That array is not inner.
+  std::optional<Normalize> last_norm;
 
   template <class Visit>
   void ForEachMember(Visit visit) const {
     if (norm) visit(*norm);
     for (const Linear& linear : linears) visit(linear);
     if (join) visit(*join);
+    if (last_norm) visit(*last_norm);
   }
 };
 

@@ -29,6 +29,7 @@ struct DeviceInfo {
   int64_t budget_bytes = 0;
   double multiply_adds_per_second = 1e10;  // Roughly, at best.
   double plain_slowdown = 1;               // How many times as long they take off the tensor cores.
+  double split_slowdown = 1;               // And on them, as several terms.
   bool computes_on_host = true;            // So compute calls take as long as their work.
   bool pads_batches = false;  // A few more tokens cost less than a graph for each batch size.
 

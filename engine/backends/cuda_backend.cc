@@ -34,6 +34,7 @@ class CudaBackend final : public Backend {
         info_{.name = Cat("cuda:", ordinal),
               .multiply_adds_per_second = 5e13,
               .plain_slowdown = 10,
+              .split_slowdown = 3,
               .computes_on_host = false,
               .pads_batches = true},
         errors_(info_.name) {}

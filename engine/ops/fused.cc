@@ -20,7 +20,7 @@ Work CostOfMembers(const Node& node, const BatchShape& shape) {
   Work all;
   for (const Node& member : node.members) {
     const Work own = member.op->cost(member, shape);
-    all = {all.matrix + own.matrix, all.plain + own.plain};
+    all = {all.matrix + own.matrix, all.plain + own.plain, all.split + own.split};
   }
   return all;
 }
@@ -34,7 +34,7 @@ kernels::Op BindFusedLinears(const Node& node, const Placement& place) {
   kernels::FusedLinears fused;
   for (const Node& member : node.members) {
     if (member.Is("normalize")) {
-      fused.norm = KernelOf<kernels::Normalize>(member, place);
+      (fused.join ? fused.last_norm : fused.norm) = KernelOf<kernels::Normalize>(member, place);
     } else if (member.Is("linear")) {
       fused.linears.push_back(KernelOf<kernels::Linear>(member, place));
     } else {

@@ -35,6 +35,7 @@ struct BatchRule {
 struct Work {
   double matrix = 0;  // Those that a GPU does on its tensor cores.
   double plain = 0;
+  double split = 0;  // Of F32 values, which it splits into terms for them.
 };
 
 // How a batch's tokens divide into sequences, in the form that kernels/ops.h describes.

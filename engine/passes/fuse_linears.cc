@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "engine/ops/map.h"
+#include "engine/ops/norms.h"
 #include "engine/passes/flow.h"
 #include "engine/passes/passes.h"
 
@@ -14,11 +15,14 @@ class LinearFuser {
   // Fuses the Linear at `first` with whatever belongs with it.
   void Fuse(int first) {
     std::vector<int> linears = Siblings(first);
-    const std::optional<int> norm = NormOf(linears);
+    const std::optional<int> norm = NormBefore(linears);
     const std::optional<int> join = ArrangeForJoin(linears);
     std::vector<int> members = linears;
     if (norm) members.insert(members.begin(), *norm);
     if (join) members.push_back(*join);
+    if (join && linears.size() == 1) {
+      if (const std::optional<int> last = LayerNormAfter(first, *join)) members.push_back(*last);
+    }
     if (members.size() > 1)
       FuseNodes(graph_, "fused_linears", members, first, join.value_or(first));
   }
@@ -55,7 +59,7 @@ class LinearFuser {
     return linears;
   }
 
-  std::optional<int> NormOf(std::span<const int> linears) const {
+  std::optional<int> NormBefore(std::span<const int> linears) const {
     const View& input = x(linears[0]);
     const std::optional<int> norm = flow_.WriterOfWhole(input, "normalize");
     const bool fits = norm && HaveSameRows(graph_.nodes[*norm].outputs[0], input) &&
@@ -82,6 +86,28 @@ class LinearFuser {
       return std::nullopt;
     }
     return PutLastResultLast(graph_, join, linears) ? std::optional(index) : std::nullopt;
+  }
+
+  // The layer norm of a Linear's sum with its residual, if it could run in the place of that sum.
+  // Others may read the sum too, as in a model that normalizes before each block.
+  std::optional<int> LayerNormAfter(int linear, int join) const {
+    const Node& add = graph_.nodes[join];
+    if (SoleFunction(add) != kernels::Function::kAdd) return std::nullopt;
+    const View& sum = add.outputs[0];
+    const auto is_ready = [&](const View& view) {
+      return !view.present() || (graph_.Storage(view.buffer) == view.buffer &&
+                                 flow_.LastWriter(view) < join && view.buffer != sum.buffer);
+    };
+    for (const int index : flow_.Readers(sum)) {
+      const Node& norm = graph_.nodes[index];
+      if (!IsHole(norm) && norm.Is("normalize") && NormOf(norm) == kernels::Norm::kLayer &&
+          norm.parties == add.parties && HaveSameRows(norm.inputs[0], sum) &&
+          sum.columns() == y(linear).columns() && flow_.Writer(norm.outputs[0]) == index &&
+          is_ready(norm.inputs[1]) && is_ready(norm.inputs[2])) {
+        return index;
+      }
+    }
+    return std::nullopt;
   }
 
   Graph& graph_;

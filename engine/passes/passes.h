@@ -41,7 +41,8 @@ Graph FoldConstants(Graph graph, int64_t most_bytes);
 // [[norm] linear] top_k softmax, or with the softmax first: a mixture's choice of experts.
 Graph FuseRouters(Graph graph);
 
-// [norm] linear... [add or gate]: Linears of one x, with what feeds them and what they feed.
+// [norm] linear... [add [layer norm] or gate]: Linears of one x, with what feeds them and what they
+// feed.
 Graph FuseLinears(Graph graph);
 
 // [[norm] rope] [norm] rope append: the queries' and the keys' rotations, and the KV append.

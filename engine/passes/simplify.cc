@@ -32,7 +32,7 @@ bool IsCheapConstant(const Graph& graph, const Node& node) {
     return false;
   }
   const Work work = node.op->cost(node, {});
-  return work.matrix + work.plain <= kMostWork;
+  return work.matrix + work.plain + work.split <= kMostWork;
 }
 
 }  // namespace

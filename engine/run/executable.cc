@@ -122,7 +122,8 @@ int64_t MostTokens(const Executable& made, const RunOptions& options) {
 
 double SecondsFor(const Node& node, const BatchShape& shape, const DeviceInfo& device) {
   const Work work = node.op->cost(node, shape);
-  return (work.matrix + work.plain * device.plain_slowdown) / device.multiply_adds_per_second;
+  return (work.matrix + work.plain * device.plain_slowdown + work.split * device.split_slowdown) /
+         device.multiply_adds_per_second;
 }
 
 double Estimate::Seconds(const BatchShape& shape) const {

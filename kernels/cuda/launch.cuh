@@ -41,6 +41,7 @@ struct Grid {
   // Gives up L1 for shared memory even if this kernel needs none. A multiprocessor changes that
   // split only when idle, so only then can a successor that needs much start beside this kernel.
   bool most_shared = false;
+  int cluster = 1;  // Neighbouring blocks that run together. More than 1 only from Hopper on.
 };
 
 // A grid's extents, from counts that are known to fit.
@@ -57,7 +58,7 @@ cudaError_t LaunchKernel(void (*kernel)(Parameters...), const Grid& grid, Contex
   if (grid.shared_bytes > 32 << 10) {
     BALLAST_CUDA_TRY(context.AllowAllSharedMemory(reinterpret_cast<const void*>(kernel)));
   }
-  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchAttribute attributes[3] = {};
   cudaLaunchConfig_t config = {
       grid.blocks,      grid.threads, static_cast<size_t>(grid.shared_bytes),
       context.stream(), attributes,   0};
@@ -70,6 +71,11 @@ cudaError_t LaunchKernel(void (*kernel)(Parameters...), const Grid& grid, Contex
     cudaLaunchAttribute& carveout = attributes[config.numAttrs++];
     carveout.id = cudaLaunchAttributePreferredSharedMemoryCarveout;
     carveout.val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+  }
+  if (grid.cluster > 1) {
+    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   }
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }

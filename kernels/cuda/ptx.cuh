@@ -313,7 +313,32 @@ BALLAST_DEVICE void PrefetchBulk(const void* source, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
 }
 
+// ---- Clusters of blocks: BALLAST_HAS_BULK_COPY ----
+
+// __syncthreads() for a whole cluster, which may then use each other's new barriers.
+BALLAST_DEVICE void SyncCluster() {
+  asm volatile(
+      "fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive;\nbarrier.cluster.wait;" ::
+          : "memory");
+}
+
+// Arrives at the barrier that has this address in block `rank` of the cluster.
+BALLAST_DEVICE void ArriveIn(int rank, uint32_t barrier) {
+  asm volatile(
+      "{\n.reg .b32 there;\nmapa.shared::cluster.u32 there, %0, %1;\n"
+      "mbarrier.arrive.shared::cluster.b64 _, [there];\n}" ::"r"(barrier),
+      "r"(rank)
+      : "memory");
+}
+
 // ---- Warpgroup-wide matrix products: BALLAST_HAS_WGMMA ----
+
+// The reverse of LoadMatrices().
+BALLAST_DEVICE void StoreMatrices(uint32_t row, const uint32_t (&in)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(in[0]), "r"(in[1]), "r"(in[2]), "r"(in[3])
+               : "memory");
+}
 
 // Moves registers between warpgroups. Every thread of the warpgroup calls it.
 template <int kRegisters>
@@ -375,6 +400,8 @@ BALLAST_DEVICE void PinRegisters(uint32_t (&values)[kCount]) {
 #define BALLAST_D32(i) BALLAST_D16(i), BALLAST_D16(i + 16)
 #define BALLAST_D48(i) BALLAST_D32(i), BALLAST_D16(i + 32)
 #define BALLAST_D64(i) BALLAST_D32(i), BALLAST_D32(i + 32)
+#define BALLAST_D96(i) BALLAST_D64(i), BALLAST_D32(i + 64)
+#define BALLAST_D112(i) BALLAST_D64(i), BALLAST_D48(i + 64)
 #define BALLAST_D128(i) BALLAST_D64(i), BALLAST_D64(i + 64)
 #define BALLAST_TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
 #define BALLAST_NAMES8 "%0,%1,%2,%3,%4,%5,%6,%7"
@@ -385,8 +412,11 @@ BALLAST_DEVICE void PinRegisters(uint32_t (&values)[kCount]) {
 #define BALLAST_NAMES48 BALLAST_NAMES30 BALLAST_TEN(3) ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define BALLAST_NAMES60 BALLAST_NAMES30 BALLAST_TEN(3) BALLAST_TEN(4) BALLAST_TEN(5)
 #define BALLAST_NAMES64 BALLAST_NAMES60 ",%60,%61,%62,%63"
-#define BALLAST_NAMES128 BALLAST_NAMES60 BALLAST_TEN(6) BALLAST_TEN(7) BALLAST_TEN(8) BALLAST_TEN(9) \
-                         BALLAST_TEN(10) BALLAST_TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define BALLAST_NAMES90 BALLAST_NAMES60 BALLAST_TEN(6) BALLAST_TEN(7) BALLAST_TEN(8)
+#define BALLAST_NAMES96 BALLAST_NAMES90 ",%90,%91,%92,%93,%94,%95"
+#define BALLAST_NAMES112 BALLAST_NAMES90 BALLAST_TEN(9) BALLAST_TEN(10) ",%110,%111"
+#define BALLAST_NAMES128 BALLAST_NAMES90 BALLAST_TEN(9) BALLAST_TEN(10) BALLAST_TEN(11) \
+                         ",%120,%121,%122,%123,%124,%125,%126,%127"
 
 #define BALLAST_WGMMA_AS(type, n, count, flag, operands, ...)                                   \
   asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %" #flag ", 0;\n"                          \
@@ -420,6 +450,8 @@ BALLAST_DEFINE_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
 BALLAST_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 BALLAST_DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
 BALLAST_DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+BALLAST_DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
+BALLAST_DEFINE_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
 BALLAST_DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 

@@ -11,6 +11,7 @@ struct Launches {
   std::optional<Normalize> norm;
   std::vector<Products> products;
   std::optional<Elementwise> join;
+  std::optional<Normalize> last_norm;
 };
 
 // Adds a linear to a launch, if it can. Two that are joined must start alike within a tile.
@@ -60,7 +61,7 @@ void LetLaunchesOverlap(std::vector<Products>& products, const Context& context)
 }
 
 Launches Divide(const FusedLinears& op, const Context& context) {
-  Launches launches = {.norm = op.norm, .join = op.join};
+  Launches launches = {.norm = op.norm, .join = op.join, .last_norm = op.last_norm};
   std::vector<Products>& products = launches.products;
   for (const Linear& linear : op.linears) {
     if (products.empty() || !TakeInLinear(products.back(), linear, op.join.has_value(), context)) {
@@ -90,7 +91,8 @@ cudaError_t Launch(const FusedLinears& op, Context& context, Scratch scratch) {
   for (const Products& launch : launches.products) {
     BALLAST_CUDA_TRY(Launch(launch, context, scratch));
   }
-  return launches.join ? Launch(*launches.join, context, scratch) : cudaSuccess;
+  if (launches.join) BALLAST_CUDA_TRY(Launch(*launches.join, context, scratch));
+  return launches.last_norm ? Launch(*launches.last_norm, context, scratch) : cudaSuccess;
 }
 
 }  // namespace ballast::kernels::cuda
