@@ -65,6 +65,8 @@ struct Linear {
   int64_t n = 0;
   In bias;  // Optional.
   Out y;
+  // Only with an FP8 weight. The device may round x first, as fp8_activations.h says.
+  bool fp8_activations = false;
 };
 
 // Where a kernel reports an index that is out of range. Any one of several may win.

@@ -43,7 +43,15 @@ absl::Status InferLinear(Builder& builder) {
   Dims shape = x.shape;
   shape.back() = {n};
   BALLAST_ASSIGN_OR_RETURN(const View y, builder.NewFloats(x.dtype, std::move(shape)));
-  builder.Add("linear", {weight, x, bias}, {y}, {{"first_row", first_row}});
+  Attributes attributes = {{"first_row", first_row}};
+  if (builder.settings().Whole("fp8_activations") != 0) {
+    if (weight.dtype != DType::kFP8_G32 && weight.dtype != DType::kFP8_G128) {
+      return InvalidArgument("fp8_activations needs an FP8 weight, but weight ",
+                             builder.QuotedWeight(weight), " is ", weight.ToString());
+    }
+    attributes.Set("fp8_activations", int64_t{1});
+  }
+  builder.Add("linear", {weight, x, bias}, {y}, std::move(attributes));
   return builder.Yield({y});
 }
 
@@ -61,7 +69,8 @@ kernels::Op BindLinear(const Node& node, const Placement& place) {
                          .first_row = node.attributes.Whole("first_row"),
                          .n = y.columns(),
                          .bias = place.in(node.inputs[2]),
-                         .y = place.out(y)};
+                         .y = place.out(y),
+                         .fp8_activations = node.attributes.Has("fp8_activations")};
 }
 
 View WithNewAxis(View x, int axis) {

@@ -1,14 +1,18 @@
 // Linear decodes a panel of a few rows to floats, small enough to stay in L1, and multiplies a tile
-// of tokens by it. So there is one kernel for all formats, and activations are never quantized. For
-// a token or two the panel does not pay, and dot.h multiplies straight from the blocks.
+// of tokens by it. So there is one kernel for all formats, and activations are always floats. For a
+// token or two the panel does not pay, and dot.h multiplies straight from the blocks.
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "kernels/cpu/convert.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/dot.h"
 #include "kernels/cpu/simd.h"
+#include "kernels/fp8_activations.h"
 
 namespace ballast::kernels::cpu {
 namespace {
@@ -24,6 +28,22 @@ constexpr int kMostDirectTokens = 2;
 
 using Panel = float[kPanelRows][kPanelColumns];
 
+// Beside 2^20 times a power of two, a float keeps three bits below that power, as an E4M3 does.
+float NearestE4M3(float value) {
+  constexpr float kLeastNormal = 0x1p-6F;
+  const float magnitude = std::min(std::abs(value), kLargestE4M3);
+  const uint32_t power = std::bit_cast<uint32_t>(std::max(magnitude, kLeastNormal)) & 0x7f800000;
+  const float large = std::bit_cast<float>(power) * 0x1p20F;
+  return std::copysign(magnitude + large - large, value);
+}
+
+void RoundToFp8(std::span<float> token) {
+  uint32_t peak = 0;  // Its bits order as a magnitude does, with NaN above all.
+  for (const float value : token) peak = std::max(peak, std::bit_cast<uint32_t>(std::abs(value)));
+  const TokenScale scale(std::bit_cast<float>(peak));
+  for (float& value : token) value = NearestE4M3(value * scale.in) * scale.out;
+}
+
 // Some tokens of x as floats, each aligned and padded with zeros to whole vectors.
 class TokenRun {
  public:
@@ -33,11 +53,12 @@ class TokenRun {
         token_lines_(CeilDiv(columns, kLineValues) | 1),
         lines_(std::make_unique_for_overwrite<Line[]>(capacity * token_lines_)) {}
 
-  void Load(const In& x, int64_t first, int64_t tokens, ThreadPool& pool) {
+  void Load(const Linear& op, int64_t first, int64_t tokens, ThreadPool& pool) {
     pool.ParallelFor(tokens, GrainFor(columns_), [&](int64_t begin, int64_t end) {
       for (int64_t token = begin; token < end; ++token) {
         float* values = Token(token);
-        LoadFloats(x, (first + token) * columns_, columns_, values);
+        LoadFloats(op.x, (first + token) * columns_, columns_, values);
+        if (op.fp8_activations) RoundToFp8({values, values + columns_});
         std::fill(values + columns_, values + pitch(), 0.0F);
       }
     });
@@ -180,7 +201,7 @@ void RunTiled(const Linear& op, ThreadPool& pool) {
 
   for (int64_t first = 0; first < op.m; first += capacity) {
     const int64_t tokens = std::min(capacity, op.m - first);
-    run.Load(op.x, first, tokens, pool);
+    run.Load(op, first, tokens, pool);
     const int64_t token_tiles = CeilDiv(tokens, kTileTokens);
     const int64_t tile_tokens = RoundUp(CeilDiv(tokens, token_tiles), kStepTokens);  // Even shares.
     const int64_t grain = CeilDiv(kTaskProducts, tile_tokens * kTileRows * columns);
@@ -205,8 +226,8 @@ void RunTiled(const Linear& op, ThreadPool& pool) {
 
 template <>
 void Run(const Linear& op, ThreadPool& pool) {
-  if (op.n == 0) return;
-  if (op.m <= kMostDirectTokens) {
+  if (op.m == 0 || op.n == 0) return;
+  if (op.m <= kMostDirectTokens && !op.fp8_activations) {
     RunDirect(op, pool);
   } else {
     RunTiled(op, pool);

@@ -61,11 +61,19 @@ class Ops(ABC, Generic[_T]):
         bias: Operand = None,
         *,
         index: int | None = None,
+        fp8_activations: bool = False,
         dtype: str | None = None,
         **options: Unpack[Options],
     ) -> _T:
-        """x[..., k] weight[n, k]^T + bias[n]. `index` picks one matrix of a 3-D weight."""
-        attributes = {"weight": weight_name(weight), "index": index}
+        """x[..., k] weight[n, k]^T + bias[n]. `index` picks one matrix of a 3-D weight.
+
+        With an FP8 weight, `fp8_activations` lets the server round x to FP8 where that is faster.
+        """
+        attributes = {
+            "weight": weight_name(weight),
+            "index": index,
+            "fp8_activations": fp8_activations,
+        }
 
         def shape(of: ShapeOf) -> Shape:
             *rows, _ = _shapes.of_weight(of, weight)
