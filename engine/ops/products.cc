@@ -58,7 +58,7 @@ absl::Status InferLinear(Builder& builder) {
 Work CostOfLinear(const Node& node, const BatchShape& shape) {
   const View& weight = node.inputs[0];
   const double work = ValuesOf(node.outputs[0], shape) * static_cast<double>(weight.columns());
-  return weight.dtype == DType::kF32 ? Work{.plain = work} : Work{.matrix = work};
+  return weight.dtype == DType::kF32 ? Work{.split = work} : Work{.matrix = work};
 }
 
 kernels::Op BindLinear(const Node& node, const Placement& place) {

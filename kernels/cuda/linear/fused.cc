@@ -39,12 +39,12 @@ void TakeInNorm(Launches& launches, const Context& context) {
   if (!launches.norm) return;
   const Normalize& norm = *launches.norm;
   if (norm.norm != Norm::kRms || norm.x.dtype != DType::kF32 || norm.weight.data == nullptr ||
-      norm.weight.dtype != DType::kF32 || norm.bias.data != nullptr) {
+      norm.bias.data != nullptr) {
     return;
   }
   std::vector<Products> normalizing = launches.products;
   for (Products& launch : normalizing) {
-    launch.norm = {static_cast<const float*>(norm.weight.data), norm.epsilon};
+    launch.norm = {norm.weight.data, norm.epsilon, norm.weight.dtype};
     for (Linear& linear : launch.linears) linear.x = norm.x;
     if (!CanNormalize(launch, context)) return;
   }

@@ -100,6 +100,7 @@ bool CanJoin(const Products& op, const Context& context) {
 
 bool CanNormalize(const Products& op, const Context& context) {
   const Path path = Choose(op, context).path;
+  if (op.norm.dtype != DType::kF32) return false;
   if (path == Path::kWgmma || (path == Path::kPieces && IsTiled(op.linears.front().weight))) {
     return op.k() <= kPrepareNormColumns;
   }

@@ -94,8 +94,9 @@ struct Epilogue {
 
 // x / sqrt(mean(x^2) + epsilon) * weight, of F32 activations. Absent when `weight` is null.
 struct RmsNorm {
-  const float* weight = nullptr;
+  const void* weight = nullptr;
   float epsilon = 0;
+  DType dtype = DType::kF32;  // Of the weight. Only fp8_tokens.h takes another.
 };
 
 inline constexpr int kMaxProducts = 3;

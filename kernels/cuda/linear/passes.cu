@@ -95,7 +95,8 @@ BALLAST_DEVICE void NormalizeHeld(const RmsNorm& norm, const float* row, int k,
   float squares = 0;
 #pragma unroll
   for (int i = 0; i < kNormPieces; ++i) {
-    LoadPiece<float, true>(norm.weight, k, threadIdx.x + i * kPrepareThreads, weights[i]);
+    LoadPiece<float, true>(static_cast<const float*>(norm.weight), k,
+                           threadIdx.x + i * kPrepareThreads, weights[i]);
 #pragma unroll
     for (const float x : held[i]) squares += x * x;
   }

@@ -55,8 +55,10 @@ BALLAST_DEVICE RmsFactor FactorOf(const RmsNorm& norm, const float* row, int k, 
 
 // When decoding, the weight was last used a whole model ago.
 BALLAST_DEVICE void Prefetch(const RmsNorm& norm, int k) {
-  const int column = static_cast<int>(threadIdx.x * (ptx::kLineBytes / sizeof(float)));
-  if (column < k) ptx::PrefetchLine(norm.weight + column);
+  const int byte = static_cast<int>(threadIdx.x * ptx::kLineBytes);
+  if (byte < k * (norm.dtype == DType::kF32 ? 4 : 2)) {
+    ptx::PrefetchLine(static_cast<const uint8_t*>(norm.weight) + byte);
+  }
 }
 
 // Writes the normalized `row`, of at most kStreamNormValues, to `out`.
