@@ -24,7 +24,7 @@ using kernels::Linear;
 constexpr char kFormats[] =
     "q4_0,q4_1,q5_0,q5_1,q8_0,q8_1,q2_k,q3_k,q4_k,q5_k,q6_k,q8_k,iq4_nl,iq4_xs,mxfp4,"
     "iq1_s,iq1_m,iq2_xxs,iq2_xs,iq2_s,iq3_xxs,iq3_s,tq1_0,tq2_0,nvfp4,"
-    "fp8_g128,int8_g128,int4_g128,int4_g32";
+    "fp8_g128,fp8_g32,int8_g128,int8_g32,int4_g128,int4_g32,int4_g32f";
 constexpr char kShapes[] = "4096x4096,14336x4096,4096x14336";
 constexpr char kTokens[] = "1,2,4,8,16,32,64,128,512,2048";
 constexpr float kWeightPeak = 0.1F;

@@ -49,6 +49,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--small", action="store_true", help="toy sizes, to try it on a CPU")
     parser.add_argument("--peer", metavar="DEVICE", help="also measure ggml, on its CUDA0 or CPU")
     parser.add_argument("--peer_program", type=Path, help="by default ballast_peer, by the server")
+    parser.add_argument("--tsv", type=Path, metavar="FILE", help="also write the lines into it")
     flags = parser.parse_args()
 
     flags.parts = set(flags.parts.split(",")) - {""}
@@ -67,7 +68,7 @@ def parse_flags() -> argparse.Namespace:
 def main() -> None:
     flags = parse_flags()
     sizes = SMALL if flags.small else FULL
-    figures = Figures()
+    figures = Figures(flags.tsv)
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "model.gguf")
         random_llama.write(file, sizes.shape)
