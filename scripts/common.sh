@@ -39,6 +39,21 @@ build_strictly() {
   return 1
 }
 
+# build_with_asan TARGET...: in build/fuzz, so that the tests and the fuzzers share one engine.
+build_with_asan() {
+  need_packages build test fuzz
+  configure build/fuzz -DCMAKE_CXX_COMPILER=clang++ -DBALLAST_FUZZ=ON -DBALLAST_TESTS=ON \
+    -DBALLAST_CUDA=OFF -DBALLAST_SANITIZE=address,undefined
+  compile build/fuzz "$@"
+}
+
+# build_with_tsan TARGET...
+build_with_tsan() {
+  need_packages build test
+  configure build/tsan -DBALLAST_TESTS=ON -DBALLAST_CUDA=OFF -DBALLAST_SANITIZE=thread
+  compile build/tsan "$@"
+}
+
 # is_fresh STAMP PATH...: whether nothing under the paths has changed since the stamp was made.
 is_fresh() { [[ -f $1 && -z $(find "${@:2}" -newer "$1" -print -quit) ]]; }
 

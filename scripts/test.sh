@@ -30,29 +30,24 @@ test_packages() {
   BALLAST_TEST_PACKAGES=1 "$venv/bin/python" -m pytest -q tests/python/test_package.py
 }
 
-# run_sanitized FOLDER SANITIZERS
-run_sanitized() {
-  need_packages build test
-  configure "$1" -DBALLAST_TESTS=ON -DBALLAST_CUDA=OFF -DBALLAST_SANITIZE="$2"
-  compile "$1" engine_tests
-  without_aslr "$1/bin/engine_tests" --gtest_brief=1
-}
-
 # The distributions' sanitizers crash at start under the address randomization of newer kernels.
 without_aslr() {
   if setarch -R true 2>/dev/null; then setarch -R "$@"; else "$@"; fi
 }
 
-test_asan() { run_sanitized build/asan address,undefined; }
+test_asan() {
+  build_with_asan engine_tests
+  without_aslr build/fuzz/bin/engine_tests --gtest_brief=1
+}
 
-test_tsan() { run_sanitized build/tsan thread; }
+test_tsan() {
+  build_with_tsan engine_tests
+  without_aslr build/tsan/bin/engine_tests --gtest_brief=1
+}
 
 # From fresh seeds, with a fixed random seed. An input that fails is saved in build/fuzz/.
 test_fuzz() {
-  need_packages build fuzz
-  configure build/fuzz -DCMAKE_CXX_COMPILER=clang++ -DBALLAST_FUZZ=ON -DBALLAST_CUDA=OFF \
-    -DBALLAST_SANITIZE=address,undefined
-  compile build/fuzz fuzzers
+  build_with_asan fuzzers
   rm -rf build/fuzz/corpus
   build/fuzz/bin/fuzz_seeds build/fuzz/corpus
   local source name
