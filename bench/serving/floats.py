@@ -1,4 +1,4 @@
-"""A language model whose weights and activations are in BF16."""
+"""A language model whose weights and activations are in BF16, or in FP8."""
 
 from __future__ import annotations
 
@@ -21,3 +21,14 @@ def bf16(served: Served, sizes: Sizes, figures: Figures) -> None:
     figures.add("bf16_decode_64_tok_s", *rate)
     figures.add("bf16_prefill_tok_s", *speed.prefill(served, program, sizes))
     served.client.delete(prefix="bf16/")
+
+
+def fp8(served: Served, sizes: Sizes, figures: Figures) -> None:
+    import random_folder  # It needs the `torch` extra.
+
+    folder = served.program.with_name("fp8")
+    random_folder.write(folder, sizes.shape, "bfloat16", fp8=True)
+    for name, rounds in (("fp8_weights_prefill_tok_s", False), ("fp8_prefill_tok_s", True)):
+        model = CausalLM(served.client, folder.name, prefix="fp8/", fp8_activations=rounds)
+        figures.add(name, *speed.prefill(served, served.save("floats", model.program), sizes))
+    served.client.delete(prefix="fp8/")

@@ -36,6 +36,7 @@ PARTS = (
     "traced",
     "pages",
     "bf16",
+    "fp8",
     "encoders",
     "scaling",
 )
@@ -94,6 +95,8 @@ def main() -> None:
                 families.traced(ballast, sizes, figures)
             if "bf16" in flags.parts:
                 floats.bf16(ballast, sizes, figures)
+            if "fp8" in flags.parts:
+                floats.fp8(ballast, sizes, figures)
             if "encoders" in flags.parts:
                 import encoders  # It needs the `torch` extra.
 

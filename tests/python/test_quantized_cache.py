@@ -63,6 +63,15 @@ def test_long_and_short_texts_share_batches(client, rng):
         list(pool.map(write, lengths, [operands(rng, n + 44, (2, 1), (64, 64)) for n in lengths]))
 
 
+def test_a_full_gpu_gives_one_block_many_pages(client, device, rng):
+    if not device.startswith("cuda"):
+        pytest.skip("only a GPU divides its work so")
+    text = operands(rng, 2201, (136, 136), (32, 32))
+    with client.workspace() as workspace:
+        workspace.attention(*(x[:-1] for x in text), **CACHE, window=1)
+        check_steps(workspace, *text, [2201])
+
+
 @pytest.mark.parametrize("magnitude", [1e-6, 1e-3, 1, 1e4])
 def test_a_value_is_within_its_bound(client, rng, magnitude):
     v = normal(rng, 70, 1, 64) * np.float32(magnitude)

@@ -32,6 +32,12 @@ class Kept:
     shape: tuple[int, ...]
 
 
+class RoundingWeight(str):
+    """The name of an FP8 weight, whose every Linear has `fp8_activations`."""
+
+    __slots__ = ()
+
+
 class Sampling(NamedTuple):
     """One row of the `settings` of `sample`. The defaults draw from the plain softmax."""
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from ballast import _shapes
 from ballast._errors import invalid
-from ballast._op import Op, Operand, Options
+from ballast._op import Op, Operand, Options, RoundingWeight
 from ballast._shapes import Extent, Shape, ShapeOf
 from ballast._tensors import dtype_number
 from ballast._weights import weight_name
@@ -72,7 +72,7 @@ class Ops(ABC, Generic[_T]):
         attributes = {
             "weight": weight_name(weight),
             "index": index,
-            "fp8_activations": fp8_activations,
+            "fp8_activations": fp8_activations or isinstance(weight, RoundingWeight),
         }
 
         def shape(of: ShapeOf) -> Shape:

@@ -60,6 +60,8 @@ class CausalLM:
         cache_dtype: Of the KV cache. By default `dtype`, if that is given. Otherwise "f32" for a
             folder that runs with F32 weights, and "f16" for any other model. "q8_0" takes about
             half as much as "f16", and is less exact.
+        fp8_activations: For an FP8 folder, lets the server round the inputs of its Linears to FP8.
+            That is faster for many tokens at once, and less exact.
         quantize: "q8_0" or "q4_0" has the server quantize the matrices as it loads them.
         traced: Whether a folder is traced by PyTorch. By default only if it is not built in.
         tokenizer_style: How a GGUF vocabulary cuts text into words, if its file does not say.
@@ -84,6 +86,7 @@ class CausalLM:
         layers: Sequence[int] | None = None,
         dtype: str | None = None,
         cache_dtype: str | None = None,
+        fp8_activations: bool = False,
         quantize: str | None = None,
         traced: bool | None = None,
         tokenizer_style: str | None = None,
@@ -96,6 +99,8 @@ class CausalLM:
         check_dtype("cache_dtype", cache_dtype, "q8_0")
         places = places_of(client, device)
         file = ModelFile(places[0].client, path, prefix, places[0].device, quantize=quantize)
+        if fp8_activations:
+            file.round_activations()
         cache_dtype = cache_dtype or dtype or ("f16" if quantize else _own_cache_dtype(file))
         dtype = settle_dtype(file, dtype) if is_folder(file) else dtype or "f32"
         decoders = open_decoders(file, cache_dtype, dtype, traced)

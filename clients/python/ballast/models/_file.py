@@ -14,6 +14,7 @@ import grpc
 
 from ballast._client import Client
 from ballast._errors import Error, invalid
+from ballast._op import RoundingWeight
 from ballast._program import Program
 from ballast._records import Loaded
 from ballast._sorted_weight import SortedWeight
@@ -24,6 +25,7 @@ from ballast.v1 import weights_pb2
 _Result = TypeVar("_Result")
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+_FP8 = ("fp8_g32", "fp8_g128")
 
 
 def unsupported(message: str) -> Error:
@@ -93,6 +95,7 @@ class ModelFile:
         self.settings_version = self._contents.settings_version
         self.versions: dict[str, str] = {}
         self._orders: dict[tuple[str, str], str] = {}
+        self._rounding: set[str] = set()
 
     def data(self, name: str) -> bytes | None:
         """A file from beside the weights, or None."""
@@ -151,6 +154,14 @@ class ModelFile:
             self._quantize = dtype
             self._plan_again()
 
+    def round_activations(self) -> None:
+        """Gives `fp8_activations` to the Linears of its FP8 matrices."""
+        self._rounding = {name for name, dtype in self.dtypes.items() if dtype in _FP8}
+        if not self._rounding:
+            kinds = {self.dtypes[name] for name, shape in self.shapes.items() if len(shape) > 1}
+            has = f"the matrices of {self.path} are {', '.join(sorted(kinds))}"
+            raise invalid(f"fp8_activations needs FP8 weights, but {has}")
+
     @cached_property
     def prefix(self) -> str:
         """Of the weights' names. By default one that the file is loaded under, by whatever path."""
@@ -171,7 +182,8 @@ class ModelFile:
             why = self.skipped.get(tensor, "there is no such tensor")
             raise invalid(f"the model needs {tensor!r} from {self.path}, but {why}")
         if tensor not in self._sorted:
-            return self.prefix + tensor
+            name = self.prefix + tensor
+            return RoundingWeight(name) if tensor in self._rounding else name
         matrix, order = (self.prefix + name for name in self._sorted[tensor])
         return SortedWeight.of(
             matrix, self.shapes[tensor][-1], functools.partial(self._order, order)
