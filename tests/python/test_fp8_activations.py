@@ -101,7 +101,9 @@ def rounding_linears(model: CausalLM) -> set[str]:
 def test_a_model_rounds_for_each_of_its_fp8_linears_and_no_other(client, tmp_path, kind):
     if kind == "traced":
         pytest.importorskip("transformers")
-    tiny = Mixtral() if kind == "mixtral" else Decoder("llama" if kind == "traced" else kind)
+        tiny = Decoder(config={"vocab_size": tiny_models.VOCABULARY})
+    else:
+        tiny = Mixtral() if kind == "mixtral" else Decoder(kind)
     folder = quantized(tiny, "fp8-block", tmp_path)
     exact, fast = (
         CausalLM(client, folder, traced=kind == "traced", fp8_activations=on)
