@@ -106,6 +106,34 @@ def test_patches_in_16_bits_are_a_linear(client, stride, op):
     assert_same(remote(x), module.float()(x.float()).half(), LINEAR)
 
 
+def steps(remote, method):
+    return [step for step in remote._traces[0]._trace.steps if step.method == method]
+
+
+def test_attention_that_is_spelled_out_is_one_op(client):
+    def attend(q, k, v, bias, padding):
+        return (bias + q @ k.mT / 3 + padding[:, None, None]).softmax(-1) @ v
+
+    shapes = (3, 2, 5, 8), (3, 2, 7, 8), (3, 2, 7, 16), (2, 5, 7), (3, 7)
+    inputs = tuple(torch.randn(shape) for shape in shapes)
+    inputs[-1][1, 4:] = -torch.inf
+    remote = compile(Function(attend), client, inputs)
+    assert steps(remote, "attention") and not steps(remote, "matmul")
+    assert_same(remote(*inputs), attend(*inputs))
+
+
+@pytest.mark.parametrize(("least", "is_open"), [(0, False), (0, True), (1, False), (1, True)])
+def test_a_mask_is_dropped_only_if_it_hides_nothing(client, least, is_open):
+    def attend(x):
+        seen = (torch.arange(x.shape[2]) >= least).expand(x.shape[2], -1)
+        return nn.functional.scaled_dot_product_attention(x, x, x, seen)
+
+    x = torch.randn(2, 2, 5, 8)
+    remote = compile(Function(attend), client, (x,), [({2: Dim("n", min=2)},)] if is_open else None)
+    assert ["mask" in step.options for step in steps(remote, "attention")] == [least > 0]
+    assert_same(remote(x), attend(x))
+
+
 class Structured(nn.Module):
     def forward(self, batch, scale=1.0, *, shift=None):
         y = batch["a"] * scale + batch["b"][0]

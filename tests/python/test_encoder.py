@@ -102,6 +102,10 @@ def test_long_work_reports_progress_and_stops_at_a_bad_text(client, tmp_path, rn
         encoder.embed([*texts, [VOCABULARY], *texts])
     with fails("INVALID_ARGUMENT", 2**32 + 4):
         encoder.embed([[2**32 + 4]])
+    with fails("INVALID_ARGUMENT", 2**63 + 1):
+        encoder.embed([[1], np.uint64([2, 2**63 + 1])])
+    mixed = [kinds[0].tolist(), kinds[1].astype(np.uint64), kinds[2].astype(np.int16)]
+    assert_within(encoder.embed(mixed), got[:3], EXACT)
 
 
 @pytest.mark.parametrize(("flags", "batches"), [({}, 1), ({"max_batch_tokens": 400}, 2)])

@@ -54,6 +54,23 @@ def test_the_fast_path_matches_the_plain_one(
         assert not {"rope", "elementwise"} & set(kernels(client, fast))
 
 
+@pytest.mark.parametrize("late_weight", [False, True])
+def test_a_layer_norm_runs_with_the_linear_and_the_residual_before_it(client, rng, late_weight):
+    """Unless its weight is computed after them."""
+    x, w, scale = (rng.standard_normal(shape, np.float32) for shape in ((5, 64), (64, 64), (64,)))
+    client.upload("w", w)
+    p = ballast.Program()
+    given, weight = p.input("x", "f32", (ballast.TOKENS, 64)), p.input("scale", "f32", (64,))
+    total = given + p.linear(given, "w")
+    p.output(total=total, y=p.normalize("layer", total, 1e-5, -weight if late_weight else weight))
+    got = client.run(p, {"x": x, "scale": -scale if late_weight else scale}, profile=True)
+    assert ("normalize" in [timing.op for timing in client.last_reply.profile]) == late_weight
+    want = x + x.astype(np.float64) @ w.T
+    assert_within(got["total"], want, EXACT)
+    centred = want - want.mean(1, keepdims=True)
+    assert_within(got["y"], centred / np.sqrt(want.var(1, keepdims=True) + 1e-5) * scale, EXACT)
+
+
 class TorchLlama:
     """In F32, on weights that the `gguf` package decodes."""
 

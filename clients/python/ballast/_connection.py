@@ -34,6 +34,7 @@ _PATHS = {
 }
 
 _CLEANUP_SECONDS = 2.0  # For deleting a workspace or ending a stream that nobody waits for.
+_IN_FLIGHT = 2  # Of a pipeline's requests.
 
 
 def _checked(answer: Answer) -> Answer:
@@ -204,30 +205,37 @@ class Connection:
         yield _checked(answer)
 
     def pipeline(self, kind: str, requests: Iterable[Outgoing]) -> Generator[Answer, None, None]:
-        """As `exchange` for each of `requests`, but sends one ahead, so the server never waits."""
-        stream = self._take_stream(kind)
-        unanswered = False
+        """As `exchange` for each of `requests`, but sends one ahead, so the device never waits.
+
+        That one has a stream of its own, since a server reads a stream's next request only after
+        it has answered the last.
+        """
+        unanswered: deque[Stream] = deque()
+
+        def oldest() -> Answer:
+            stream = unanswered.popleft()
+            answer = self._next_answer(stream)
+            self._streams.give_back(stream)
+            return answer
+
         try:
             for request in requests:
-                stream.send(request)
-                if unanswered:
-                    yield _checked(self._next_answer(stream))
-                    self.check_process()
-                unanswered = True
+                answer = oldest() if len(unanswered) == _IN_FLIGHT else None
+                unanswered.append(self._take_stream(kind))
+                unanswered[-1].send(request)
+                if answer:
+                    yield _checked(answer)
+            while unanswered:
+                yield _checked(oldest())
         except GeneratorExit:
-            # Waiting for the one request that is out keeps the stream fit for use.
+            # Waiting for the requests that are out keeps their streams fit for use.
             with suppress(Error):
-                self._next_answer(stream)
-                self._streams.give_back(stream)
+                while unanswered:
+                    oldest()
             raise
-        except BaseException:
-            if not self.inherited:
-                self._streams.discard(stream)
-            raise
-        last = self._next_answer(stream) if unanswered else None
-        self._streams.give_back(stream)
-        if last:
-            yield _checked(last)
+        finally:
+            while unanswered and not self.inherited:
+                self._streams.discard(unanswered.pop())
 
     def _begin(self, kind: str, request: Outgoing) -> tuple[Stream, Answer]:
         """If the server has just retired the pooled stream, the request goes on another."""

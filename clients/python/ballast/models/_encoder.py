@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections.abc import Collection, Iterable, Sequence
 
@@ -93,7 +94,8 @@ class Encoder:
         def tokenize(some: Sequence[object]) -> list[Text]:
             strings = [prompt + text for text in some if isinstance(text, str)]
             encoded = iter(self._model.tokenizer.encode(strings))
-            return [next(encoded) if isinstance(text, str) else _given_ids(text) for text in some]
+            ids = iter(_given_ids([text for text in some if not isinstance(text, str)]))
+            return [next(encoded if isinstance(text, str) else ids) for text in some]
 
         program = functools.partial(self._program, self._skipped_tokens(prompt))
         return self._model.run(program, given, tokenize, self.width, progress)
@@ -112,14 +114,22 @@ class Encoder:
         return self._programs[key]
 
 
-def _given_ids(text: object) -> Text:
-    ids = np.asarray(text)
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-        raise invalid(f"a text is a string or a list of token ids, not {text!r:.60}")
-    narrow = ids.astype(np.int32, copy=False)
-    if narrow is not ids and narrow.astype(ids.dtype).tobytes() != ids.tobytes():
-        raise invalid(f"{ids[narrow != ids][0]} is not a value of i32")
-    return Text(narrow, np.zeros(len(ids), np.int32), is_tokenized=False)
+def _given_ids(texts: Sequence[object]) -> list[Text]:
+    """They are narrowed together: one by one, that would take longer than a GPU takes for them."""
+    arrays = [np.asarray(text) for text in texts]
+    for text, ids in zip(texts, arrays, strict=True):
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise invalid(f"a text is a string or a list of token ids, not {text!r:.60}")
+    if not arrays:
+        return []
+    wide = np.concatenate(arrays)  # Floats, if the types differ, but exact within i32.
+    limits = np.iinfo(np.int32)
+    if wide.size and (wide.min() < limits.min or wide.max() > limits.max):
+        wrong = (n for ids in arrays for n in ids.tolist() if not limits.min <= n <= limits.max)
+        raise invalid(f"{next(wrong)} is not a value of i32")
+    narrow, types = wide.astype(np.int32), np.zeros(wide.size, np.int32)
+    edges = itertools.pairwise(itertools.accumulate(map(len, arrays), initial=0))
+    return [Text(narrow[start:end], types[start:end], False) for start, end in edges]
 
 
 def _refuse_other_jobs(model: TextModel, pooling: str | None) -> None:

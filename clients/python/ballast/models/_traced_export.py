@@ -30,6 +30,7 @@ from ballast.torch._export import TRACING, export
 from ballast.torch._graph import Dim, Node, is_open, ordered, rewrite
 from ballast.torch._lower import lower, refuse, refused
 from ballast.torch._patterns import pack_rope, recognize
+from ballast.torch._scores import as_attention
 from ballast.torch._sizes import Sizes
 
 _EXAMPLE_BATCH, _EXAMPLE_LENGTH = 3, 7
@@ -209,7 +210,8 @@ class _Tracer:
     def _padded(
         self, inputs: Mapping[str, Node], outputs: Sequence[Node], sizes: Sizes
     ) -> list[Trace]:
-        (output,) = _with_inputs(rewrite(outputs, pack_rope), [*inputs.values()])
+        outputs = rewrite(rewrite(outputs, as_attention), pack_rope)
+        (output,) = _with_inputs(outputs, [*inputs.values()])
         self._refuse([output])
         batch = sizes.shapes[0][0]
         rows = batch if _rows.can_be_tokens(batch, [*inputs.values()], [output]) else None

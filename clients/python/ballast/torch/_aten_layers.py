@@ -224,9 +224,24 @@ def attention(
         if sinks or options.get("soft_cap") or options.get("window"):
             raise CannotLowerError(f"its heads are larger than {_LARGEST_HEAD}")
         return _spelled_out_attention(q, k, v, mask, options["causal"], options["scale"])
-    if mask is not None and b.uniform(mask) == (mask.dtype == "bool"):
+    if mask is not None and _hides_nothing(mask):
         mask = None
     return Node("attention", (q, k, v, mask, sinks), (*q.shape[:3], v.shape[3]), "f32", options)
+
+
+def _viewed(x: Any) -> Any:
+    while isinstance(x, Node) and x.op in b.VIEWS:
+        x = x.args[0]
+    return x
+
+
+def _hides_nothing(mask: Node) -> bool:
+    """While it is traced, an encoder of `transformers` spells out even a mask that does not."""
+    mask = _viewed(mask)
+    if mask.op == "ge":
+        places, least = map(_viewed, mask.args)
+        return isinstance(places, Node) and places.op == "arange" and b.uniform(least) == 0
+    return mask.op == "constant" and bool((mask["value"] == (mask.dtype == "bool")).all())
 
 
 def _spelled_out_attention(

@@ -148,11 +148,20 @@ class Emitter:
             return self._tuned(node)
         if node.op in ("attention", "packed_attention"):
             return self._attention(node)
+        if node.op == "concat":
+            return self._concat(node)
         return _Result(self._other(node), node.dtype)
+
+    def _concat(self, node: Node) -> _Result:
+        """Values of 16 bits stay so, beside each other or beside a weight."""
+        dtypes = {self._results[x].dtype for x in node.args} - {_STORED}
+        dtype = self._dtype if node.dtype == "f32" and dtypes == {self._dtype} else node.dtype
+        parts = [self._as(x, dtype) for x in node.args]
+        return _Result(self._step("concat", parts, axis=node["axis"]), dtype)
 
     def _elementwise(self, node: Node) -> _Result:
         dtypes = {self._results[x].dtype for x in node.operands}
-        if node.op in _MAY_BE_NARROW and node.dtype == "f32" and self._dtype in dtypes:
+        if _may_be_narrow(node) and node.dtype == "f32" and self._dtype in dtypes:
             dtype = self._dtype
         else:
             dtype = node.dtype
@@ -227,7 +236,7 @@ class Emitter:
             self._caches += 1
         dtype = dtype or self._dtype
         operands = [self._as(x, dtype) for x in (q, k, v)]
-        mask = mask and self._as(mask, mask.dtype)
+        mask = mask and (self._of(mask) if mask.dtype == "f32" else self._as(mask, mask.dtype))
         step = self._step("attention", *operands, mask=mask, sinks=self._of(sinks), **options)
         return _Result(step, dtype)
 
@@ -242,8 +251,6 @@ class Emitter:
             return self._step("elementwise", "cast", narrow, dtype="f32")
         if node.op == "reduce":
             return self._step("reduce", node["kind"], *args, node["axes"], keepdims=True)
-        if node.op == "concat":
-            return self._step("concat", args, axis=node["axis"])
         if node.op == "top_k":
             return self._step("top_k", *args, node.shape[-1], part=1)
         if node.op == "pad":
@@ -252,6 +259,12 @@ class Emitter:
                 "pad", *args, [widths] + [[0, 0]] * (node.rank - 1 - node["axis"]), node["value"]
             )
         return self._step(node.op, *args, **node.attributes)
+
+
+def _may_be_narrow(node: Node) -> bool:
+    """A sigmoid only shrinks what it multiplies, as in CLIP's activation."""
+    is_gate = node.op == "mul" and any(x.op == "sigmoid" for x in node.operands)
+    return is_gate or node.op in _MAY_BE_NARROW
 
 
 def _exactly(number: Any) -> Any:

@@ -22,6 +22,7 @@ from ballast.torch._export import export
 from ballast.torch._graph import Dim, Node, is_open, ordered, rewrite
 from ballast.torch._lower import lower, refuse, refused
 from ballast.torch._patterns import pack_rope, recognize
+from ballast.torch._scores import as_attention
 from ballast.torch._sizes import Sizes
 from ballast.torch._structure import Arguments, Result
 from ballast.torch._upload import Upload
@@ -95,7 +96,7 @@ class TracedModule:
         (returned,) = exported.graph.output_node().args
         self._output_dtypes = [getattr(node.meta["val"], "dtype", int) for node in returned]
         self.weights: dict[str, Any] = {}
-        outputs = rewrite(recognize(outputs), pack_rope)
+        outputs = rewrite(rewrite(recognize(outputs), as_attention), pack_rope)
         floats = _sole_float(exported)
         if floats == "bf16" and not any("attention" in node.op for node in ordered(outputs)):
             floats = "f32"  # It has few digits, and only attention needs it for the tensor cores.
