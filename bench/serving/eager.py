@@ -13,7 +13,9 @@ import transformers
 from numpy.typing import NDArray
 
 _TEXTS_IN_BATCH = 256
-_REPEATS = 5
+_LEAST_REPEATS, _MOST_REPEATS = 3, 21
+_SECONDS_OF_REPEATS = 1
+_FRESH_VALUES = 1_000_003  # Then they repeat; being prime, never in step with the rows.
 _DTYPES = {"f32": torch.float32, "f16": torch.float16}
 
 
@@ -37,12 +39,26 @@ def _settings(shape: Shape) -> dict[str, int]:
     }
 
 
+def _random_model(kind: Any, config: Any, dtype: str) -> Any:
+    """Its own way to draw weights would take longer than all the measuring."""
+    with torch.device("meta"):
+        model = kind(config, add_pooling_layer=False)
+    fresh = 0.02 * torch.randn(_FRESH_VALUES, generator=torch.Generator().manual_seed(0))
+    fresh, weights, used = fresh.to(_DTYPES[dtype]), {}, 0
+    for name, empty in model.state_dict().items():
+        count, start = empty.numel(), used % _FRESH_VALUES
+        values = fresh.repeat((start + count) // _FRESH_VALUES + 1)[start : start + count]
+        is_scale = empty.dim() == 1 and name.endswith("weight")
+        weights[name] = values.view(empty.shape) + int(is_scale)
+        used += count
+    model.load_state_dict(weights, assign=True)
+    return model.eval()
+
+
 def write_bert(folder: Path, shape: Shape, dtype: str) -> None:
-    torch.manual_seed(0)
     transformers.logging.disable_progress_bar()
     config = transformers.BertConfig(**_settings(shape))
-    model = transformers.BertModel(config, add_pooling_layer=False)
-    model.to(_DTYPES[dtype]).save_pretrained(folder)
+    _random_model(transformers.BertModel, config, dtype).save_pretrained(folder)
 
 
 class Vit(torch.nn.Module):  # type: ignore[misc]
@@ -50,10 +66,9 @@ class Vit(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        torch.manual_seed(0)
         config = transformers.ViTConfig(**_settings(shape))
-        self.model = transformers.ViTModel(config, add_pooling_layer=False)
-        self.half().eval()
+        self.model = _random_model(transformers.ViTModel, config, "f16")
+        self.eval()
 
     def forward(self, images: Any) -> Any:
         return self.model(images).last_hidden_state[:, 0]
@@ -64,14 +79,25 @@ def random_images(count: int) -> Any:
 
 
 def repeated(run: Callable[[], tuple[Any, float]]) -> Timed:
-    """`run` gives a result and its seconds. The first two calls warm up."""
-    results, seconds = zip(*(run() for _ in range(2 + _REPEATS)), strict=True)
-    return Timed(np.asarray(results[-1], np.float64), list(seconds[2:]))
+    """`run` gives a result and its seconds. The first call warms up."""
+    result, _ = run()
+    seconds: list[float] = []
+    end = time.perf_counter() + _SECONDS_OF_REPEATS
+    while len(seconds) < (_MOST_REPEATS if time.perf_counter() < end else _LEAST_REPEATS):
+        result, taken = run()
+        seconds.append(taken)
+    return Timed(np.asarray(result, np.float64), seconds)
 
 
 def by_the_clock(run: Callable[[], Any]) -> tuple[Any, float]:
     start = time.perf_counter()
     return run(), time.perf_counter() - start
+
+
+def warm_up(device: str) -> None:
+    """Has a new process import the models and open the device."""
+    transformers.BertModel, transformers.ViTModel  # noqa: B018
+    torch.zeros(1, device=device)
 
 
 def embed(folder: Path, texts: NDArray[np.int64], device: str) -> Timed:

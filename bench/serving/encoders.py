@@ -28,17 +28,24 @@ def measure(served: Served, sizes: Sizes, figures: Figures, device: str) -> None
     )
     texts = np.random.default_rng(0).integers(1000, 30000, (count, _TEXT_TOKENS))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as peer:
+        warm = peer.submit(eager.warm_up, device)
+        folders = []
         for model, shape, dtype in (
             ("bert", base, "f16"),
             ("minilm", minilm, "f16"),
             ("bert", base, "f32"),
         ):
-            folder = served.program.with_name(f"{model}_{dtype}")
-            eager.write_bert(folder, shape, dtype)
+            folders.append(served.program.with_name(f"{model}_{dtype}"))
+            eager.write_bert(folders[-1], shape, dtype)
+        pictures = eager.random_images(images)
+        vit = ballast.torch.compile(eager.Vit(base), served.client, (pictures,))
+        warm.result()
+
+        for folder in folders:
             theirs = peer.submit(eager.embed, folder, texts, device).result()
             _compare(figures, folder.name, "texts", _embed(served, folder.name, texts), theirs)
         theirs = peer.submit(eager.see, base, images, device).result()
-        _compare(figures, "vit_f16", "images", _see(served, base, images), theirs)
+        _compare(figures, "vit_f16", "images", _see(served, vit, pictures), theirs)
 
 
 def _embed(served: Served, folder: str, texts: Any) -> eager.Timed:
@@ -46,10 +53,8 @@ def _embed(served: Served, folder: str, texts: Any) -> eager.Timed:
     return eager.repeated(lambda: eager.by_the_clock(lambda: encoder.embed(texts)))
 
 
-def _see(served: Served, shape: eager.Shape, count: int) -> eager.Timed:
+def _see(served: Served, remote: Any, images: Any) -> eager.Timed:
     """By the device's time."""
-    images = eager.random_images(count)
-    remote = ballast.torch.compile(eager.Vit(shape), served.client, (images,))
 
     def run() -> tuple[Any, float]:
         result, reply = remote(images), served.client.last_reply
