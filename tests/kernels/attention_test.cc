@@ -113,6 +113,33 @@ TEST_P(AttentionTest, DecodesAndPrefillsShareABatch) {
   }
 }
 
+TEST_P(AttentionTest, AnEncodersTextsOfAnyLengthShareABatch) {
+  for (const DType dtype : kTypes) {
+    for (const int size : {32, 64, 96}) {
+      const int longest = OnGpu() && size != 32 ? 900 : 130;
+      EXPECT_TRUE(SolvesRandomInputs({.layout = Layout::kPacked,
+                                      .sequences = {{1, 1}, {longest, longest}, {17, 17}, {65, 65}},
+                                      .heads = 1,
+                                      .kv_heads = 1,
+                                      .head_size = size,
+                                      .value_size = size,
+                                      .dtype = dtype,
+                                      .output_type = dtype}));
+    }
+  }
+}
+
+// Tensor cores truncate their sums, and see only some of a float's digits at a time.
+TEST_P(AttentionTest, F32KeepsItsDigitsWithLargeScoresAndOverManyKeys) {
+  AttentionProblem sharp = {.sequences = {{70, 300}}, .dtype = DType::kF32, .scale = 2};
+  EXPECT_TRUE(SolvesRandomInputs(sharp));
+  AttentionProblem even = {
+      .sequences = {{70, OnGpu() ? 30'000 : 500}}, .heads = 1, .kv_heads = 1, .dtype = DType::kF32};
+  Fill(even);
+  for (double& value : even.v) value = std::abs(value);
+  EXPECT_TRUE(IsSolution(Solve(even), even));
+}
+
 TEST_P(AttentionTest, SinksMatchTheDefinition) {
   for (int trial = 0; trial < 60; ++trial) {
     AttentionProblem problem = RandomProblem();

@@ -12,6 +12,7 @@ namespace attention {
 namespace {
 
 constexpr int kMostDecodeRows = 64;
+constexpr int64_t kFewKeys = 2 * kPageTokens;
 constexpr int kMostSplits = 32;
 constexpr int kBlocksToFillMultiprocessor = 2;
 
@@ -22,18 +23,29 @@ struct Share {
   int64_t most_queries = 0;
 };
 
+// Hopper's kernel has a multiprocessor to itself, so nothing hides its start. It needs enough keys
+// to repay that.
+bool SuitsHopper(const Attention& op, int size, const Context& context) {
+  const int64_t least_keys = size == 64 ? 512 : 128;
+  return context.has_wgmma() && size > 0 && !AdjustsScores(op) && op.keys > least_keys;
+}
+
 // A batch may mix decoding sequences with prefills, and then each kind gets its own kernel.
 std::array<Share, 2> ChooseKernels(const Attention& op, const Context& context) {
-  if (TileSize(KeyType(op), op.head_size, op.value_size) == 0) {
-    return {Share{GeneralKernel(op), 1, op.queries}};
-  }
+  const int size = TileSize(KeyType(op), op.head_size, op.value_size);
+  const Kernel decode = size > 0 ? DecodeKernel(op) : GeneralKernel(op);
+  const std::optional<Kernel> prefill = size > 0 ? PrefillKernel(op) : FloatPrefillKernel(op);
   const int few = std::max(1, kMostDecodeRows / (op.heads / op.kv_heads));
-  if (op.queries <= few) return {Share{DecodeKernel(op), 1, op.queries}};
+  // As in an encoder, whose short texts have few keys too.
+  const bool none_decodes =
+      op.layout != Layout::kPaged && op.queries > 1 && op.keys <= std::max(op.queries, kFewKeys);
+  if (!prefill || (op.queries <= few && !none_decodes)) return {Share{decode, 1, op.queries}};
 
-  const bool hopper = context.has_wgmma() && !AdjustsScores(op);
-  const Kernel prefill = hopper ? HopperPrefillKernel(op) : PrefillKernel(op);
-  if (op.layout == Layout::kDense || op.sequences == 1) return {Share{prefill, 1, op.queries}};
-  return {Share{prefill, few + 1, op.queries}, Share{DecodeKernel(op), 1, few}};
+  const bool hopper = op.queries > few && SuitsHopper(op, size, context);
+  const Kernel longer = hopper ? HopperPrefillKernel(op) : *prefill;
+  if (op.layout == Layout::kDense || op.sequences == 1 || (none_decodes && !hopper))
+    return {Share{longer, 1, op.queries}};
+  return {Share{longer, few + 1, op.queries}, Share{none_decodes ? *prefill : decode, 1, few}};
 }
 
 int64_t BytesPerSplit(const Work& work, const Splitting& splitting) {

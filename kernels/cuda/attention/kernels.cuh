@@ -1,6 +1,8 @@
 // The attention kernels. attention.cu chooses among them.
 #pragma once
 
+#include <optional>
+
 #include "kernels/cuda/attention/tile.cuh"
 
 namespace ballast::kernels::cuda::attention {
@@ -22,6 +24,9 @@ Kernel DecodeKernel(const Attention& op);
 Kernel QuantizedDecodeKernel(const Attention& op);  // What that is for a Q8_0 cache.
 Kernel PrefillKernel(const Attention& op);
 Kernel HopperPrefillKernel(const Attention& op);
+
+// For F32 heads of up to 128 values, if that is a multiple of 8.
+std::optional<Kernel> FloatPrefillKernel(const Attention& op);
 
 template <class T, int kSize>
 struct TileShape {};

@@ -43,14 +43,16 @@ class OnlineSoftmax {
   // Applies the scale, the soft cap and the mask, if the work asks for it.
   BALLAST_DEVICE void Adjust(Scores& scores, int first_key) const {
     if (!work_.adjusts_scores) return;
-    const int64_t mask_offsets[2] = {tile_.MaskOffset(row_), tile_.MaskOffset(row_ + 8)};
+    const Attention& op = work_.op;
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) {
-      const int key = first_key + LaneColumn() + ColumnOf(i);
-      if (key < visible_[HalfOf(i)].end) {
-        scores[i] = AdjustScore(work_.op, scores[i], mask_offsets[HalfOf(i)], key);
-      }
+    for (float& score : scores) score *= op.scale;
+    if (op.soft_cap > 0) {
+#pragma unroll
+      for (float& score : scores) score = op.soft_cap * tanhf(score * (1 / op.soft_cap));
     }
+    if (op.mask.data == nullptr) return;
+    if (op.mask.dtype == DType::kBool) return ApplyMask<uint8_t>(scores, first_key);
+    WithFloatType(op.mask.dtype, [&]<class Mask>(Mask) { ApplyMask<Mask>(scores, first_key); });
   }
 
   // Turns scores into weights, relative to the largest score so far. Rescale() must follow before
@@ -105,20 +107,55 @@ class OnlineSoftmax {
       const int row = row_ + 8 * half;
       const float factor = tile_.Factor(row, largest_[half], Total(half), kHeadroom);
       const int columns = row < tile_.rows() ? op.value_size : 0;
-      const int64_t offset = tile_.QueryRow(row) * op.value_size + LaneColumn();
+      const int64_t offset = tile_.QueryRow(row) * op.value_size;
       WithFloatType(op.out.dtype, [&]<class Target>(Target) {
-        Target* out = static_cast<Target*>(op.out.data) + offset;
-#pragma unroll
-        for (int i = 2 * half; i < kSize / 2; i += 4) {
-          if (ColumnOf(i) < columns) {
-            StorePair(out + ColumnOf(i), sums[i] * factor, sums[i + 1] * factor);
-          }
-        }
+        StoreRow(sums + 2 * half, factor, columns, static_cast<Target*>(op.out.data) + offset);
       });
     }
   }
 
  private:
+  // It has no branches, so that its loads overlap. A key past the end reads the last one's value.
+  template <class Mask>
+  BALLAST_DEVICE void ApplyMask(Scores& scores, int first_key) const {
+    const auto* mask = static_cast<const Mask*>(work_.op.mask.data);
+    const Mask* rows[2] = {mask + tile_.MaskOffset(row_), mask + tile_.MaskOffset(row_ + 8)};
+    const int last = max(visible_[1].end - 1, 0);
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      const int key = min(first_key + LaneColumn() + ColumnOf(i), last);
+      const Mask value = rows[HalfOf(i)][key * work_.op.mask_strides[3]];
+      if constexpr (std::is_same_v<Mask, uint8_t>) {
+        if (value == 0) scores[i] = -INFINITY;
+      } else {
+        scores[i] += static_cast<float>(value);
+      }
+    }
+  }
+
+  // Neighbouring lanes swap pairs of 16-bit values, so that a quad writes whole sectors.
+  template <class Target>
+  static BALLAST_DEVICE void StoreRow(const float* sums, float factor, int columns, Target* row) {
+    const bool odd = Lane() % 2 != 0;
+#pragma unroll
+    for (int i = 0; i < kSize / 2; i += 8) {
+      const float2 first = {sums[i] * factor, sums[i + 1] * factor};
+      const float2 second = {sums[i + 4] * factor, sums[i + 5] * factor};
+      const int column = ColumnOf(i) + LaneColumn();
+      if constexpr (std::is_same_v<Target, float>) {
+        if (column < columns) *reinterpret_cast<float2*>(row + column) = first;
+        if (column + 8 < columns) *reinterpret_cast<float2*>(row + column + 8) = second;
+      } else {
+        const uint32_t low = ptx::RoundPair<Target>(first.x, first.y);
+        const uint32_t high = ptx::RoundPair<Target>(second.x, second.y);
+        const uint32_t other = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
+        const int start = column + (odd ? 6 : 0);
+        if (start < columns)
+          *reinterpret_cast<uint2*>(row + start) = {odd ? other : low, odd ? high : other};
+      }
+    }
+  }
+
   BALLAST_DEVICE void HideInvisible(Scores& scores, int first_key) const {
     const bool whole = first_key >= visible_[1].begin && first_key + kKeys <= visible_[0].end;
     if (__all_sync(kAllLanes, whole)) return;
@@ -149,8 +186,9 @@ BALLAST_DEVICE auto& Fragment(float (&values)[kCount], int index) {
   return reinterpret_cast<float (&)[4]>(values[4 * index]);
 }
 
-// scores = 16 queries times kKeys keys. Tiles start on 1 KiB boundaries.
-template <class T, int kSize, int kKeys>
+// scores = 16 queries times kKeys keys, by their first kUsed values. Tiles start on 1 KiB
+// boundaries.
+template <class T, int kSize, int kKeys, int kUsed = kSize>
 BALLAST_DEVICE void MultiplyKeys(uint32_t queries, uint32_t keys, float (&scores)[kKeys / 2]) {
   const unsigned lane = Lane();
   queries += TileOffset(kSize, lane % 16, lane / 16);
@@ -158,7 +196,7 @@ BALLAST_DEVICE void MultiplyKeys(uint32_t queries, uint32_t keys, float (&scores
 #pragma unroll
   for (int i = 0; i < kKeys / 2; ++i) scores[i] = 0;
 #pragma unroll
-  for (int step = 0; step < kSize / kStep; ++step) {
+  for (int step = 0; step < kUsed / kStep; ++step) {
     uint32_t q[4];
     ptx::LoadMatrices(q, AtStep(queries, step));
 #pragma unroll
@@ -172,15 +210,15 @@ BALLAST_DEVICE void MultiplyKeys(uint32_t queries, uint32_t keys, float (&scores
 }
 
 // sums += weights times kKeys values.
-template <class T, int kSize, int kKeys>
+template <class T, int kSize, int kKeys, int kUsed = kSize>
 BALLAST_DEVICE void MultiplyValues(const uint32_t (&weights)[kKeys / kStep][4], uint32_t values,
-                                   float (&sums)[kSize / 2]) {
+                                   float (&sums)[kUsed / 2]) {
   const unsigned lane = Lane();
   values += TileOffset(kSize, lane % 16, lane / 16);
 #pragma unroll
   for (int step = 0; step < kKeys / kStep; ++step) {
 #pragma unroll
-    for (int i = 0; i < kSize / 16; ++i) {
+    for (int i = 0; i < kUsed / 16; ++i) {
       uint32_t v[4];
       ptx::LoadMatrices</*kTranspose=*/true>(v, AtStep(values, i) + TileBytes(kStep * step, kSize));
       ptx::Mma<T>(Fragment(sums, 2 * i), weights[step], v[0], v[1]);

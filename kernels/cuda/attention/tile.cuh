@@ -155,6 +155,15 @@ BALLAST_DEVICE void ExpandRows(const uint8_t* head, int size, int count, uint32_
   }
 }
 
+// For a block that copies into a ring of kTiles, and calls this after starting each. Afterwards the
+// oldest copy has landed, and every warp is done with the tile before that one.
+template <int kTiles>
+BALLAST_DEVICE void TurnRing() {
+  ptx::CommitCopies();
+  ptx::AwaitCopies<kTiles - 2>();
+  __syncthreads();
+}
+
 // kThreads threads start to copy kRows keys or values of `size` into a tile. Rows from `count` on
 // become zeros: they may hold NaN, which a weight of zero would not hide.
 template <class Stored, int kSize, int kRows, int kThreads>
