@@ -4,6 +4,7 @@
 #include <limits>
 #include <numbers>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "tests/kernels/op_test.h"
@@ -31,6 +32,7 @@ struct Chain {
   float epsilon = 1e-5F;
   DType output = kF32;
   DType type = kF32;  // Of every other array but the weights.
+  bool last_norm = false;
 };
 
 Doubles Normalized(const Chain& chain, Doubles x, const Doubles& weight) {
@@ -131,7 +133,26 @@ class FusedLinearsTest : public WeightTest {
                .out = Output(count, chain.output)};
     problem.results = {op.join->out};
     problem.want = {Joined(*chain.join, a, problem.want.back())};
+    if (chain.last_norm) AddLastNorm(chain, op.join->out, problem);
     return problem;
+  }
+
+  void AddLastNorm(const Chain& chain, const Out& sum, Problem& problem) {
+    const auto [m, n] = std::pair(problem.op.linears[0].m, problem.op.linears[0].n);
+    const Doubles weight = Random(n, chain.type);
+    const Doubles bias = Random(n, chain.type);
+    problem.results.push_back(Output(m * n, chain.output));
+    problem.op.last_norm = {Norm::kLayer,
+                            AsInput(sum),
+                            m,
+                            n,
+                            chain.epsilon,
+                            Input(weight, chain.type),
+                            Input(bias, chain.type),
+                            problem.results.back()};
+    Doubles want = Normalized({.norm = Norm::kLayer}, problem.want[0], weight);
+    for (int64_t i = 0; i < m * n; ++i) want[i] += bias[i % n];
+    problem.want.push_back(std::move(want));
   }
 
   Problem Pose(const Chain& chain, int64_t m) {
@@ -148,8 +169,8 @@ class FusedLinearsTest : public WeightTest {
       for (size_t i = 0; i < problem.want.size(); ++i) {
         const Doubles& want = problem.want[i];
         EXPECT_TRUE(WithinContract(Values(problem.results[i], std::ssize(want)), want,
-                                   problem.op.linears[i].n, bound, chain.output))
-            << "result " << i << " of " << chain.members[i].weights->Name() << ", " << m
+                                   std::ssize(want) / std::max<int64_t>(m, 1), bound, chain.output))
+            << "result " << i << " of " << chain.members[0].weights->Name() << ", " << m
             << " tokens";
       }
     }
@@ -231,6 +252,66 @@ TEST_P(FusedLinearsTest, LargeProductsOf16BitsApplyTheirFunction) {
                      .type = type};
       if (IsJoin(join)) chain.members.push_back(second);
       ExpectContract(chain, {{join == kGelu ? 2200 : join == kSwiGlu ? 1100 : 900}});
+    }
+  }
+}
+
+TEST_P(FusedLinearsTest, LargeProductsOf16BitsShareALaunch) {
+  if (!OnGpu()) GTEST_SKIP() << "the members' own tests cover the CPU";
+  for (const DType type : {kF16, kBF16}) {
+    const Weights q = Small(type, 4096 + 5, 136);
+    const Weights k = Small(type, 1000, 136);
+    ExpectContract({.members = {{&q, 5, 4096}, {&k}, {&k, 8, 992}},
+                    .biases = type == kF16,
+                    .output = type,
+                    .type = type},
+                   {{512, type == kF16 ? 620 : 2100}});
+  }
+}
+
+// On a GPU, the last sizes give each block all the rows of its tokens, in each width of piece.
+TEST_P(FusedLinearsTest, ALayerNormMayFollowTheResidual) {
+  const auto expect = [&](DType format, DType type, int64_t m, int64_t n) {
+    const Weights weights = Small(format, n, IsFloat(format) ? 24 : 256);
+    ExpectContract({.members = {{&weights}},
+                    .join = Function::kAdd,
+                    .biases = true,
+                    .output = type,
+                    .type = type,
+                    .last_norm = true},
+                   {{m}});
+  };
+  for (const int64_t m : {1, 70}) {
+    for (const DType type : {kF32, kF16, kBF16}) expect(type, type, m, 136);
+    expect(kQ4_K, kF32, m, 136);
+  }
+  if (!OnGpu()) return;
+  expect(kF16, kF16, 16'300, 384);
+  expect(kBF16, kBF16, 33'100, 216);
+  expect(kF16, kF16, 16'001, 760);
+}
+
+// Rows end inside a stage of a GPU's ring, and there are more of them than it has blocks.
+TEST_P(FusedLinearsTest, AFewTokensOf16BitsTakeEveryChain) {
+  using enum Function;
+  const int64_t rows = OnGpu() ? 2205 : 70;
+  for (const DType type : {kF16, kBF16}) {
+    const Weights weights = Small(type, 2 * rows, type == kF16 ? 520 : 2568);
+    const Chain::Member first = {&weights, 0, rows};
+    const Chain::Member second = {&weights, rows, rows};
+    const auto expect = [&](Chain chain, const std::vector<int64_t>& counts) {
+      chain.output = chain.type = type;
+      ExpectContract(chain, counts);
+    };
+    expect({{first, {&weights, 3, 67}, second}, Norm::kRms, {}, true}, {1, 3, 8});
+    expect({{first}, {}, kAdd, true}, {1, 8});
+    expect({{first, {&weights, 16, rows}}, Norm::kRms, kSwiGlu}, {1, 5});
+    for (const Function join : {kRelu, kSilu, kGelu, kGeluTanh, kGeGlu, kGeGluTanh}) {
+      expect({{first}, {}, join, true}, {2});
+    }
+    if (type == kF16) continue;
+    for (const double scale : {1e-30, 1e30}) {
+      expect({.members = {first}, .norm = Norm::kRms, .scale = scale, .epsilon = 0}, {2});
     }
   }
 }

@@ -38,8 +38,8 @@ void TakeInJoin(Launches& launches, const Context& context) {
 void TakeInNorm(Launches& launches, const Context& context) {
   if (!launches.norm) return;
   const Normalize& norm = *launches.norm;
-  if (norm.norm != Norm::kRms || norm.x.dtype != DType::kF32 || norm.weight.data == nullptr ||
-      norm.bias.data != nullptr) {
+  if (norm.norm != Norm::kRms || norm.weight.data == nullptr || norm.bias.data != nullptr ||
+      (norm.x.dtype != DType::kF32 && norm.x.dtype != norm.out.dtype)) {
     return;
   }
   std::vector<Products> normalizing = launches.products;
@@ -50,6 +50,15 @@ void TakeInNorm(Launches& launches, const Context& context) {
   }
   launches.products = std::move(normalizing);
   launches.norm.reset();
+}
+
+void TakeInLastNorm(Launches& launches, const Context& context) {
+  if (!launches.last_norm || launches.join) return;
+  Products normalizing = launches.products.back();
+  normalizing.last_norm = launches.last_norm;
+  if (!CanNormalizeLast(normalizing, context)) return;
+  launches.products.back() = std::move(normalizing);
+  launches.last_norm.reset();
 }
 
 // The paths that multiply tiles start their successor only once they have x.
@@ -70,6 +79,7 @@ Launches Divide(const FusedLinears& op, const Context& context) {
   }
   TakeInJoin(launches, context);
   TakeInNorm(launches, context);
+  TakeInLastNorm(launches, context);
   if (!op.join) LetLaunchesOverlap(products, context);
   return launches;
 }

@@ -10,7 +10,7 @@
 namespace ballast::kernels::cuda {
 namespace {
 
-enum class Path { kNothing, kStream, kWgmma, kPieces, kGated, kBlas, kDot, kFewRows };
+enum class Path { kNothing, kStream, kWgmma, kPieces, kFloatStream, kLarge, kBlas, kDot, kFewRows };
 
 struct Choice {
   Path path;
@@ -56,7 +56,7 @@ std::optional<Choice> ChooseForRows(const Products& op, const Context& context) 
   if (FloatsSuitPieces(op, context)) {
     if (const auto scratch = PieceScratch(op, context)) return Choice{Path::kPieces, *scratch};
   }
-  if (SuitsGatedPath(op, context)) return Choice{Path::kGated};
+  if (SuitsLargePath(op, context)) return Choice{Path::kLarge};
   return Needing(Path::kBlas, BlasScratch(op, context));
 }
 
@@ -69,7 +69,8 @@ Choice Choose(const Products& op, const Context& context) {
 }
 
 bool IsOneKernel(Path path) {
-  return path == Path::kStream || path == Path::kWgmma || path == Path::kPieces;
+  return path == Path::kStream || path == Path::kWgmma || path == Path::kPieces ||
+         path == Path::kFloatStream;
 }
 
 }  // namespace
@@ -82,7 +83,7 @@ bool CanShare(const Products& op, const Context& context) {
   const Matrix& first = op.linears.front().weight;
   const auto shares = [&](const Products& launch) {
     const Path path = Choose(launch, context).path;
-    return IsOneKernel(path) || path == Path::kBlas;
+    return IsOneKernel(path) || path == Path::kLarge || path == Path::kBlas;
   };
   return op.linears.size() <= kMaxProducts && shares(op) &&
          std::ranges::all_of(op.linears, [&](const Linear& linear) {
@@ -94,17 +95,23 @@ bool CanShare(const Products& op, const Context& context) {
 bool CanJoin(const Products& op, const Context& context) {
   const Path path = Choose(op, context).path;
   if (path == Path::kBlas) return BlasCanJoin(op, context);
-  if (path == Path::kPieces || path == Path::kGated) return true;
+  if (path == Path::kPieces || path == Path::kFloatStream || path == Path::kLarge) return true;
   return IsOneKernel(path) && IsJoin(op.join->function) && op.join->other.dtype == DType::kF32;
 }
 
 bool CanNormalize(const Products& op, const Context& context) {
   const Path path = Choose(op, context).path;
+  if (path == Path::kFloatStream) return true;
+  if (op.x().dtype != DType::kF32) return false;
   if (op.norm.dtype != DType::kF32) return false;
   if (path == Path::kWgmma || (path == Path::kPieces && IsTiled(op.linears.front().weight))) {
     return op.k() <= kPrepareNormColumns;
   }
   return path == Path::kStream && op.m() <= kByteTokens && op.m() * op.k() <= kStreamNormValues;
+}
+
+bool CanNormalizeLast(const Products& op, const Context& context) {
+  return Choose(op, context).path == Path::kLarge;
 }
 
 int64_t ScratchBytes(const Products& op, const Context& context) {
@@ -121,8 +128,10 @@ cudaError_t Launch(const Products& op, Context& context, Scratch scratch) {
       return LaunchWgmma(op, context, scratch);
     case Path::kPieces:
       return LaunchPieces(op, context, scratch);
-    case Path::kGated:
-      return LaunchGated(op, context);
+    case Path::kFloatStream:
+      return LaunchFloatStream(op, context);
+    case Path::kLarge:
+      return LaunchLarge(op, context);
     case Path::kBlas:
       return LaunchBlas(op, context, scratch);
     case Path::kDot:

@@ -28,9 +28,13 @@ bool FloatsSuitPieces(const Products& op, const Context& context);
 std::optional<int64_t> PieceScratch(const Products& op, const Context& context);
 cudaError_t LaunchPieces(const Products& op, Context& context, Scratch scratch);
 
-// On Hopper, 16-bit floats for many tokens, if an activation or a gate follows.
-bool SuitsGatedPath(const Products& op, const Context& context);
-cudaError_t LaunchGated(const Products& op, Context& context);
+// On Hopper, 16-bit floats for a few tokens of their own type.
+bool SuitsFloatStream(const Products& op, const Context& context);
+cudaError_t LaunchFloatStream(const Products& op, Context& context);
+
+// On Hopper, 16-bit floats for many tokens, where one launch can take the place of several.
+bool SuitsLargePath(const Products& op, const Context& context);
+cudaError_t LaunchLarge(const Products& op, Context& context);
 
 // Any matrix, by cuBLASLt. A quantized one is decoded a panel at a time.
 std::optional<int64_t> BlasScratch(const Products& op, const Context& context);

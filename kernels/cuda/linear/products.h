@@ -21,6 +21,7 @@ struct Products {
   std::vector<Linear> linears;  // Of one x and one format, and at most kMaxProducts.
   RmsNorm norm;                 // Optional. It applies to x.
   std::optional<Join> join;
+  std::optional<Normalize> last_norm;  // Of the join's out. Only the large path takes one.
   // Whether it may run beside the launch before it, and whether the next may beside it: they have
   // one x, and neither reads what the other writes.
   bool overtakes = false;
@@ -45,10 +46,12 @@ struct Products {
 // Whether it takes a kernel that multiplies tiles as they are stored.
 bool MultipliesTiles(const Linear& op, const Context& context);
 
-// Whether the path that it would take can take all its linears, apply its join, and apply its norm.
+// Whether the path that it would take can take all its linears, apply its join, and apply each
+// norm.
 bool CanShare(const Products& op, const Context& context);
 bool CanJoin(const Products& op, const Context& context);
 bool CanNormalize(const Products& op, const Context& context);
+bool CanNormalizeLast(const Products& op, const Context& context);
 
 int64_t ScratchBytes(const Products& op, const Context& context);
 cudaError_t Launch(const Products& op, Context& context, Scratch scratch);

@@ -50,6 +50,16 @@ BALLAST_DEVICE void CopyBox(void* target, const CUtensorMap& map, int row, int c
       : "memory");
 }
 
+// Likewise into both blocks of a cluster, at the same addresses.
+BALLAST_DEVICE void CopyBoxToBoth(void* target, const CUtensorMap& map, int row, int column,
+                                  uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(ptx::SharedAddress(target)),
+      "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(uint16_t{0b11})
+      : "memory");
+}
+
 // Its first 16 columns, as an operand of wgmma. The next are 2 further on.
 BALLAST_DEVICE uint64_t DescribeBox(const void* box) {
   return ptx::MatrixDescriptor(ptx::SharedAddress(box), 16, 8 * kChunkRowBytes,

@@ -1,9 +1,10 @@
 // The functions of functions.h for results of 16 bits. The library's log and pow take longer than
-// such values do to cross memory, so these two keep only the digits that the result has room for.
+// such values do to cross memory, so these keep only the digits that the result has room for.
 #pragma once
 
 #include <numbers>
 
+#include "kernels/cuda/ptx.cuh"
 #include "kernels/functions.h"
 
 namespace ballast::kernels::cuda {
@@ -31,6 +32,23 @@ template <Function kFunction>
 __device__ __forceinline__ float ApplyNarrow(float a, float b) {
   if (kFunction == Function::kLog) return NarrowLog2(a) * std::numbers::ln2_v<float>;
   if (kFunction == Function::kPow) return NarrowPow(a, b);
+  return Apply<kFunction>(a, b);
+}
+
+// In half the instructions. The polynomial is a fit to log2 of the normal distribution's tail,
+// which it gives within 2e-5 up to 2 deviations, and within 1.2e-4 up to 6. It falls as far as 13.
+__device__ __forceinline__ float NarrowGelu(float x) {
+  const float t = fminf(fabsf(x), 13);
+  const float tail = ptx::Exp2(Polynomial(t, 2.7571177e-5F, -6.9116958e-4F, 7.7133114e-3F,
+                                          -0.052694779F, -0.45935142F, -1.1510344F, -1.0000036F));
+  return ptx::MaxOrNan(x, 0) - t * tail;
+}
+
+// For the sums of a product of 16-bit floats, whose own bound is looser than an Elementwise's.
+template <Function kFunction>
+__device__ __forceinline__ float ApplyInProduct(float a, float b) {
+  if (kFunction == Function::kGelu) return NarrowGelu(a);
+  if (kFunction == Function::kGeGlu) return NarrowGelu(a) * b;
   return Apply<kFunction>(a, b);
 }
 

@@ -2,6 +2,7 @@
 // registers, so memory is read once.
 #include "kernels/cuda/cuda.h"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ops/normalize.cuh"
 #include "kernels/cuda/ops/packet.cuh"
 #include "kernels/cuda/ops/team.cuh"
 #include "kernels/cuda/ptx.cuh"
@@ -133,27 +134,8 @@ __device__ __forceinline__ Moments CentralMoments(RowType& row, int64_t columns)
   return MomentsAbout(first.shift, row, count);
 }
 
-// For the rare row whose squares a float cannot sum.
-__device__ __noinline__ void NormalizeInDoubles(const Normalize& op, int64_t start) {
-  const auto for_each = [&](auto visit) {
-#pragma unroll 1
-    for (int64_t column = threadIdx.x; column < op.columns; column += blockDim.x) {
-      visit(double{LoadFloat(op.x.data, op.x.dtype, start + column)}, column);
-    }
-  };
-  double mean = 0;
-  if (op.norm == Norm::kLayer) {
-    for_each([&](double x, int64_t /*column*/) { mean += x; });
-    mean = TeamSum(mean) / static_cast<double>(op.columns);
-  }
-  double squares = 0;
-  for_each([&](double x, int64_t /*column*/) { squares += (x - mean) * (x - mean); });
-  const double factor = NormFactor(op, TeamSum(squares));
-  for_each([&](double x, int64_t column) {
-    StoreFloat(op.out.data, op.out.dtype, start + column,
-               static_cast<float>((x - mean) * factor) * LoadOr(op.weight, column, 1) +
-                   LoadOr(op.bias, column, 0));
-  });
+__device__ __noinline__ void NormalizeHardRow(const Normalize& op, int64_t start) {
+  NormalizeInDoubles(op, start, threadIdx.x, blockDim.x, [](double x) { return TeamSum(x); });
 }
 
 // When decoding, the weight was last used a whole model ago.
@@ -176,7 +158,7 @@ __device__ __forceinline__ void ComputeRow(const Normalize& op, RowType& row, in
 
   const Moments moments =
       op.norm == Norm::kLayer ? CentralMoments(row, op.columns) : RawMoments(row);
-  if (!IsTrustworthy(moments.squares, op.epsilon)) return NormalizeInDoubles(op, start);
+  if (!IsTrustworthy(moments.squares, op.epsilon)) return NormalizeHardRow(op, start);
 
   const float factor = NormFactor(op, moments.squares);
   row.ForEachPacket([&]<int kCount>(const Values<kCount>& x, int64_t column) {
