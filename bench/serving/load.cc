@@ -15,6 +15,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <cstdlib>
 #include <fstream>
 #include <future>
 #include <latch>
@@ -263,5 +264,8 @@ absl::StatusOr<Samples> Run(const std::vector<std::string>& words) {
 int main(int argc, char** argv) {
   using ballast::bench::Require;
   using ballast::bench::Run;
+  // The clients stand for as many processes. So each polls its own socket, where gRPC would have
+  // them take turns at polling for all.
+  setenv("GRPC_POLL_STRATEGY", "poll", /*overwrite=*/1);
   for (const double seconds : Require(Run({argv + 1, argv + argc}))) std::printf("%.9f\n", seconds);
 }

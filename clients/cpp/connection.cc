@@ -24,7 +24,9 @@ namespace ballast::client {
 namespace {
 
 constexpr int kKeepaliveMilliseconds = 30'000;
-constexpr std::chrono::microseconds kLongestSpin{300};  // For a reply that is due soon.
+// For a reply that is due soon. In a tuned process, that includes a step of decoding.
+constexpr std::chrono::microseconds kLongestSpin{300};
+constexpr std::chrono::microseconds kLongestTunedSpin{2500};
 constexpr std::chrono::seconds kProbeTimeout{20};
 // Before it asks again for shared memory where there was none, as behind a proxy.
 constexpr std::chrono::seconds kSharingPause{10};
@@ -33,7 +35,8 @@ constexpr const char* kErrorPayload = "type.googleapis.com/ballast.v1.Error";
 class GrpcStream : public Stream {
  public:
   GrpcStream(const std::shared_ptr<grpc::Channel>& channel, const char* path,
-             const Options& options, const std::string& client_id, bool with_deadline) {
+             const Options& options, const std::string& client_id, bool with_deadline)
+      : spinner_(options.tune_process ? kLongestTunedSpin : kLongestSpin) {
     context_.AddMetadata(framing::kClientIdHeader, client_id);
     if (with_deadline) context_.set_deadline(std::chrono::system_clock::now() + options.timeout);
     if (!options.token.empty()) context_.AddMetadata("authorization", "Bearer " + options.token);
@@ -125,7 +128,7 @@ class GrpcStream : public Stream {
   grpc::CompletionQueue queue_;
   grpc::ClientContext context_;
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
-  Spinner spinner_{kLongestSpin};
+  Spinner spinner_;
   grpc::ByteBuffer message_;
   std::optional<grpc::ProtoBufferReader> reader_;
   bool finished_ = false;

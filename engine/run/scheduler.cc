@@ -34,24 +34,7 @@ std::vector<absl::Status> Scheduler::Run(std::span<Job* const> jobs) {
     Enqueue({call, &ticket});
     regrouping_.Arrived(GroupOf(*ticket.job), arrival);
   }
-  for (Clock::time_point next_check = arrival + Caller::kPollInterval; call->unfinished > 0;) {
-    const Clock::time_point now = Clock::now();
-    if (now >= next_check) {
-      CheckCallers(call, lock);
-      next_check = Clock::now() + Caller::kPollInterval;
-    } else if (busy_) {
-      call->wake.wait_until(lock, next_check);
-    } else if (const auto [line, start] = NextLine(now); start <= now) {
-      RunNextBatch(*line, *call, lock);
-    } else if (timekeeper_ == nullptr || timekeeper_ == call.get() || start < alarm_) {
-      timekeeper_ = call.get();
-      alarm_ = start;
-      call->wake.wait_until(lock, start);
-    } else {
-      call->wake.wait_until(lock, next_check);
-    }
-  }
-  lock.unlock();
+  Await(call, std::move(lock));
 
   std::vector<absl::Status> statuses;
   const Clock::duration elapsed = Clock::now() - arrival;
@@ -60,6 +43,35 @@ std::vector<absl::Status> Scheduler::Run(std::span<Job* const> jobs) {
     statuses.push_back(*std::move(ticket.result));
   }
   return statuses;
+}
+
+// Runs batches, or sleeps while another caller does.
+void Scheduler::Await(const std::shared_ptr<Call>& call, Lock lock) {
+  Clock::time_point next_check = Clock::now() + Caller::kPollInterval;
+  while (call->unfinished > 0) {
+    const Clock::time_point now = Clock::now();
+    if (now >= next_check) {
+      CheckCallers(call, lock);
+      next_check = Clock::now() + Caller::kPollInterval;
+      continue;
+    }
+    Clock::time_point until = next_check;
+    if (!busy_) {
+      const auto [line, start] = NextLine(now);
+      if (start <= now) {
+        RunNextBatch(*line, *call, lock);
+        continue;
+      }
+      if (timekeeper_ == nullptr || timekeeper_ == call.get() || start < alarm_) {
+        timekeeper_ = call.get();
+        until = alarm_ = start;
+      }
+    }
+    lock.unlock();
+    call->bell.WaitUntil(until);
+    if (call->answered) return;
+    lock.lock();
+  }
 }
 
 bool Scheduler::Finish(Ticket& ticket, absl::Status status) {
@@ -122,14 +134,14 @@ void Scheduler::CheckCallers(const std::shared_ptr<Call>& call, Lock& lock) {
     if (!Finish(ticket, wanted)) continue;
     if (timekeeper_ == call.get()) timekeeper_ = nullptr;
     // It may have been woken to take over.
-    if (!busy_ && waiting() > 0) Successor()->call->wake.notify_one();
+    if (!busy_ && waiting() > 0) Successor()->call->bell.Ring();
   }
 }
 
 void Scheduler::RunNextBatch(Queue& line, const Call& own, Lock& lock) {
   std::vector<Slice> slices;
-  Tickets to_wake;
-  const Tickets batch = TakeBatch(line, slices, to_wake);
+  Tickets done;
+  const Tickets batch = TakeBatch(line, slices, done);
   timekeeper_ = nullptr;
 
   if (!batch.empty()) {
@@ -161,17 +173,20 @@ void Scheduler::RunNextBatch(Queue& line, const Call& own, Lock& lock) {
         Enqueue(batch[i]);
       } else {
         ended.answered += shares && !ticket.job->pages().empty() && statuses[i].ok() ? 1 : 0;
-        if (Finish(ticket, std::move(statuses[i]))) to_wake.push_back(batch[i]);
+        if (Finish(ticket, std::move(statuses[i]))) done.push_back(batch[i]);
       }
     }
     regrouping_.BatchEnded(ended, start + elapsed);
     pacing_.BatchEnded(/*slow=*/&line == &slow_, elapsed, start + elapsed);
   }
 
-  // The successor comes first, since the device is idle until it wakes.
-  if (own.unfinished == 0 && waiting() > 0) to_wake.insert(to_wake.begin(), Successor());
+  const auto successor = own.unfinished == 0 && waiting() > 0 ? Successor() : nullptr;
   lock.unlock();
-  for (const std::shared_ptr<Ticket>& ticket : to_wake) ticket->call->wake.notify_one();
+  if (successor) successor->call->bell.Ring();  // First, since the device is idle until it wakes.
+  for (const std::shared_ptr<Ticket>& ticket : done) {
+    ticket->call->answered = true;
+    ticket->call->bell.Ring();
+  }
   lock.lock();
 }
 

@@ -9,7 +9,7 @@
 // one whose slice takes longer than a turn, after each turn. Slow jobs have a line of their own.
 #pragma once
 
-#include <condition_variable>
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -18,6 +18,7 @@
 #include <utility>
 #include <vector>
 
+#include "engine/base/bell.h"
 #include "engine/run/executor.h"
 #include "engine/run/fair_queue.h"
 #include "engine/run/job.h"
@@ -57,7 +58,8 @@ class Scheduler {
   struct Call {
     std::vector<Ticket> tickets;
     size_t unfinished = 0;
-    std::condition_variable wake;
+    Bell bell;
+    std::atomic<bool> answered = false;  // So that it need not take the lock to leave.
   };
   using Tickets = std::vector<std::shared_ptr<Ticket>>;
   using Queue = FairQueue<std::shared_ptr<Ticket>>;
@@ -72,6 +74,7 @@ class Scheduler {
   // The line that is served next, and when. Someone must be waiting.
   std::pair<Queue*, Clock::time_point> NextLine(Clock::time_point now);
   const std::shared_ptr<Ticket>& Successor() const;
+  void Await(const std::shared_ptr<Call>& call, Lock lock);
   void Enqueue(const std::shared_ptr<Ticket>& ticket);
   void CheckCallers(const std::shared_ptr<Call>& call, Lock& lock);
   void RunNextBatch(Queue& line, const Call& own, Lock& lock);

@@ -9,10 +9,36 @@
 
 namespace ballast {
 
+// Whether the machine has cores to spin on. If it has none, a spinner that gives way loses a whole
+// time slice, where a sleeper would be woken at once. So the process then stops spinning for a
+// while.
+class SpareCores {
+ public:
+  static bool Exist() { return Clock::now() >= scarce_until_.load(std::memory_order_relaxed); }
+
+  // To any thread that is waiting for this core.
+  static void GiveWay() {
+    constexpr std::chrono::milliseconds kTimeSlice{1};
+    constexpr std::chrono::milliseconds kLongestLoss{20};
+    constexpr int kRestForEachLoss = 30;
+    const Clock::time_point start = Clock::now();
+    std::this_thread::yield();
+    const auto lost = std::min<Clock::duration>(Clock::now() - start, kLongestLoss);
+    if (lost > kTimeSlice) scarce_until_ = start + kRestForEachLoss * lost;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  static inline std::atomic<Clock::time_point> scarce_until_;
+};
+
 // Spinning threads take a quarter of the cores at most, however many streams a process has.
 class SpinPermit {
  public:
-  SpinPermit() : granted_(spinning_.fetch_add(1, std::memory_order_relaxed) < Most()) {}
+  SpinPermit()
+      : granted_(spinning_.fetch_add(1, std::memory_order_relaxed) < Most() &&
+                 SpareCores::Exist()) {}
   ~SpinPermit() { spinning_.fetch_sub(1, std::memory_order_relaxed); }
   SpinPermit(const SpinPermit&) = delete;
   SpinPermit& operator=(const SpinPermit&) = delete;
@@ -39,7 +65,7 @@ bool SpinUntil(IsReady is_ready, std::chrono::microseconds longest) {
   while (permit.granted() && !is_ready()) {
     const auto spent = std::chrono::steady_clock::now() - start;
     if (spent > longest) return false;
-    if (spent > kWithoutYielding) std::this_thread::yield();
+    if (spent > kWithoutYielding) SpareCores::GiveWay();
   }
   return permit.granted();
 }

@@ -105,12 +105,6 @@ Connections::Source Connections::Identify(const std::string& peer, std::string_v
   return {id, client, connection->activity};
 }
 
-int Connections::SocketOf(const std::string& peer) const {
-  const std::scoped_lock lock(mutex_);
-  const auto found = table_.find(peer);
-  return found == table_.end() ? -1 : found->second.socket.descriptor;
-}
-
 void Connections::RetireAll() {
   const std::scoped_lock lock(mutex_);
   for (auto& [peer, connection] : table_) connection.activity->retired_ = true;

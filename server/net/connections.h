@@ -60,9 +60,6 @@ class Connections {
   // For a call that has shown its token. Without a `client_id`, the connection is the client.
   Source Identify(const std::string& peer, std::string_view client_id);
 
-  // For looking at, since gRPC may close it at any time. Negative if there is no such peer.
-  int SocketOf(const std::string& peer) const;
-
   void RetireAll();
   void set_refusing(bool refusing) { refusing_ = refusing; }
 

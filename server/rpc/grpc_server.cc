@@ -1,161 +1,34 @@
-// On the wire, a call of any kind is a stream each way. So every method is registered as a stream
-// of raw messages, in place of generated stubs. That lets the gate act before a request is read,
-// the watchdog see every wait, and tensors cross without a copy through Protobuf.
 #include "server/rpc/grpc_server.h"
 
-#include <poll.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <climits>
 #include <cmath>
-#include <deque>
+#include <latch>
+#include <map>
 #include <optional>
 #include <utility>
 
-#include "absl/strings/str_replace.h"
 #include "ballast/grpc_transport.h"
-#include "ballast/spin.h"
-#include "grpc/grpc.h"
-#include "grpcpp/impl/rpc_service_method.h"
-#include "grpcpp/impl/service_type.h"
 #include "grpcpp/resource_quota.h"
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
-#include "grpcpp/server_context.h"
 #include "grpcpp/server_posix.h"
-#include "grpcpp/support/method_handler.h"
-#include "grpcpp/support/proto_buffer_reader.h"
-#include "grpcpp/support/sync_stream.h"
+#include "server/rpc/call_threads.h"
+#include "server/rpc/grpc_call.h"
 #include "server/rpc/shared_server.h"
-#include "server/rpc/socket_watcher.h"
-#include "server/wire/common.h"
 
 namespace ballast::server {
 namespace {
 
-using RawStream = grpc::ServerReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
-
 // For clients to take what has been written, and to close their connections.
 constexpr std::chrono::milliseconds kShutdownGrace{500};
-// Beyond one for each call: those that wait for calls, and those that are refusing one.
+// Beyond one for each call: those that are refusing one.
 constexpr int kSpareThreads = 256;
 // gRPC answers memory pressure by closing connections, which is for emergencies.
 constexpr int64_t kLeastBufferBytes = int64_t{2} << 30;
-
-grpc::Status ToGrpc(const absl::Status& status, grpc::ServerContext& context) {
-  if (status.ok()) return grpc::Status::OK;
-  const v1::Error error = wire::ToProto(status);
-  context.AddTrailingMetadata(std::string(framing::kErrorTrailer), error.SerializeAsString());
-  return {static_cast<grpc::StatusCode>(error.code()), error.message()};
-}
-
-class GrpcTransport : public Transport {
- public:
-  GrpcTransport(grpc::ServerContext& context, RawStream& stream, SocketWatcher& watcher,
-                const Connections& connections)
-      : context_(context),
-        stream_(stream),
-        watcher_(watcher),
-        socket_(connections.SocketOf(GrpcTransport::peer())) {}
-
-  std::optional<Message> Read() override {
-    reader_.reset();
-    message_.Clear();
-    if (!Receive()) return std::nullopt;
-    if (std::exchange(has_read_, true)) watcher_.NoteMessage(this);
-    return Message{&reader_.emplace(&message_), static_cast<int64_t>(message_.Length())};
-  }
-
-  bool Write(std::string_view prefix, std::span<const framing::Bytes> data,
-             const std::shared_ptr<const void>& owner) override {
-    has_replied_ = true;
-    return stream_.Write(framing::ToByteBuffer(prefix, data, owner));
-  }
-
-  // TryCancel() can say only CANCELLED, which tells a client not to try again.
-  void Cancel(const absl::Status& status) override {
-    grpc_call_cancel_with_status(context_.c_call(), static_cast<grpc_status_code>(status.code()),
-                                 std::string(status.message()).c_str(), nullptr);
-  }
-
-  Caller caller() override {
-    const Seconds left = context_.deadline() - std::chrono::system_clock::now();
-    return {.deadline = After(Clock::now(), left),
-            .cancelled = [this] { return context_.IsCancelled(); }};
-  }
-
-  std::string peer() const override {
-    return absl::StrReplaceAll(context_.peer(),
-                               {{"ipv4:", ""}, {"ipv6:", ""}, {"%5B", "["}, {"%5D", "]"}});
-  }
-
-  std::string_view header(const char* name) const override {
-    const auto found = context_.client_metadata().find(name);
-    if (found == context_.client_metadata().end()) return {};
-    return {found->second.data(), found->second.size()};
-  }
-
- private:
-  // A lone client that calls in a loop is back before a sleeping thread would wake, so its socket
-  // is watched first. That is in vain if gRPC has read the message already, and then rests a while.
-  bool Receive() {
-    constexpr std::chrono::microseconds kLongestWatch{150};
-    constexpr int kRest = 64;
-    if (!std::exchange(has_replied_, false) || --resting_ > 0 || !watcher_.HearsOnly(this)) {
-      return stream_.Read(&message_);
-    }
-    pollfd state = {.fd = socket_, .events = POLLIN};
-    const bool came = SpinUntil([&] { return poll(&state, 1, 0) != 0; }, kLongestWatch);
-    missed_ = came ? 0 : missed_ + 1;
-    resting_ = missed_ > 1 ? kRest : 0;
-    return stream_.Read(&message_);
-  }
-
-  grpc::ServerContext& context_;
-  RawStream& stream_;
-  SocketWatcher& watcher_;
-  const int socket_;
-  bool has_read_ = false;
-  bool has_replied_ = false;
-  int missed_ = 0;
-  int64_t resting_ = 0;
-  grpc::ByteBuffer message_;
-  std::optional<grpc::ProtoBufferReader> reader_;
-};
-
-class RawService : public grpc::Service {
- public:
-  RawService(const std::vector<server::Service>& services, Gate& gate, SocketWatcher& watcher,
-             const Connections& connections)
-      : watcher_(watcher), connections_(connections) {
-    for (const server::Service& service : services) {
-      for (const Method& method : service.methods) {
-        Add(Cat("/", service.name, "/", method.name), gate.Guard(method));
-      }
-    }
-  }
-
- private:
-  // As generated code does it.
-  void Add(std::string path, std::function<absl::Status(Transport&)> serve) {
-    auto handle = [serve = std::move(serve)](RawService* service, grpc::ServerContext* context,
-                                             RawStream* stream) {
-      GrpcTransport transport(*context, *stream, service->watcher_, service->connections_);
-      return ToGrpc(serve(transport), *context);
-    };
-    using Handler =
-        grpc::internal::BidiStreamingHandler<RawService, grpc::ByteBuffer, grpc::ByteBuffer>;
-    AddMethod(new grpc::internal::RpcServiceMethod(paths_.emplace_back(std::move(path)).c_str(),
-                                                   grpc::internal::RpcMethod::BIDI_STREAMING,
-                                                   new Handler(std::move(handle), this)));
-  }
-
-  SocketWatcher& watcher_;
-  const Connections& connections_;
-  std::deque<std::string> paths_;  // gRPC keeps pointers to them.
-};
 
 std::shared_ptr<grpc::ServerCredentials> Credentials(const Options& options) {
   const TlsFiles& files = options.tls;
@@ -192,11 +65,8 @@ void SetLimits(const Options& options, grpc::ServerBuilder& builder) {
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
 
   grpc::ResourceQuota quota;
-  quota.SetMaxThreads(limits.max_streams + limits.max_probe_streams + kSpareThreads);
   quota.Resize(std::max(options.engine.max_inflight_bytes, kLeastBufferBytes));
   builder.SetResourceQuota(quota);
-  // With the default of 2, a thread is made and destroyed for most short calls.
-  builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, 8);
 }
 
 class RunningServer : public GrpcServer {
@@ -206,21 +76,33 @@ class RunningServer : public GrpcServer {
                 SharedAreas& areas)
       : encrypted_(!options.tls.certificate.empty()),
         connections_(connections),
-        service_(services, gate, watcher_, connections),
         shared_(services, gate, options.limits, areas),
         listener_(std::move(listener)) {
+    for (const Service& service : services) {
+      for (const Method& method : service.methods) {
+        methods_[Cat("/", service.name, "/", method.name)] = gate.Guard(method);
+      }
+    }
     grpc::ServerBuilder builder;
     SetLimits(options, builder);
     acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
         grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
         Credentials(options));
-    builder.RegisterService(&service_);
-    server_ = watcher_.Start(builder);
+    builder.RegisterAsyncGenericService(&service_);
+    arrivals_ = builder.AddCompletionQueue();
+    server_ = builder.BuildAndStart();
+    if (!server_) return;
+    pumps_.emplace(*arrivals_, std::bind_front(&RunningServer::Arrived, this));
+    threads_.emplace(options.limits.max_streams + options.limits.max_probe_streams + kSpareThreads);
+    AcceptNext();
   }
 
   ~RunningServer() override {
     listener_.reset();
-    if (server_) server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
+    if (!server_) return;
+    server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
+    closed_.wait();
+    threads_.reset();
   }
 
   absl::Status Listen() {
@@ -233,6 +115,27 @@ class RunningServer : public GrpcServer {
   const Listener& listener() const override { return *listener_; }
 
  private:
+  void AcceptNext() {
+    next_ = std::make_shared<GrpcCall>(*pumps_);
+    next_->Accept(service_, *arrivals_);
+  }
+
+  // On a pump's thread.
+  void Arrived(bool ok) {
+    const std::shared_ptr<GrpcCall> call = std::move(next_);
+    if (!ok) return closed_.count_down();
+    if (!threads_->Start([this, call] { call->Finish(Serve(*call)); })) {
+      call->Refuse(absl::ResourceExhaustedError("the server cannot start another thread"));
+    }
+    AcceptNext();
+  }
+
+  absl::Status Serve(GrpcCall& call) const {
+    const auto method = methods_.find(call.path());
+    if (method != methods_.end()) return method->second(call);
+    return absl::UnimplementedError(Cat("there is no method ", Quote(call.path())));
+  }
+
   // The peers of a Unix socket have no addresses. gRPC names one after its descriptor instead, but
   // only if it comes by the way that has no TLS.
   void Take(int socket, const std::string& peer) {
@@ -249,11 +152,16 @@ class RunningServer : public GrpcServer {
 
   const bool encrypted_;
   Connections& connections_;
-  SocketWatcher watcher_;
-  RawService service_;
+  std::map<std::string, std::function<absl::Status(Transport&)>> methods_;  // By path.
+  grpc::AsyncGenericService service_;
   SharedServer shared_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
+  std::unique_ptr<grpc::ServerCompletionQueue> arrivals_;
   std::unique_ptr<grpc::Server> server_;
+  std::shared_ptr<GrpcCall> next_;  // The one that is yet to come.
+  std::latch closed_{1};            // No more will.
+  std::optional<Pumps> pumps_;
+  std::optional<CallThreads> threads_;
   std::unique_ptr<Listener> listener_;
 };
 

@@ -1,5 +1,5 @@
-// Serves services over gRPC, and on a Unix socket without TLS also through shared memory. This is
-// the only part of the server that sees gRPC's headers.
+// Serves services over gRPC, and on a Unix socket without TLS also through shared memory. Only
+// this folder sees gRPC's headers.
 #pragma once
 
 #include <memory>

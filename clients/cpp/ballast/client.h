@@ -66,6 +66,7 @@ struct Options {
   std::chrono::seconds timeout{300};
   // For the whole process, raises malloc's thresholds, which doubles the speed of large transfers,
   // and turns off the deadlock detection of absl::Mutex, which serializes threads that use gRPC.
+  // A call then also spins for longer before it sleeps.
   bool tune_process = false;
 };
 

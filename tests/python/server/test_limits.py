@@ -96,6 +96,24 @@ def test_sizes_are_checked_before_anything_is_allocated(serve):
     Stream(channel).works()
 
 
+def test_an_unknown_method_is_refused_by_name(serve):
+    _, channel = serve()
+    with ends("UNIMPLEMENTED", "/ballast.v1.ComputeService/Divide"):
+        channel.unary_unary("/ballast.v1.ComputeService/Divide")(b"")
+    Stream(channel).works()
+
+
+def test_threads_go_when_their_calls_end(serve):
+    server, channel = serve()
+    threads = Path(f"/proc/{server.process.pid}/task")
+    Stream(channel).works().call.cancel()
+    before = len(list(threads.iterdir()))
+    for stream in [Stream(channel).works() for _ in range(100)]:
+        stream.call.cancel()
+    eventually(lambda: len(list(threads.iterdir())) < before + 25)
+    Stream(channel).works()
+
+
 def test_compressed_messages_are_refused(serve):
     _, channel = serve()
     with ends("UNIMPLEMENTED", "gzip"):
