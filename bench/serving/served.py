@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import subprocess
 import time
@@ -32,6 +33,7 @@ class Served:
         self._file = file
         self.address = server.address
         self.client = client
+        self.opener = functools.partial(ballast.models.CausalLM, path=file.name, prefix=_PREFIX)
         self.first_load_seconds = self._load()
         self.model = self.open_model(client)
         self.program = self.save("program", self.model.program)
@@ -40,9 +42,7 @@ class Served:
     def open_model(
         self, client: ballast.Client, cache_dtype: str | None = None
     ) -> ballast.models.CausalLM:
-        return ballast.models.CausalLM(
-            client, self._file.name, prefix=_PREFIX, cache_dtype=cache_dtype
-        )
+        return self.opener(client, cache_dtype=cache_dtype)
 
     def prefix_hit_tokens(self) -> float:
         return self._server.metrics().total("ballast_prefix_hit_tokens_total")
