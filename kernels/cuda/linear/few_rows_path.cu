@@ -1,12 +1,11 @@
 // Linear with a few rows of floats, such as a router's, where cuBLAS would spend most of its time
 // on starting or leave most multiprocessors idle. Both kernels keep F32's digits.
-#include <bit>
-
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/linear/float_run.cuh"
 #include "kernels/cuda/linear/paths.h"
 #include "kernels/cuda/ops/team.cuh"
 #include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/tf32_terms.cuh"
 
 namespace ballast::kernels::cuda {
 namespace {
@@ -52,16 +51,6 @@ __global__ void __launch_bounds__(kThreads) MultiplyFewRows(const Linear op) {
   Epilogue{op.bias, op.y, op.n, op.n}.Store(first + thread, blockIdx.x, sum);
 }
 
-// A float as two terms that TF32 holds, but for the last bits of the second.
-struct Terms {
-  BALLAST_DEVICE explicit Terms(float value)
-      : high(std::bit_cast<uint32_t>(value) & 0xffffe000),
-        low(std::bit_cast<uint32_t>(value - std::bit_cast<float>(high))) {}
-
-  uint32_t high;
-  uint32_t low;
-};
-
 // sums[i][j] += rows 16i to 16i + 15 times tokens 8j to 8j + 7, over 16 columns. Lane (g, t) has
 // the t-th run of rows g, g + 8 and so on, and likewise of tokens.
 template <class W, int kSize>
@@ -72,17 +61,12 @@ BALLAST_DEVICE void MultiplyTerms(const FloatRun<W> (&w)[2 * kSize],
   for (int column = 0; column < kRun; column += 2) {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
-      const Terms a[4] = {Terms(w[2 * i][column]), Terms(w[2 * i + 1][column]),
-                          Terms(w[2 * i][column + 1]), Terms(w[2 * i + 1][column + 1])};
-      const uint32_t high[4] = {a[0].high, a[1].high, a[2].high, a[3].high};
-      const uint32_t low[4] = {a[0].low, a[1].low, a[2].low, a[3].low};
+      const Tf32Terms<4> a(
+          {w[2 * i][column], w[2 * i + 1][column], w[2 * i][column + 1], w[2 * i + 1][column + 1]});
 #pragma unroll
       for (int j = 0; j < kSize; ++j) {
-        const Terms b0(x[j][column]);
-        const Terms b1(x[j][column + 1]);
-        if (std::is_same_v<W, float>) ptx::MmaTf32(sums[i][j], low, b0.high, b1.high);
-        ptx::MmaTf32(sums[i][j], high, b0.low, b1.low);
-        ptx::MmaTf32(sums[i][j], high, b0.high, b1.high);
+        MmaTerms</*kExactA=*/!std::is_same_v<W, float>>(
+            sums[i][j], a, Tf32Terms<2>({x[j][column], x[j][column + 1]}));
       }
     }
   }

@@ -27,7 +27,9 @@ struct FloatOperands {
   int terms;
   int stages;
   int stage_bytes;
-  int ring_bytes;  // With room for the sums, which take its place.
+  int copied_bytes;  // Of a stage. The rows of absent tokens keep garbage, which is quicker than
+                     // zeros.
+  int ring_bytes;    // With room for the sums, which take its place.
 };
 
 // In shared memory, after the ring.
@@ -48,7 +50,8 @@ class FloatRing {
         stages_(stages),
         trailer_(trailer),
         first_(piece.first_k * kTileChunks),
-        chunks_(min(piece.end_k * kTileChunks, CeilDiv(op.pieces.k, kChunkColumns)) - first_) {}
+        chunks_(min(piece.end_k * kTileChunks, CeilDiv(op.pieces.k, kChunkColumns)) - first_),
+        turned_(blockIdx.x * kTileChunks % chunks_) {}
 
   BALLAST_DEVICE void InitBarriers() const {
     for (int stage = 0; stage < op_.stages; ++stage) {
@@ -95,6 +98,12 @@ class FloatRing {
   }
 
  private:
+  // Blocks start at different columns, or all would ask L2 for the same tokens at once.
+  BALLAST_DEVICE int Column(int chunk) const {
+    chunk += turned_;
+    return (first_ + (chunk < chunks_ ? chunk : chunk - chunks_)) * kChunkColumns;
+  }
+
   BALLAST_DEVICE uint8_t* Stage(int stage) const { return stages_ + stage * op_.stage_bytes; }
   BALLAST_DEVICE uint8_t* Tokens(int stage, int term, int block_tokens) const {
     return Stage(stage) + kWeightBytes + term * block_tokens * kChunkRowBytes;
@@ -102,12 +111,11 @@ class FloatRing {
 
   BALLAST_DEVICE void CopyWeights(int chunk, int stage) const {
     const uint32_t filled = AddressOf(trailer_.filled[stage]);
-    ptx::ArriveExpecting(filled, op_.stage_bytes);
+    ptx::ArriveExpecting(filled, op_.copied_bytes);
 #pragma unroll
     for (int row = 0; row < kPieceRows; row += kGroupRows) {
       CopyBox(Stage(stage) + row * kChunkRowBytes, op_.weights[piece_.ProductOf(row / kTileRows)],
-              piece_.RowTileOf(row / kTileRows) * kTileRows, (first_ + chunk) * kChunkColumns,
-              filled, /*once=*/true);
+              piece_.RowTileOf(row / kTileRows) * kTileRows, Column(chunk), filled, /*once=*/true);
     }
   }
 
@@ -115,7 +123,7 @@ class FloatRing {
 #pragma unroll 1
     for (int term = 0; term < op_.terms; ++term) {
       CopyBox(Tokens(stage, term, block_tokens), op_.x, term * op_.pieces.m + piece_.tokens.first,
-              (first_ + chunk) * kChunkColumns, AddressOf(trailer_.filled[stage]));
+              Column(chunk), AddressOf(trailer_.filled[stage]));
     }
   }
 
@@ -125,6 +133,7 @@ class FloatRing {
   Trailer& trailer_;
   int first_;
   int chunks_;
+  int turned_;
 };
 
 #endif  // BALLAST_HAS_WGMMA
@@ -171,11 +180,13 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 cudaError_t LaunchFloatPieces(const PieceOperands& op, DType dtype, int block_tokens, int terms,
                               Context& context) {
+  const int tokens = std::min(op.m, block_tokens);
   FloatOperands operands = {.pieces = op,
                             .dtype = dtype,
                             .terms = terms,
-                            .stage_bytes = kWeightBytes + terms * block_tokens * kChunkRowBytes};
-  BALLAST_CUDA_TRY(MapRows(op.x, terms * op.m, op.k, block_tokens, operands.x, kFetched));
+                            .stage_bytes = kWeightBytes + terms * block_tokens * kChunkRowBytes,
+                            .copied_bytes = kWeightBytes + terms * tokens * kChunkRowBytes};
+  BALLAST_CUDA_TRY(MapRows(op.x, terms * op.m, op.k, tokens, operands.x, kFetched));
   for (int i = 0; i < kMaxProducts; ++i) {
     const TiledProducts::Product& product = op.products.at[i];
     if (product.epilogue.n == 0) continue;

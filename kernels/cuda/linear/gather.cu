@@ -4,6 +4,7 @@
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/linear/row_kernels.cuh"
 #include "kernels/cuda/linear/stored.h"
+#include "kernels/cuda/ops/packet.cuh"
 
 namespace ballast::kernels::cuda {
 namespace {
@@ -25,11 +26,30 @@ __global__ void __launch_bounds__(kGatherThreads)
   }
 }
 
+// For rows of whole 16-byte packets that keep their type. A thread moves one.
+__global__ void __launch_bounds__(kGatherThreads)
+    GatherPackets(const Gather op, const int64_t packets, const Divisor by_row) {
+  AwaitPredecessor();
+  const int64_t index = int64_t{blockIdx.x} * kGatherThreads + threadIdx.x;
+  const auto [i, packet] = by_row.Divide(index);
+  if (i >= op.count) return;
+  const int64_t row = GatheredRow(op, i);
+  static_cast<uint4*>(op.out.data)[index] =
+      row < 0 ? uint4{} : static_cast<const uint4*>(op.table.data)[row * packets + packet];
+}
+
 }  // namespace
 
 template <>
 cudaError_t Launch(const Gather& op, Context& context, Scratch /*scratch*/) {
   const Matrix& table = op.table;
+  if (const int64_t bytes = ByteSize(op.out.dtype, table.columns);
+      table.dtype == op.out.dtype && bytes > 0 && bytes % sizeof(uint4) == 0) {
+    const int64_t packets = bytes / sizeof(uint4);
+    return LaunchKernel(GatherPackets,
+                        {Blocks(CeilDiv(op.count * packets, kGatherThreads)), kGatherThreads},
+                        context, op, packets, Divisor(packets));
+  }
   // Indices are checked even if rows are empty.
   if (IsFloat(table.dtype) || table.columns == 0) {
     const int64_t row_blocks = std::max<int64_t>(1, CeilDiv(table.columns, kFloatColumns));
