@@ -179,6 +179,27 @@ def test_requests_sent_ahead_are_answered_in_order(start_local):
         assert [data for _, data in answers] == [(-x).tobytes() for x in inputs]
 
 
+@pytest.mark.parametrize(("quick_seconds", "streams"), [(0, 1), (1000, 2)])
+def test_a_large_request_sent_ahead_is_not_left_half_sent(
+    start_local, monkeypatch, quick_seconds, streams
+):
+    monkeypatch.setattr(ballast._connection, "_QUICK_SECONDS", quick_seconds)
+    send, used = ballast._shared_stream.SharedStream.send, set()
+
+    def checked_send(stream, request):
+        send(stream, request)
+        used.add(stream)
+        assert stream._unanswered > 1 or not stream._unsent
+
+    monkeypatch.setattr(ballast._shared_stream.SharedStream, "send", checked_send)
+    with ballast.Client(start_local().address) as client:
+        inputs = [LARGE + i for i in range(5)]
+        requests = ((negation(MIB), [x.view(np.uint8).data]) for x in inputs)
+        answers = client._replicas.on_any(lambda c: [*c.pipeline("ElementwiseRequest", requests)])
+    assert [data for _, data in answers] == [(-x).tobytes() for x in inputs]
+    assert len(used) == streams
+
+
 def test_loop_on_the_server_is_read_or_cut_short(start_local, tmp_path):
     tiny, prompt = Decoder(), [5, 17, 3]
     server = start_local()

@@ -6,6 +6,7 @@ Each method makes one attempt, and raises `Error` if it fails. Retrying is up to
 from __future__ import annotations
 
 import copy
+import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -35,6 +36,7 @@ _PATHS = {
 
 _CLEANUP_SECONDS = 2.0  # For deleting a workspace or ending a stream that nobody waits for.
 _IN_FLIGHT = 2  # Of a pipeline's requests.
+_QUICK_SECONDS = 0.25  # Beside a longer answer, the pause between two does not matter.
 
 
 def _checked(answer: Answer) -> Answer:
@@ -207,24 +209,36 @@ class Connection:
     def pipeline(self, kind: str, requests: Iterable[Outgoing]) -> Generator[Answer, None, None]:
         """As `exchange` for each of `requests`, but sends one ahead, so the device never waits.
 
-        That one has a stream of its own, since a server reads a stream's next request only after
-        it has answered the last.
+        A server reads a stream's next request only after it has answered the last. So while answers
+        are quick, that one has a stream of its own. Slow ones stay in line on one stream, where
+        neither can be left waiting for the client to turn to it.
         """
-        unanswered: deque[Stream] = deque()
+        unanswered: deque[tuple[Stream, float]] = deque()
+        are_quick = False
 
         def oldest() -> Answer:
-            stream = unanswered.popleft()
+            nonlocal are_quick
+            stream, sent = unanswered.popleft()
             answer = self._next_answer(stream)
-            self._streams.give_back(stream)
+            are_quick = time.monotonic() - sent < _QUICK_SECONDS
+            if all(other is not stream for other, _ in unanswered):
+                self._streams.give_back(stream)
             return answer
 
         try:
             for request in requests:
                 answer = oldest() if len(unanswered) == _IN_FLIGHT else None
-                unanswered.append(self._take_stream(kind))
-                unanswered[-1].send(request)
+                is_apart = are_quick or not unanswered
+                stream = self._take_stream(kind) if is_apart else unanswered[-1][0]
+                unanswered.append((stream, time.monotonic()))
+                self._watchdog.extend(stream)
+                try:
+                    stream.send(request)
+                finally:
+                    self._watchdog.release(stream)
                 if answer:
                     yield _checked(answer)
+                    self.check_process()
             while unanswered:
                 yield _checked(oldest())
         except GeneratorExit:
@@ -235,7 +249,7 @@ class Connection:
             raise
         finally:
             while unanswered and not self.inherited:
-                self._streams.discard(unanswered.pop())
+                self._streams.discard(unanswered.pop()[0])
 
     def _begin(self, kind: str, request: Outgoing) -> tuple[Stream, Answer]:
         """If the server has just retired the pooled stream, the request goes on another."""

@@ -7,6 +7,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 
 import grpc
 
@@ -76,7 +77,7 @@ def _enveloped(messages: Iterator[bytes], flags: int) -> Iterator[bytes]:
 
 
 class SharedStream:
-    """What does not fit in the ring at once is sent during `receive`."""
+    """A request is sent whole, but for one behind another, whose rest goes during `receive`."""
 
     def __init__(self, runtime: Runtime, path: str, line: Line, mailbox: Mailbox) -> None:
         self.path = path
@@ -115,6 +116,10 @@ class SharedStream:
         else:
             self._requests.append(_enveloped(frame(head, parts), flags))
         self._pump()
+        with suppress(Ending):  # As `receive` will say.
+            while flags and self._unsent and not self._mailbox.has(DATA):
+                self._wait(DATA | ROOM)
+                self._pump()
 
     def receive(self) -> Answer:
         header, data, more = None, bytearray(), True
