@@ -124,7 +124,10 @@ class FusedLinearsTest : public WeightTest {
       for (double& value : problem.want.back()) value = Gate(*chain.join, value);
       return problem;
     }
-    const Doubles a = paired ? problem.want.front() : Random(count, chain.type);
+    Doubles a = paired ? problem.want.front() : Random(count, chain.type);
+    if (chain.last_norm && chain.type == kBF16) {  // A row whose squares a float cannot hold.
+      std::ranges::copy(Random(count / m, kBF16, 1e30), a.end() - count / m);
+    }
     op.join = {.function = *chain.join,
                .shape = {count},
                .a = {.array = paired ? AsInput(op.linears.front().y) : Input(a, chain.type),
@@ -288,10 +291,10 @@ TEST_P(FusedLinearsTest, ALayerNormMayFollowTheResidual) {
   if (!OnGpu()) return;
   expect(kF16, kF16, 16'300, 384);
   expect(kBF16, kBF16, 33'100, 216);
-  expect(kF16, kF16, 16'001, 760);
+  expect(kF16, kF16, 16'001, 728);
 }
 
-// Rows end inside a stage of a GPU's ring, and there are more of them than it has blocks.
+// Rows end inside a stage of a GPU's ring, and tokens fill only a part of it.
 TEST_P(FusedLinearsTest, AFewTokensOf16BitsTakeEveryChain) {
   using enum Function;
   const int64_t rows = OnGpu() ? 2205 : 70;

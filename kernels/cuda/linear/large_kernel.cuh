@@ -16,15 +16,17 @@
 // For a layer norm, a block takes every piece of its tokens, and normalizes them at the end.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <limits>
 
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/linear/last_norm.cuh"
 #include "kernels/cuda/linear/tensor_map.cuh"
 #include "kernels/cuda/linear/tile_ring.cuh"
 #include "kernels/cuda/ops/narrow_functions.cuh"
-#include "kernels/cuda/ops/normalize.cuh"
+#include "kernels/cuda/ops/sixteen_bits.cuh"
 #include "kernels/cuda/ptx.cuh"
 
 namespace ballast::kernels::cuda::large {
@@ -76,14 +78,22 @@ struct Layout {
 
   int width;
 
-  BALLAST_HOST_DEVICE int Stages() const { return width <= 192 ? kMostStages : 3; }
-  BALLAST_HOST_DEVICE int StageBytes() const { return kTokenBytes + width * kChunkRowBytes; }
-  BALLAST_HOST_DEVICE int SumPitch() const { return 2 * width + 16; }  // Tokens differ in bank.
-  BALLAST_HOST_DEVICE int SumsAt(int token) const {
+  BALLAST_HOST_DEVICE constexpr int Stages() const { return width <= 192 ? kMostStages : 3; }
+  BALLAST_HOST_DEVICE constexpr int StageBytes() const {
+    return kTokenBytes + width * kChunkRowBytes;
+  }
+  BALLAST_HOST_DEVICE constexpr int SumPitch() const {
+    return 2 * width + 16;
+  }  // Tokens differ in bank.
+  BALLAST_HOST_DEVICE constexpr int SumsAt(int token) const {
     return Stages() * StageBytes() + token * SumPitch();
   }
   BALLAST_HOST_DEVICE int TrailerAt() const { return SumsAt(kTokens); }
 };
+
+static_assert(std::ranges::all_of(kWidths, [](int width) {
+  return Layout{width}.SumsAt(0) >= int{sizeof(NormShared)};
+}));
 
 #ifdef BALLAST_HAS_WGMMA
 
@@ -243,16 +253,20 @@ BALLAST_DEVICE unsigned MultiplyPieces(const Operands& op, uint8_t* shared, int 
   return turn;
 }
 
-// Once the block's pieces are stored, each multiplying warp normalizes its own tokens.
+// Once the block's pieces are stored, each multiplying warp normalizes its own tokens. The ring is
+// free for that.
 template <class T>
 BALLAST_DEVICE void NormalizePieces(const Operands& op, uint8_t* shared, int warp, unsigned turns) {
+  static_assert(kNormWarps == kGroups * kGroupWarps);
+  const auto meet = [] { ptx::SyncNamed(1 + kGroups, kGroups * kGroupThreads); };
+  meet();
+  const LastNorm<T> norm(op.norm, *reinterpret_cast<NormShared*>(shared));
+  meet();
   ptx::AwaitPhase(AddressOf(TrailerOf(shared, {op.width}).stored[warp / kGroupWarps]),
                   turns % 2 ^ 1);
 #pragma unroll 1
   for (unsigned turn = 0; turn < turns; turn += op.row_blocks) {
-    const int first = Piece(op, turn).token + warp * 16;
-#pragma unroll 1
-    for (int row = first; row < first + 16; row += 4) NormalizeFourRows<T>(op.norm, row);
+    norm.Run(Piece(op, turn).token + warp * 16, 16);
   }
 }
 

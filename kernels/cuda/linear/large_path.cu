@@ -70,7 +70,7 @@ bool CanMultiply(const Products& op) {
 bool CanEnd(const Products& op) {
   if (!op.join) return true;
   const auto& [function, other, out] = *op.join;
-  if (out.dtype != op.x().dtype || (op.last_norm && !SuitsWarpNorm(*op.last_norm))) return false;
+  if (out.dtype != op.x().dtype || (op.last_norm && !SuitsLastNorm(*op.last_norm))) return false;
   if (function == Function::kAdd) return !op.paired() && other.dtype == out.dtype;
   return op.paired() || IsActivation(function);
 }
