@@ -45,6 +45,10 @@ std::shared_ptr<grpc::ServerCredentials> Credentials(const Options& options) {
   return grpc::experimental::TlsServerCredentials(tls);
 }
 
+int MostCalls(const Limits& limits) {
+  return limits.max_streams + limits.max_probe_streams + kSpareThreads;
+}
+
 void SetLimits(const Options& options, grpc::ServerBuilder& builder) {
   const Limits& limits = options.limits;
   const auto set_time = [&](const char* argument, Seconds time) {
@@ -58,6 +62,10 @@ void SetLimits(const Options& options, grpc::ServerBuilder& builder) {
   set_time("grpc.http2.ping_timeout_ms", limits.keepalive_interval);  // What a current gRPC obeys.
   set_time(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, limits.min_ping_interval);
   set_time(GRPC_ARG_MAX_CONNECTION_IDLE_MS, limits.connection_idle_timeout);
+  // Calls are accepted one at a time, and a current gRPC refuses some once a thousand wait for
+  // that.
+  builder.AddChannelArgument("grpc.server.max_pending_requests", MostCalls(limits));
+  builder.AddChannelArgument("grpc.server.max_pending_requests_hard_limit", MostCalls(limits) + 1);
   builder.SetMaxReceiveMessageSize(
       static_cast<int>(std::min<int64_t>(limits.max_message_bytes, INT_MAX)));
   // Tensors do not compress, and gRPC would inflate a message whole before checking its size.
@@ -93,7 +101,7 @@ class RunningServer : public GrpcServer {
     server_ = builder.BuildAndStart();
     if (!server_) return;
     pumps_.emplace(*arrivals_, std::bind_front(&RunningServer::Arrived, this));
-    threads_.emplace(options.limits.max_streams + options.limits.max_probe_streams + kSpareThreads);
+    threads_.emplace(MostCalls(options.limits));
     AcceptNext();
   }
 
