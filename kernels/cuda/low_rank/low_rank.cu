@@ -12,7 +12,7 @@ namespace ballast::kernels::cuda {
 namespace {
 
 constexpr int kResidentBlocks = 3;  // Of either kernel, on a multiprocessor.
-constexpr int kStagesAhead = 3;     // They cover the latency of memory. More are slower.
+constexpr int kStagesAhead = 2;     // They cover the latency of memory. More are slower.
 
 using Updates = std::span<const LowRank>;
 
@@ -45,10 +45,12 @@ int64_t ShrinkBlocks(Updates updates, const Context& context) {
   return BlocksOfRun(updates, HasLongSequences(updates) ? kResidentBlocks : 1, context);
 }
 
+// Each update has blocks of its own first. The multiprocessors that the Linear leaves idle take
+// several blocks each, and would be the last to finish if those were long.
 int SplitsOf(Updates updates, const Context& context) {
   const int64_t useful = std::min<int64_t>(
-      {ShrinkBlocks(updates, context), ByteSize(DType::kF16, updates.front().k) / kShrinkRowBytes,
-       kMostShrinkSplits});
+      {ShrinkBlocks(updates, context) / std::ssize(updates),
+       ByteSize(DType::kF16, updates.front().k) / kShrinkRowBytes, kMostShrinkSplits});
   return static_cast<int>(std::bit_floor(static_cast<uint64_t>(std::max<int64_t>(useful, 1))));
 }
 
@@ -66,8 +68,8 @@ cudaError_t LaunchShrink(Updates updates, const Shrunk& shrunk, bool overtakes, 
                        .overtakes = overtakes,
                        .stages_ahead = HasLongSequences(updates) ? 0 : kStagesAhead};
   dim3 blocks = Blocks(op.tables.Slots(), shrunk.splits);
-  blocks.z = std::clamp<int64_t>(ShrinkBlocks(updates, context) / shrunk.splits, 1,
-                                 kMaxAdapterRank / kShrinkRanks);
+  blocks.z = std::clamp<int64_t>(ShrinkBlocks(updates, context) / shrunk.splits,
+                                 std::ssize(updates), kMaxAdapterRank / kShrinkRanks);
   const auto kernel = first.x.dtype == DType::kF32   ? Shrink<float, DType::kF32>
                       : first.x.dtype == DType::kF16 ? Shrink<Half, DType::kF16>
                                                      : Shrink<BFloat16, DType::kBF16>;

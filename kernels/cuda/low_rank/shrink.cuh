@@ -58,13 +58,21 @@ struct ShrinkTile {
     return {};
   }
 
-  // Asks L2 for the block's stage of that number, half a line a thread.
+  // Asks L2 for the block's stage of that number: a row at once, or else half a line a thread.
   BALLAST_DEVICE void Prefetch(int stage) const {
     constexpr int kRowThreads = kShrinkThreads / kShrinkRanks;
     const int row = threadIdx.x / kRowThreads;
     const int offset = (blockIdx.y + stage * gridDim.y) * kShrinkRowBytes +
                        threadIdx.x % kRowThreads * (kShrinkRowBytes / kRowThreads);
-    if (row < count && offset < pitch) ptx::PrefetchLine(rows + int64_t{row} * pitch + offset);
+    if (row >= count || offset >= pitch) return;
+    const uint8_t* first = rows + int64_t{row} * pitch + offset;
+#ifdef BALLAST_HAS_BULK_COPY
+    if (threadIdx.x % kRowThreads == 0) {
+      ptx::PrefetchBulk(first, min(pitch - offset, kShrinkRowBytes));
+    }
+#else
+    ptx::PrefetchLine(first);
+#endif
   }
 
   BALLAST_DEVICE void PrefetchFirst(int stages) const {
