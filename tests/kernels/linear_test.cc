@@ -270,6 +270,38 @@ TEST_P(LinearTest, WeightsMayHaveAnyMagnitudeThatTheFormatHolds) {
   }
 }
 
+// The first 256 columns of each row are far larger than the rest, and meet only zeros.
+TEST_P(LinearTest, SmallWeightsCountBesideLargeOnesInTheirRow) {
+  constexpr int64_t kRows = 64;
+  constexpr int64_t kPart = 256;
+  for (const DType format : {kQ4_0, kQ4_1, kQ2_K, kQ4_K, kQ6_K, kQ8_0, kIQ2_XS, kTQ2_0}) {
+    for (const float ratio : {30.0F, 300.0F, 3e3F, 1e5F}) {
+      const auto large = formats::RandomWeights(format, kRows * kPart, random_, 0.01F * ratio);
+      const auto small = formats::RandomWeights(format, kRows * kPart, random_, 0.01F);
+      const int64_t bytes = ByteSize(format, kPart);
+      std::vector<uint8_t> file;
+      for (int64_t at = 0; at < kRows * bytes; at += bytes) {
+        file.insert(file.end(), large.begin() + at, large.begin() + at + bytes);
+        file.insert(file.end(), small.begin() + at, small.begin() + at + bytes);
+      }
+      const Weights weights = Store(format, kRows, 2 * kPart, file);
+      std::vector<double> x = Tokens(weights);
+      for (auto token = x.begin(); token != x.end(); token += 2 * kPart) {
+        std::fill_n(token, kPart, 0);
+      }
+      ExpectContract(weights, x, kEveryPath);
+    }
+  }
+}
+
+// A GPU converts such tokens in parts, each with a scale of its own.
+TEST_P(LinearTest, ALongTokenMayGrowAlongItsLength) {
+  const Weights weights = RandomWeights(kQ4_0, 140, 8992);
+  std::vector<double> x = Tokens(weights);
+  for (int64_t i = 0; i < std::ssize(x); ++i) x[i] *= 1 << i % 8992 / 2000;
+  ExpectContract(weights, x, kEveryPath);
+}
+
 TEST_P(LinearTest, NanAndInfinityStayInTheirTokens) {
   for (const DType format : kEveryKind) {
     const Weights weights = RandomWeights(format, 64, 800);

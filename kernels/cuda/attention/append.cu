@@ -34,6 +34,11 @@ class TokenPlace {
   BALLAST_DEVICE uint8_t* layer() const { return layer_; }  // Null for padding.
   BALLAST_DEVICE int slot() const { return slot_; }
 
+  // A page was last touched a whole step ago, so even its address is slow to look up.
+  BALLAST_DEVICE void Prefetch() const {
+    if (layer_ != nullptr && threadIdx.x % kWarpSize == 0) ptx::PrefetchLine(layer_);
+  }
+
   // In values, from the layer's start.
   BALLAST_DEVICE int64_t Chunk(int kv_head, int chunk) const {
     return tiled_ ? PageRow(kv_head, 0) * size_ + TileOffset(size_, slot_, chunk) / 2
@@ -63,6 +68,7 @@ BALLAST_DEVICE void AppendChunk(const AppendToCache& op, int64_t block, bool key
   const int64_t row = index / row_chunks;
   const int chunk = static_cast<int>(index % row_chunks);
   const TokenPlace place(op, min(row / op.kv_heads, op.tokens - 1), keys);
+  place.Prefetch();
   AwaitPredecessor();
   if (index >= Chunks(op, size) || place.layer() == nullptr) return;
 
@@ -131,12 +137,15 @@ template <class Rotator>
 __global__ void __launch_bounds__(kThreads)
     RotateThenAppend(const __grid_constant__ Rotator queries, const __grid_constant__ Rotator keys,
                      const __grid_constant__ AppendToCache op) {
+  StartSuccessor();  // Attention has pages to look up, and keys to prefetch.
   int64_t block = blockIdx.x;
   if (block < queries.blocks()) return queries.Run(block);
   block -= queries.blocks();
   if (block >= keys.blocks()) return AppendChunk(op, block - keys.blocks(), /*keys=*/false);
   keys.Run(block, [&](int64_t token) {
-    return [&, place = TokenPlace(op, token, /*keys=*/true)](int head, int column, float value) {
+    const TokenPlace place(op, token, /*keys=*/true);
+    place.Prefetch();
+    return [&, place](int head, int column, float value) {
       if (place.layer() == nullptr) return;
       const int64_t target = place.Chunk(head, column / kChunkValues) + column % kChunkValues;
       StoreFloat(place.layer(), op.cache.dtype, target, value);

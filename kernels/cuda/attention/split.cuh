@@ -8,6 +8,7 @@
 namespace ballast::kernels::cuda::attention {
 
 inline constexpr int kSplitTileRows = 16;
+inline constexpr int kMergedTogether = 16;  // Splits, whose loads are in flight at once.
 
 // Four columns of one row's attention over some of the keys.
 struct Partial {
@@ -42,13 +43,14 @@ BALLAST_DEVICE Partial Merge(const Partial (&parts)[kCount], float exponent_scal
   return merged;
 }
 
-// How many blocks share `keys` keys. A long sequence is split even on a full device, lest it finish
-// long after its neighbours.
+// How many blocks share `keys` keys. A second page costs a block less than a second trip costs the
+// merge. A long sequence is split even on a full device, lest it finish long after its neighbours.
 BALLAST_HOST_DEVICE int CountSplits(const Splitting& splitting, int keys) {
   constexpr int kMostPagesUnsplit = 64;
   const int pages = CeilDiv(keys, kPageTokens);
+  const int useful = pages <= 2 * kMergedTogether ? std::min(pages, int{kMergedTogether}) : pages;
   const int wanted =
-      std::max(std::min(splitting.to_fill_device, pages), CeilDiv(pages, kMostPagesUnsplit));
+      std::max(std::min(splitting.to_fill_device, useful), CeilDiv(pages, kMostPagesUnsplit));
   return std::max(1, std::min(wanted, splitting.most));
 }
 
@@ -118,7 +120,7 @@ class Split {
   }
 
   BALLAST_DEVICE Partial MergeSplits(const SplitRecord* records) const {
-    constexpr int kBatch = 16;  // Loads in flight together: their latency is most of the cost.
+    constexpr int kBatch = kMergedTogether;
     Partial merged;
 #pragma unroll 1
     for (int left = splits_; left > 0; left -= kBatch, records += kBatch) {

@@ -31,9 +31,10 @@ constexpr TileKernels MakeTileKernels(std::index_sequence<kSizes...> /*sizes*/,
       MakeStreamKernel<F, HalfMultiplier<F>>(),
       StreamRoutedTiles<F>,
       MixingKernel<F>(),
-      {WgmmaTiles<F, kWgmmaTokens[kSizes], false>...},
-      {WgmmaTiles<F, kWgmmaTokens[kGroupSizes], true>...},
-      {MmaTiles<F, kPieceTokens[kGroupSizes]>...}};
+      {WgmmaTiles<F, WgmmaShape<kWgmmaTokens[kSizes], false>>...},
+      {WgmmaTiles<F, WgmmaShape<kWgmmaTokens[kGroupSizes], true>>...},
+      {MmaTiles<F, kPieceTokens[kGroupSizes]>...},
+      MakeStreamKernel<F, PreparedMultiplier<F>>()};
 }
 
 template <class F>

@@ -43,7 +43,7 @@ class FragmentOutput {
                             const float (&others)[kCount]) const {
 #pragma unroll
     for (int j = 0; j < kCount; ++j) values[j] += bias_[RowOf(j)];
-    epilogue_.Join(others, values);
+    Join(others, values);
     WithFloatType(epilogue_.y.dtype, [&]<class Y>(Y) {
       ForEach<kCount>(static_cast<Y*>(epilogue_.y.data), first_token,
                       [&](int j, Y& at) { at = Y(values[j]); });
@@ -51,6 +51,39 @@ class FragmentOutput {
   }
 
  private:
+  // GELU is long, and every kernel of every format has it. So it takes four values at a time, and
+  // the arrays rotate, since registers cannot be indexed.
+  template <int kCount>
+  BALLAST_DEVICE void Join(const float (&others)[kCount], float (&values)[kCount]) const {
+    if (epilogue_.other == nullptr) return;
+    if (epilogue_.join == Function::kAdd) return ApplyTo<Function::kAdd, kCount>(others, values);
+    if (epilogue_.join == Function::kSwiGlu)
+      return ApplyTo<Function::kSwiGlu, kCount>(others, values);
+    float gates[kCount];
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) gates[j] = others[j];
+#pragma unroll 1
+    for (int done = 0; done < kCount; done += 4) {
+      float four[] = {values[0], values[1], values[2], values[3]};
+      if (epilogue_.join == Function::kGeGlu) {
+        ApplyTo<Function::kGeGlu, 4>(gates, four);
+      } else {
+        ApplyTo<Function::kGeGluTanh, 4>(gates, four);
+      }
+#pragma unroll
+      for (int j = 0; j < kCount; ++j) {
+        gates[j] = gates[(j + 4) % kCount];
+        values[j] = j + 4 < kCount ? values[j + 4] : four[j % 4];
+      }
+    }
+  }
+
+  template <Function kFunction, int kCount>
+  static BALLAST_DEVICE void ApplyTo(const float* others, float* values) {
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) values[j] = Apply<kFunction>(others[j], values[j]);
+  }
+
   // Calls visit(j, element) for the values that lie within `array`, which has y's shape.
   template <int kCount, class T, class Visit>
   BALLAST_DEVICE void ForEach(T* array, int first_token, Visit visit) const {

@@ -38,8 +38,8 @@ void TakeInJoin(Launches& launches, const Context& context) {
 void TakeInNorm(Launches& launches, const Context& context) {
   if (!launches.norm) return;
   const Normalize& norm = *launches.norm;
-  if (norm.norm != Norm::kRms || norm.weight.data == nullptr || norm.bias.data != nullptr ||
-      (norm.x.dtype != DType::kF32 && norm.x.dtype != norm.out.dtype)) {
+  if (norm.norm != Norm::kRms || norm.x.dtype != DType::kF32 || norm.weight.data == nullptr ||
+      norm.bias.data != nullptr) {
     return;
   }
   std::vector<Products> normalizing = launches.products;
@@ -66,6 +66,7 @@ void LetLaunchesOverlap(std::vector<Products>& products, const Context& context)
   for (size_t i = 1; i < products.size(); ++i) {
     if (!MultipliesTiles(products[i - 1].linears.front(), context)) continue;
     products[i - 1].is_overtaken = products[i].overtakes = true;
+    products[i].prepared_block = PreparedBlock(products[i - 1], context);
   }
 }
 

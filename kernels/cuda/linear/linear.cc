@@ -10,25 +10,29 @@
 namespace ballast::kernels::cuda {
 namespace {
 
-enum class Path { kNothing, kStream, kWgmma, kPieces, kFloatStream, kLarge, kBlas, kDot, kFewRows };
+enum class Path {
+  kNothing,
+  kStream,
+  kPreparedStream,
+  kWgmma,
+  kPieces,
+  kLarge,
+  kBlas,
+  kDot,
+  kFewRows
+};
 
 struct Choice {
   Path path;
   int64_t scratch_bytes = 0;
 };
 
-// Whether streaming beats wgmma. It saves a launch, unless a norm then needs one. But every block
-// converts all the activations, and past those that it can prefetch it waits for them.
-bool HasFewTokens(const Products& op) {
-  constexpr int64_t kMostActivations = 1 << 15;
-  constexpr int64_t kMostUnprefetched = 20 << 10;
-  constexpr int64_t kSmallMatrix = 1 << 22;
-  if (op.m() <= kByteTokens) return true;
-  if (op.m() <= kStagedTokens) return op.m() * op.k() <= kMostActivations;
-  int64_t weights = 0;
-  for (const Linear& linear : op.linears) weights += linear.n * op.k();
-  return op.m() <= kStreamTokens && op.m() * op.k() <= kMostUnprefetched &&
-         weights <= kSmallMatrix && op.norm.weight == nullptr;
+// Whether every block of the streaming kernel should convert all the activations for itself. That
+// saves a launch, unless a norm then needs one.
+bool HasFewValues(const Products& op, const Context& context) {
+  // A launch costs much less where it overlaps its neighbours.
+  const int64_t most = context.architecture() >= 90 ? 1 << 13 : 1 << 16;
+  return op.norm.weight == nullptr && op.m() * op.k() <= most;
 }
 
 std::optional<Choice> Needing(Path path, std::optional<int64_t> scratch_bytes) {
@@ -40,12 +44,12 @@ std::optional<Choice> Needing(Path path, std::optional<int64_t> scratch_bytes) {
 std::optional<Choice> ChooseForTiles(const Products& op, const Context& context) {
   // Past this, cuBLAS's lead over mma.sync pays for decoding the weights into memory.
   constexpr int64_t kMostMmaTokens = 512;
-  if (context.has_wgmma()) {
-    return HasFewTokens(op) ? std::nullopt : Needing(Path::kWgmma, WgmmaScratch(op, context));
+  if (op.m() <= kByteTokens) return std::nullopt;
+  if (op.m() <= kStreamTokens && (!context.has_wgmma() || StreamsInOneWave(op, context))) {
+    if (HasFewValues(op, context)) return std::nullopt;
+    return Needing(Path::kPreparedStream, PreparedStreamScratch(op, context));
   }
-  constexpr int64_t kMostStreamed = 1 << 16;  // Activations, which every block converts.
-  if (op.m() <= kByteTokens || (op.m() <= kStreamTokens && op.m() * op.k() <= kMostStreamed))
-    return std::nullopt;
+  if (context.has_wgmma()) return Needing(Path::kWgmma, WgmmaScratch(op, context));
   const auto blas = op.m() > kMostMmaTokens ? BlasScratch(op, context) : std::nullopt;
   return blas ? Choice{Path::kBlas, *blas} : Needing(Path::kPieces, PieceScratch(op, context));
 }
@@ -69,14 +73,20 @@ Choice Choose(const Products& op, const Context& context) {
 }
 
 bool IsOneKernel(Path path) {
-  return path == Path::kStream || path == Path::kWgmma || path == Path::kPieces ||
-         path == Path::kFloatStream;
+  return path == Path::kStream || path == Path::kPreparedStream || path == Path::kWgmma ||
+         path == Path::kPieces;
 }
 
 }  // namespace
 
 bool MultipliesTiles(const Linear& op, const Context& context) {
   return IsTiled(op.weight) && IsOneKernel(Choose({.linears = {op}}, context).path);
+}
+
+int PreparedBlock(const Products& op, const Context& context) {
+  const Path path = Choose(op, context).path;
+  if (path == Path::kPreparedStream) return kStreamTokens;
+  return path == Path::kWgmma ? WgmmaPreparedBlock(op, context) : 0;
 }
 
 bool CanShare(const Products& op, const Context& context) {
@@ -95,16 +105,15 @@ bool CanShare(const Products& op, const Context& context) {
 bool CanJoin(const Products& op, const Context& context) {
   const Path path = Choose(op, context).path;
   if (path == Path::kBlas) return BlasCanJoin(op, context);
-  if (path == Path::kPieces || path == Path::kFloatStream || path == Path::kLarge) return true;
+  if (path == Path::kPieces || path == Path::kLarge) return true;
   return IsOneKernel(path) && IsJoin(op.join->function) && op.join->other.dtype == DType::kF32;
 }
 
 bool CanNormalize(const Products& op, const Context& context) {
   const Path path = Choose(op, context).path;
-  if (path == Path::kFloatStream) return true;
-  if (op.x().dtype != DType::kF32) return false;
   if (op.norm.dtype != DType::kF32) return false;
-  if (path == Path::kWgmma || (path == Path::kPieces && IsTiled(op.linears.front().weight))) {
+  if (path == Path::kPreparedStream || path == Path::kWgmma ||
+      (path == Path::kPieces && IsTiled(op.linears.front().weight))) {
     return op.k() <= kPrepareNormColumns;
   }
   return path == Path::kStream && op.m() <= kByteTokens && op.m() * op.k() <= kStreamNormValues;
@@ -124,12 +133,12 @@ cudaError_t Launch(const Products& op, Context& context, Scratch scratch) {
   switch (choice.path) {
     case Path::kStream:
       return LaunchStream(op, context);
+    case Path::kPreparedStream:
+      return LaunchPreparedStream(op, context, scratch);
     case Path::kWgmma:
       return LaunchWgmma(op, context, scratch);
     case Path::kPieces:
       return LaunchPieces(op, context, scratch);
-    case Path::kFloatStream:
-      return LaunchFloatStream(op, context);
     case Path::kLarge:
       return LaunchLarge(op, context);
     case Path::kBlas:

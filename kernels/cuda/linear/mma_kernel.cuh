@@ -26,11 +26,12 @@ class SlabAhead {
         slabs_left_(weight.row_slabs - first_k * kTileSlabs),
         tile_(weight.tiles +
               T::Offset(weight.row_slabs, min(row_tile, weight.row_tiles - 1), first_k)),
-        exponents_(weight.exponents + int64_t{min(row_tile, weight.row_tiles - 1)} * kTileRows,
-                   LaneIndex() / 4),
+        rows_(RowExponents{
+            weight.exponents + int64_t{min(row_tile, weight.row_tiles - 1)} * kTileRows,
+            LaneIndex() / 4}),
         slab_(Load()) {}
 
-  BALLAST_DEVICE RowExponents exponents() const { return exponents_; }
+  BALLAST_DEVICE const typename Slab<F>::RowScales& rows() const { return rows_; }
 
   // Starts to load the next, or if there are no `more` the same again, which saves a branch.
   BALLAST_DEVICE Slab<F> Take(bool more) {
@@ -39,6 +40,16 @@ class SlabAhead {
     tile_ += more ? T::kBytes : 0;
     slab_ = Load();
     return taken;
+  }
+
+  // Has L2 fetch the whole of a later tile. One tile ahead is too little to keep memory busy.
+  BALLAST_DEVICE void Prefetch(int tiles_ahead) const {
+#pragma unroll
+    for (int start = 0; start < T::kLiveBytes; start += kWarpSize * ptx::kLineBytes) {
+      const int at = start + LaneIndex() * ptx::kLineBytes;
+      const int bytes = T::Slabs(slabs_left_, tiles_ahead) * T::kSlabLiveBytes;
+      if (at < bytes) ptx::PrefetchLine(tile_ + tiles_ahead * T::kBytes + at);
+    }
   }
 
  private:
@@ -52,7 +63,7 @@ class SlabAhead {
   int half_;
   int slabs_left_;
   const uint8_t* tile_;
-  RowExponents exponents_;
+  typename Slab<F>::RowScales rows_;
   Slab<F> slab_;
 };
 
@@ -120,6 +131,7 @@ BALLAST_DEVICE void MmaInto(float (&sums)[kCount], int j, const uint32_t (&a)[4]
 template <class F, int kTokens>
 BALLAST_DEVICE void MmaBlock(const PieceOperands& op) {
   using Stages = MmaStages<kTokens>;
+  constexpr int kPrefetchedTiles = 3;
   extern __shared__ __align__(128) uint8_t mma_shared[];
   __shared__ PieceEdges edges;
   if (op.routed.present()) AwaitEarlierWrites();
@@ -131,36 +143,50 @@ BALLAST_DEVICE void MmaBlock(const PieceOperands& op) {
   const TileRange weight = piece.Tiles(op, upper, Tile<F>::kSlabBytes);
   SlabAhead<F> ahead[2] = {{weight, piece.RowTileOf(upper), piece.first_k, half},
                            {weight, piece.RowTileOf(upper) + 1, piece.first_k, half}};
+  const auto prefetch = [&](int tiles_ahead) {
+    if (half == 0) ahead[0].Prefetch(tiles_ahead);
+    if (half == 1) ahead[1].Prefetch(tiles_ahead);
+  };
   AwaitPredecessor();
   Stages stages(op, piece, mma_shared);
+#pragma unroll 1
+  for (int i = 1; i < min(kPrefetchedTiles, piece.end_k - piece.first_k); ++i) prefetch(i);
   if (threadIdx.x == kPieceThreads - 1) edges.Claim(op, piece);
   edges.Load(op, piece, Tile<F>::kSlabBytes);
 
   float sums[2][kTokens / 2] = {};
+  const auto multiply = [&](auto narrow) {
 #pragma unroll 1
-  for (int left = piece.end_k - piece.first_k - 1; left >= 0; --left) {
-    stages.Advance(0, left > 0);
-    const Slab<F> slabs[2] = {ahead[0].Take(left > 0), ahead[1].Take(left > 0)};
-    const typename Slab<F>::HalfScales scales[2] = {slabs[0].Scaled(ahead[0].exponents()),
-                                                    slabs[1].Scaled(ahead[1].exponents())};
+    for (int left = piece.end_k - piece.first_k - 1; left >= 0; --left) {
+      stages.Advance(0, left > 0);
+      if (left >= kPrefetchedTiles) prefetch(kPrefetchedTiles);
+      const Slab<F> slabs[2] = {ahead[0].Take(left > 0), ahead[1].Take(left > 0)};
+      const typename Slab<F>::HalfScales scales[2] = {slabs[0].Scaled(ahead[0].rows()),
+                                                      slabs[1].Scaled(ahead[1].rows())};
 #pragma unroll
-    for (int quad = 0; quad < kSlabQuads; ++quad) {
-      uint32_t a[2][4];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) slabs[i].Fragment(quad, scales[i], a[i]);
-      if (quad == Stages::kQuads) stages.Advance(quad, left > 0);
-#pragma unroll
-      for (int j = 0; j < kTokens / 8; j += 2) {
-        uint32_t b[4];
-        stages.Load(half, quad, 8 * j, b);
+      for (int quad = 0; quad < kSlabQuads; ++quad) {
+        uint32_t a[2][4];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          MmaInto(sums[i], j, a[i], b[0], b[1]);
-          MmaInto(sums[i], j + 1, a[i], b[2], b[3]);
+          slabs[i].template Fragment<narrow.value>(quad, scales[i], ahead[i].rows(), a[i]);
+        }
+        if (quad == Stages::kQuads) stages.Advance(quad, left > 0);
+#pragma unroll
+        for (int j = 0; j < kTokens / 8; j += 2) {
+          uint32_t b[4];
+          stages.Load(half, quad, 8 * j, b);
+#pragma unroll
+          for (int i = 0; i < 2; ++i) {
+            MmaInto(sums[i], j, a[i], b[0], b[1]);
+            MmaInto(sums[i], j + 1, a[i], b[2], b[3]);
+          }
         }
       }
     }
-  }
+  };
+  const bool wide =
+      Slab<F>::kSubnormalCodes && __syncthreads_or(ahead[0].rows().wide || ahead[1].rows().wide);
+  WithNarrowness<F>(wide, multiply);
 
   // Each warp hands one row tile's sums to its partner, and adds to what it gets for the other.
   const auto hand_over = [](float sum, float& place) { place = sum; };

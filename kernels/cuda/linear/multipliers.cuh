@@ -1,4 +1,4 @@
-// The two ways in which a warp of the streaming kernel multiplies. Each holds 256 columns of the
+// The ways in which a warp of the streaming kernel multiplies. Each holds 256 columns of the
 // activations in registers, and takes them through these steps:
 //
 //   Prefetch()     starts to load the next 256 columns
@@ -15,10 +15,13 @@
 
 namespace ballast::kernels::cuda {
 
+inline constexpr int kStreamRegisters = 128;  // With which two blocks fill a multiprocessor.
+
 // The tokens of one block, as one lane sees them. It reads eight values of each tile's width.
 struct TokenRows {
   BALLAST_DEVICE TokenRows(In x, int64_t first, int count, int columns)
-      : dtype(x.dtype),
+      : all(x.data),
+        dtype(x.dtype),
         count(count),
         value_bytes(dtype == DType::kF32 ? 4 : 2),
         pitch(columns * value_bytes),
@@ -26,6 +29,7 @@ struct TokenRows {
         start(static_cast<const uint8_t*>(x.data) + first * pitch + 8 * LaneIndex() * value_bytes) {
   }
 
+  const void* all;
   DType dtype;
   int count;
   int value_bytes;
@@ -157,6 +161,7 @@ class IntegerMultiplier {
  public:
   static constexpr bool kUsesExponents = false;
   static constexpr bool kCanNormalize = true;
+  static constexpr int kRegisters = kStreamRegisters;
 
   static constexpr int StagingBytes(int /*tokens*/) { return kTokens * Token::kStagingBytes; }
   static constexpr int SumFloats(int /*tokens*/) { return kTokens * kTileRows; }
@@ -250,25 +255,94 @@ class IntegerMultiplier {
 
 // Up to 8 tokens, on F16 tensor cores. Each token has a power of two for each 256 columns.
 template <class F>
-class HalfMultiplier {
+class HalfProducts {
  public:
   static constexpr bool kUsesExponents = true;
-  static constexpr bool kCanNormalize = Tile<F>::kHasFloatCodes;
 
-  static constexpr int StagingBytes(int tokens) {
-    return (tokens < kStagedTokens ? RoundUp(tokens, 2) : kStagedTokens) * kStagedPieces * 16;
-  }
   // Lane (g, t) keeps its four sums together.
   static constexpr int SumFloats(int tokens) { return RoundUp(tokens, 2) * kTileRows; }
   static BALLAST_DEVICE int SumSlot(int token, int row) {
     return token / 2 * 32 + row % 8 * 4 + row / 8 * 2 + token % 2;
   }
 
-  explicit BALLAST_DEVICE HalfMultiplier(int tokens)
+  explicit BALLAST_DEVICE HalfProducts(int tokens)
       : g_(LaneIndex() / 4),
         slot_(2 * (LaneIndex() % 4) < tokens ? SumSlot(2 * (LaneIndex() % 4), g_) : -1) {
     Keep(g_);
     Keep(slot_);
+  }
+
+  BALLAST_DEVICE void Accumulate(const LaneSlabs<F>& tile, const uint8_t* exponents,
+                                 float* sums) const {
+    const typename Slab<F>::RowScales rows(RowExponents(exponents, g_));
+    const typename Slab<F>::HalfScales scales[2] = {tile.half[0].Scaled(rows),
+                                                    tile.half[1].Scaled(rows)};
+    float d[2][4] = {};  // Two chains, to hide the latency of an MMA.
+    WithNarrowness<F>(rows.wide, [&](auto narrow) {
+#pragma unroll
+      for (int i = 0; i < 2 * kSlabQuads; ++i) {
+        const int quad = i / 2;
+        const int half = i % 2;
+        uint32_t a[4];
+        tile.half[half].template Fragment<narrow.value>(quad, scales[half], rows, a);
+        const uint4 b = b_[half][quad / 2];
+        ptx::Mma<Half>(d[half], a, quad % 2 ? b.z : b.x, quad % 2 ? b.w : b.y);
+      }
+    });
+    auto* four = reinterpret_cast<float4*>(sums + slot_);
+    const float4 before = slot_ >= 0 ? *four : float4{};
+    const float4 after = {
+        before.x + (d[0][0] + d[1][0]) * factor_[0], before.y + (d[0][1] + d[1][1]) * factor_[1],
+        before.z + (d[0][2] + d[1][2]) * factor_[0], before.w + (d[0][3] + d[1][3]) * factor_[1]};
+    if (slot_ >= 0) *four = after;
+  }
+
+ protected:
+  uint4 b_[2][4] = {};
+  float factor_[2] = {};  // Of tokens 2t and 2t + 1.
+
+ private:
+  int g_;
+  int slot_;  // Negative if the lane has no token.
+};
+
+// Those, where x is an array of PreparedColumns. The ring covers the wait for the next ones.
+template <class F>
+class PreparedMultiplier : public HalfProducts<F> {
+ public:
+  static constexpr bool kCanNormalize = false;
+  static constexpr int kRegisters = kStreamRegisters - kPrepareColumnsRegisters / 2;
+
+  using HalfProducts<F>::HalfProducts;
+
+  static constexpr int StagingBytes(int /*tokens*/) { return 0; }
+
+  BALLAST_DEVICE void Prefetch(const TokenRows& /*rows*/, int /*k_tile*/) {}
+
+  BALLAST_DEVICE void Convert(const TokenRows& rows, int k_tile, uint8_t* /*staging*/) {
+    const int lane = LaneIndex();
+    const PreparedColumns& columns = static_cast<const PreparedColumns*>(rows.all)[k_tile];
+#pragma unroll
+    for (int i = 0; i < kTileSlabs; ++i) {
+      if (lane / 4 < rows.count) this->b_[i / 4][i % 4] = columns.fragments[i][lane];
+    }
+    const float2 factors = reinterpret_cast<const float2*>(columns.factors)[lane % 4];
+    this->factor_[0] = factors.x;
+    this->factor_[1] = factors.y;
+  }
+};
+
+// Those, where each warp converts x for itself.
+template <class F>
+class HalfMultiplier : public HalfProducts<F> {
+ public:
+  static constexpr bool kCanNormalize = Tile<F>::kHasFloatCodes;
+  static constexpr int kRegisters = kStreamRegisters;
+
+  using HalfProducts<F>::HalfProducts;
+
+  static constexpr int StagingBytes(int tokens) {
+    return (tokens < kStagedTokens ? RoundUp(tokens, 2) : kStagedTokens) * kStagedPieces * 16;
   }
 
   BALLAST_DEVICE void Prefetch(const TokenRows& rows, int k_tile) { Load(rows, 0, k_tile); }
@@ -280,30 +354,6 @@ class HalfMultiplier {
       if (first > 0) Load(rows, first, k_tile);
       Stage(rows, first, reinterpret_cast<uint4*>(staging));
     }
-  }
-
-  BALLAST_DEVICE void Accumulate(const LaneSlabs<F>& tile, const uint8_t* exponents,
-                                 float* sums) const {
-    const RowExponents row_exponents(exponents, g_);
-    const typename Slab<F>::HalfScales scales[2] = {tile.half[0].Scaled(row_exponents),
-                                                    tile.half[1].Scaled(row_exponents)};
-    float d[2][4] = {};  // Two chains, to hide the latency of an MMA.
-#pragma unroll
-    for (int quad = 0; quad < kSlabQuads; ++quad) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        uint32_t a[4];
-        tile.half[half].Fragment(quad, scales[half], a);
-        const uint4 b = b_[half][quad / 2];
-        ptx::Mma<Half>(d[half], a, quad % 2 ? b.z : b.x, quad % 2 ? b.w : b.y);
-      }
-    }
-    auto* four = reinterpret_cast<float4*>(sums + slot_);
-    const float4 before = slot_ >= 0 ? *four : float4{};
-    const float4 after = {
-        before.x + (d[0][0] + d[1][0]) * factor_[0], before.y + (d[0][1] + d[1][1]) * factor_[1],
-        before.z + (d[0][2] + d[1][2]) * factor_[0], before.w + (d[0][3] + d[1][3]) * factor_[1]};
-    if (slot_ >= 0) *four = after;
   }
 
  private:
@@ -332,7 +382,7 @@ class HalfMultiplier {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const auto scale = PowerOfTwo::For(__reduce_max_sync(kAllLanes, PeakBits(values[i])));
-        if ((first + pair) / 2 == lane % 4) factor_[i] = scale.out;
+        if ((first + pair) / 2 == lane % 4) this->factor_[i] = scale.out;
         staging[(pair + i) * kStagedPieces + slab / 4 * 16 + lane % 4 * 4 + slab % 4] =
             ScaledHalves(values[i], scale.in);
       }
@@ -342,15 +392,12 @@ class HalfMultiplier {
     if (token < first || token >= min(first + kStagedTokens, rows.count)) return;
 #pragma unroll
     for (int piece = 0; piece < 8; ++piece) {
-      b_[piece / 4][piece % 4] = staging[(token - first) * kStagedPieces + piece * 4 + lane % 4];
+      this->b_[piece / 4][piece % 4] =
+          staging[(token - first) * kStagedPieces + piece * 4 + lane % 4];
     }
   }
 
-  int g_;
-  int slot_;  // Negative if the lane has no token.
   Octet next_[kStagedTokens];
-  uint4 b_[2][4] = {};
-  float factor_[2] = {};  // Of tokens 2t and 2t + 1.
 };
 
 // For exactly kTokens tokens, 1 or 2. Codes that are floats are no operands of integer MMAs.

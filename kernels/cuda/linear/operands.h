@@ -141,6 +141,15 @@ inline constexpr int kByteTokens = 2;
 inline constexpr int kStagedTokens = 4;
 inline constexpr int kStreamNormValues = 6144;  // The most that a block normalizes for itself.
 
+// The launch that makes PreparedColumns waits between two products, in the registers they leave.
+inline constexpr int kPrepareColumnsRegisters = 48;
+
+// A tile's width of up to kStreamTokens tokens, as a warp multiplies it.
+struct alignas(128) PreparedColumns {
+  uint4 fragments[kTileSlabs][32];  // Each lane's `b`, in F16.
+  float factors[kStreamTokens];     // What each token was divided by.
+};
+
 struct StreamOperands {
   // How a product's row tiles are dealt out: each block gets `fewest`, and the first few one more.
   struct Deal {
@@ -157,6 +166,7 @@ struct StreamOperands {
   int row_ways;
   int stages;
   int in_flight;   // Of a warp's tiles, while it fills its ring.
+  int prefetched;  // Tiles past the ring, that a warp has L2 fetch while it waits.
   int lead;        // The next kernel starts when a warp has so many tiles left.
   bool overtakes;  // See Products.
   // In shared memory, after the warps' rings.
@@ -202,9 +212,6 @@ struct StreamKernel {
 inline constexpr int kWgmmaTokens[] = {16, 32, 64, 128, 256};  // The sizes of a token block.
 inline constexpr int kRoutedSizes = 4;    // Of those, for groups. The largest would gain nothing.
 inline constexpr int kWgmmaRowTiles = 8;  // One for each multiplying warp, but see WgmmaBlock.
-inline constexpr int kWgmmaStages = 4;
-// Two for each stage of activations, and the place of two for a block's shares of the splits.
-inline constexpr int kWgmmaBarriers = 2 * kWgmmaStages + 2;
 inline constexpr int kMostSplitTokens = 128;  // A larger block is never split.
 inline constexpr int kSplitsTogether = 4;     // Whose sums are collected in one trip.
 inline constexpr int kChunkColumns = 64;
@@ -219,19 +226,31 @@ struct WgmmaBlock {
   // product has the rows to spare for that.
   BALLAST_HOST_DEVICE constexpr bool IsTall() const { return routed && tokens <= 64; }
   BALLAST_HOST_DEVICE constexpr int RowTiles() const { return kWgmmaRowTiles * (IsTall() ? 2 : 1); }
-
-  // A large block has a whole extra warpgroup, to take registers from. A small one has only the
-  // warp that it needs, which leaves room for the next op's first kernel to be resident and
-  // waiting.
-  BALLAST_HOST_DEVICE constexpr bool IsLarge() const { return IsTall() || tokens > 64; }
-  BALLAST_HOST_DEVICE constexpr int Threads() const {
-    return 32 * (RowTiles() + (IsLarge() ? 4 : 1));
-  }
+  BALLAST_HOST_DEVICE constexpr int Threads() const { return 32 * (RowTiles() + 4); }
 
   // How many chunks of activations travel together: a tile's worth, or 32 KiB, or if tall, 16.
   BALLAST_HOST_DEVICE constexpr int StageChunks() const {
     return std::min((IsTall() ? 128 : 256) / tokens, int{kTileChunks});
   }
+  BALLAST_HOST_DEVICE constexpr int ActivationStageBytes() const {
+    return StageChunks() * tokens * kChunkRowBytes;
+  }
+  BALLAST_HOST_DEVICE constexpr int WeightStageBytes(int live_bytes) const {
+    return RowTiles() * (live_bytes + kTileRows);
+  }
+};
+
+// What a block's warps tell each other, in shared memory.
+struct WgmmaSignals {
+  struct Ring {
+    uint64_t full[kMaxRingStages];
+    uint64_t empty[kMaxRingStages];
+  };
+  Ring activations;
+  Ring weights;
+  uint64_t claimed;  // A barrier, after which `shares` is known.
+  uint32_t shares;
+  uint32_t started;  // Whether the launch before has ended.
 };
 
 // What a block's sums take of the mailbox.
@@ -243,11 +262,16 @@ struct WgmmaOperands {
   TiledProducts products;
   const uint8_t* x;  // In ActivationForm::kSwizzled.
   const float* token_factors;
+  int factor_pitch;  // From one split's factors to the next one's, or 0 if they have the same.
   int m;
   int row_blocks;
   int token_blocks;
   int splits;  // Of k. More than 1 only if each piece has a block to itself, and never for a pair.
+  int activation_stages;
   int weight_stages;
+  int in_flight;   // Of the weights' stages.
+  int weights_at;  // In shared memory.
+  int signals_at;
   MailSlot* mailbox;
   uint32_t* rolls;  // For ClaimShares(), one for the splits of each piece.
   // If routed, each block of tokens is a group, and its factors and results are in sorted rows.
@@ -316,6 +340,7 @@ struct TileKernels {
   void (*wgmma[std::size(kWgmmaTokens)])(WgmmaOperands);
   void (*wgmma_routed[kRoutedSizes])(WgmmaOperands);
   void (*mma[std::size(kPieceTokens)])(PieceOperands);
+  StreamKernel stream_prepared;
 };
 
 struct FileKernels {

@@ -103,32 +103,60 @@ __global__ void __launch_bounds__(kRepackThreads) RepackTiles(const RepackOperan
   }
 }
 
-// A warp for each row tile. A row's exponent brings the most that its scales allow under 2^15.
+// Of a positive value, and very low for zero.
+BALLAST_DEVICE int ExponentOf(double value) { return (__double2hiint(value) >> 20) - 1023; }
+
+// A warp for each row tile. A row's exponent brings the most that its scales allow under 2^15, and
+// for subnormal codes, its scales under 2^16. If a run's weights would then have under 10 bits, the
+// row tile is wide instead.
 template <class F>
 __global__ void __launch_bounds__(kWarpSize) FindExponents(const TileRange range) {
   using T = Tile<F>;
+  constexpr int kLeast = Slab<F>::kHalfScales ? -T::kUnitBits : -126;
+  constexpr int kBelowAll = -1024;
   const int g = static_cast<int>(threadIdx.x / 4);
   const int t = static_cast<int>(threadIdx.x % 4);
-  double peaks[2] = {};
-#pragma unroll 2
+  int of_wide[2] = {kBelowAll, kBelowAll};
+  int of_narrow[2] = {kBelowAll, kBelowAll};
+  int most_allowed[2] = {-kBelowAll, -kBelowAll};
+#pragma unroll 1
   for (int i = t; i < range.row_slabs; i += 4) {
     const Slab<F> slab = SlabOf<F>(range, blockIdx.x, i, g);
 #pragma unroll
     for (int j = 0; j < 2 * T::kRuns; ++j) {
-      const double peak = fabs(double{slab.Scale(j / 2, j % 2)}) * Slab<F>::kPeakCode +
-                          fabs(double{slab.Offset(j / 2, j % 2)});
-      if (isfinite(peak)) peaks[j % 2] = fmax(peaks[j % 2], peak);
+      const int row = j % 2;
+      const double peak = slab.Peak(j / 2, row);
+      if (!isfinite(peak)) continue;
+      of_wide[row] = max(of_wide[row], ExponentOf(peak) - 14);
+      if constexpr (Slab<F>::kSubnormalCodes) {
+        of_narrow[row] = max(of_narrow[row], ExponentOf(slab.SubnormalPeak(j / 2, row)) - 15);
+        const float size = slab.Size(j / 2, row);
+        if (size > 0) most_allowed[row] = min(most_allowed[row], ExponentOf(size) + 24 - 10);
+      }
     }
+  }
+  const auto of_row = [](int exponent) {
+    exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, 1));
+    return max(exponent, __shfl_xor_sync(kAllLanes, exponent, 2));
+  };
+  // Where there is room below, an exponent gets its parity from there.
+  const auto settle = [&](int row, int needed, bool wide) {
+    const int exponent = min(max(needed, kLeast), 126);
+    const bool differs = Slab<F>::kSubnormalCodes && row == 1 && (exponent % 2 != 0) != wide;
+    return !differs ? exponent : needed < exponent ? exponent - 1 : exponent + 1;
+  };
+  bool wide = !Slab<F>::kSubnormalCodes;
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    of_wide[row] = of_row(of_wide[row]);
+    of_narrow[row] = settle(row, max(of_row(of_narrow[row]), of_wide[row]), false);
+    wide |= __any_sync(kAllLanes, of_narrow[row] > max(most_allowed[row], kLeast));
   }
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    int exponent = (__double2hiint(peaks[row]) >> 20) - 1023 - 14;
-    exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, 1));
-    exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, 2));
-    exponent = min(max(exponent, Slab<F>::kHalfScales ? -T::kUnitBits : -126), 126);
-    if (t == 0) {
-      range.exponents[int64_t{blockIdx.x} * kTileRows + ExponentSlot(g + 8 * row)] = exponent + 127;
-    }
+    if (t != 0) continue;
+    range.exponents[int64_t{blockIdx.x} * kTileRows + ExponentSlot(g + 8 * row)] =
+        (wide ? settle(row, of_wide[row], true) : of_narrow[row]) + 127;
   }
 }
 

@@ -10,6 +10,7 @@ namespace {
 
 // Prepare works in pieces of 8 values, which are 16 bytes of F16.
 constexpr int kPieceValues = 8;
+constexpr int kTilePieces = kTileColumns / kPieceValues;
 constexpr int kChunkPieces = kChunkColumns / kPieceValues;
 // A block is small enough to wait beside the product before it. A thread keeps some pieces in
 // registers, rather than read them twice: few if that covers the row, and otherwise many.
@@ -87,14 +88,15 @@ BALLAST_DEVICE void StoreRowPiece(const PrepareOperands& op, int64_t token, int 
 }
 
 // Of a swizzled row that the block holds whole.
+template <int kPieces>
 BALLAST_DEVICE void NormalizeHeld(const RmsNorm& norm, const float* row, int k,
-                                  float (&held)[kNormPieces][kPieceValues]) {
+                                  float (&held)[kPieces][kPieceValues]) {
   static_assert(kPrepareThreads == kRmsThreads);
   __shared__ RmsScratch scratch;
-  float weights[kNormPieces][kPieceValues];
+  float weights[kPieces][kPieceValues];
   float squares = 0;
 #pragma unroll
-  for (int i = 0; i < kNormPieces; ++i) {
+  for (int i = 0; i < kPieces; ++i) {
     LoadPiece<float, true>(static_cast<const float*>(norm.weight), k,
                            threadIdx.x + i * kPrepareThreads, weights[i]);
 #pragma unroll
@@ -102,13 +104,13 @@ BALLAST_DEVICE void NormalizeHeld(const RmsNorm& norm, const float* row, int k,
   }
   const RmsFactor factor = FactorOf(norm, row, k, squares, scratch);
 #pragma unroll
-  for (int i = 0; i < kNormPieces; ++i) {
+  for (int i = 0; i < kPieces; ++i) {
 #pragma unroll
     for (int j = 0; j < kPieceValues; ++j) held[i][j] = factor.Apply(held[i][j], weights[i][j]);
   }
 }
 
-// A block for each token.
+// A block for each part of each token, which blockIdx.y and blockIdx.x name.
 template <class X, bool kSwizzled, int kHeldPieces, bool kNormalizes = false, bool kRouted = false>
 __global__ void __maxnreg__(kPrepareRegisters) PrepareTokens(const PrepareOperands op) {
   const int threads = kRouted ? static_cast<int>(blockDim.x) : kPrepareThreads;
@@ -121,14 +123,18 @@ __global__ void __maxnreg__(kPrepareRegisters) PrepareTokens(const PrepareOperan
   }
   const int token = place.padded_row;
   const int k = static_cast<int>(op.k);
-  const int pieces = Pieces(op);
-  const int thread = static_cast<int>(threadIdx.x);
+  const auto start_of = [&](unsigned part) {
+    return static_cast<int>(part * (Pieces(op) / kTilePieces) / gridDim.y * kTilePieces);
+  };
+  const int end = kSwizzled ? start_of(blockIdx.y + 1) : Pieces(op);
+  const int end_column = min(k, end * kPieceValues);
+  const int thread = start_of(blockIdx.y) + static_cast<int>(threadIdx.x);  // Its first piece.
   const X* row = static_cast<const X*>(op.x.data) + source * op.k;
   uint4* swizzled = nullptr;
   if (kSwizzled) {
     const int in_block = token % op.block_tokens;
-    swizzled =
-        static_cast<uint4*>(op.out) + int64_t{token - in_block} * pieces + in_block * kChunkPieces;
+    swizzled = static_cast<uint4*>(op.out) + int64_t{token - in_block} * Pieces(op) +
+               in_block * kChunkPieces;
   }
   if (kNormalizes) Prefetch(op.norm, k);
   // The product's blocks may as well fill their rings already: they wait for this kernel anyway.
@@ -139,10 +145,10 @@ __global__ void __maxnreg__(kPrepareRegisters) PrepareTokens(const PrepareOperan
   uint32_t peak = 0;
 #pragma unroll
   for (int i = 0; i < kHeldPieces; ++i) {
-    LoadPiece<X, kSwizzled>(row, k, thread + i * threads, held[i]);
+    LoadPiece<X, kSwizzled>(row, end_column, thread + i * threads, held[i]);
   }
   if constexpr (kNormalizes) NormalizeHeld(op.norm, row, k, held);
-  for (int piece = thread + kHeldPieces * threads; piece < pieces; piece += threads) {
+  for (int piece = thread + kHeldPieces * threads; piece < end; piece += threads) {
     float values[kPieceValues];
     LoadPiece<X, kSwizzled>(row, k, piece, values);
     peak = max(peak, PeakBits(values));
@@ -151,7 +157,9 @@ __global__ void __maxnreg__(kPrepareRegisters) PrepareTokens(const PrepareOperan
   for (int i = 0; i < kHeldPieces; ++i) peak = max(peak, PeakBits(held[i]));
   peak = BlockPeak(peak);
   const PowerOfTwo scale = kSwizzled ? PowerOfTwo::For(peak) : PowerOfTwo::IfNeeded(peak, 1);
-  if (thread == 0 && op.factors != nullptr) op.factors[place.row] = scale.out;
+  if (threadIdx.x == 0 && op.factors != nullptr) {
+    op.factors[blockIdx.y * op.m + place.row] = scale.out;
+  }
 
   const auto store = [&](unsigned piece, const float (&values)[kPieceValues]) {
     if constexpr (kSwizzled) {
@@ -163,12 +171,62 @@ __global__ void __maxnreg__(kPrepareRegisters) PrepareTokens(const PrepareOperan
   };
 #pragma unroll
   for (int i = 0; i < kHeldPieces; ++i) {
-    if (thread + i * threads < pieces) store(thread + i * threads, held[i]);
+    if (thread + i * threads < end) store(thread + i * threads, held[i]);
   }
-  for (int piece = thread + kHeldPieces * threads; piece < pieces; piece += threads) {
+  for (int piece = thread + kHeldPieces * threads; piece < end; piece += threads) {
     LoadPiece<X, kSwizzled>(row, k, piece, held[0]);
     store(piece, held[0]);
   }
+}
+
+// Zeros past the end of a row whose length is a multiple of 8.
+template <class X>
+BALLAST_DEVICE void LoadAligned(const X* row, int k, int piece, float (&out)[kPieceValues]) {
+  struct alignas(16) Piece {
+    X values[kPieceValues];
+  };
+  const Piece loaded =
+      piece * kPieceValues < k ? reinterpret_cast<const Piece*>(row)[piece] : Piece{};
+#pragma unroll
+  for (int i = 0; i < kPieceValues; ++i) out[i] = static_cast<float>(loaded.values[i]);
+}
+
+// A warp for each tile's width of each token. For a norm, each block reads the whole token.
+template <class X, bool kNormalizes = false>
+__global__ void __maxnreg__(kPrepareColumnsRegisters) ConvertColumns(const ColumnOperands op) {
+  const int token = static_cast<int>(blockIdx.y);
+  const int piece = static_cast<int>(blockIdx.x * kPrepareThreads + threadIdx.x);
+  const X* row = static_cast<const X*>(op.x.data) + int64_t{token} * op.k;
+  if (kNormalizes) Prefetch(op.norm, op.k);
+  StartSuccessor();
+  AwaitEarlierWrites();
+
+  float values[kPieceValues];
+  LoadAligned(row, op.k, piece, values);
+  if constexpr (kNormalizes) {
+    __shared__ RmsScratch scratch;
+    float weights[kPieceValues];
+    LoadAligned(static_cast<const float*>(op.norm.weight), op.k, piece, weights);
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < kNormPieces; ++i) {
+      float any[kPieceValues];
+      LoadAligned(row, op.k, static_cast<int>(threadIdx.x) + i * kPrepareThreads, any);
+#pragma unroll
+      for (const float x : any) squares += x * x;
+    }
+    const RmsFactor factor = FactorOf(op.norm, row, op.k, squares, scratch);
+#pragma unroll
+    for (int i = 0; i < kPieceValues; ++i) {
+      values[i] = piece * kPieceValues < op.k ? factor.Apply(values[i], weights[i]) : 0;
+    }
+  }
+  if (piece / kTilePieces * kTileColumns >= op.k) return;
+  const PowerOfTwo scale = PowerOfTwo::For(__reduce_max_sync(kAllLanes, PeakBits(values)));
+  PreparedColumns& out = op.out[piece / kTilePieces];
+  const int slab = piece % kTilePieces / 4;
+  out.fragments[slab / 4 * 4 + piece % 4][4 * token + slab % 4] = ScaledHalves(values, scale.in);
+  if (piece % kTilePieces == 0) out.factors[token] = scale.out;
 }
 
 constexpr int kSplitThreads = 256;
@@ -232,19 +290,33 @@ __global__ void __launch_bounds__(kFinishThreads) FinishSums(const FinishOperand
 
 cudaError_t Prepare(const PrepareOperands& op, Context& context) {
   const bool routed = op.places != nullptr;
+  const bool few =
+      CeilDiv(Pieces(op) / kTilePieces, op.parts) * kTilePieces <= kFewPieces * kPrepareThreads;
   const auto kernel = WithFloatType(op.x.dtype, [&]<class X>(X) {
     if (routed) return PrepareTokens<X, true, kRoutedPieces, false, true>;
-    if (op.norm.weight != nullptr) return PrepareTokens<float, true, kNormPieces, true>;
+    if (op.norm.weight != nullptr) {
+      return few ? PrepareTokens<float, true, kFewPieces, true>
+                 : PrepareTokens<float, true, kNormPieces, true>;
+    }
     if (op.form != ActivationForm::kSwizzled) return PrepareTokens<X, false, kFewPieces>;
-    return Pieces(op) <= kFewPieces * kPrepareThreads ? PrepareTokens<X, true, kFewPieces>
-                                                      : PrepareTokens<X, true, kManyPieces>;
+    return few ? PrepareTokens<X, true, kFewPieces> : PrepareTokens<X, true, kManyPieces>;
   });
   // Slots are many and their rows often short, so a block has only the threads that it needs.
   const int needed = RoundUp(CeilDiv(Pieces(op), kRoutedPieces), kWarpSize);
   const Grid grid = {
-      .blocks = Blocks(op.m),
+      .blocks = Blocks(op.m, op.parts),
       .threads = Blocks(routed ? std::min(needed, kPrepareThreads) : kPrepareThreads),
       .most_shared = true};
+  return LaunchKernel(kernel, grid, context, op);
+}
+
+cudaError_t PrepareColumns(const ColumnOperands& op, Context& context) {
+  const auto kernel = WithFloatType(op.x.dtype, [&]<class X>(X) {
+    return op.norm.weight != nullptr ? ConvertColumns<float, true> : ConvertColumns<X>;
+  });
+  const Grid grid = {.blocks = Blocks(CeilDiv(op.k, kPieceValues * kPrepareThreads), op.m),
+                     .threads = kPrepareThreads,
+                     .most_shared = true};
   return LaunchKernel(kernel, grid, context, op);
 }
 

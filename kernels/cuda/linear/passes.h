@@ -34,9 +34,23 @@ struct PrepareOperands {
   // Optional, if swizzled. The m tokens are then slots, and go to these places.
   const Place* places;
   int sharing;  // How many slots have one row of x, or 0 if x is in sorted rows.
+  // If swizzled, and with neither norm nor places, a row's tiles may be divided into parts as a
+  // product splits them. Each part then has m factors of its own.
+  int parts = 1;
 };
 
 cudaError_t Prepare(const PrepareOperands& op, Context& context);
+
+// For the streaming kernel. `norm` is optional, and for rows of up to kPrepareNormColumns.
+struct ColumnOperands {
+  In x;
+  int m;
+  int k;
+  RmsNorm norm;
+  PreparedColumns* out;
+};
+
+cudaError_t PrepareColumns(const ColumnOperands& op, Context& context);
 
 // An F32 value is a high and a low BF16 term, to 16 bits. Three products of those give that of two
 // values, and they are one product of rows that are three times as long:

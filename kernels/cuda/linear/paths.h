@@ -19,7 +19,15 @@ namespace ballast::kernels::cuda {
 // Tiles, read once for each 8 tokens.
 cudaError_t LaunchStream(const Products& op, Context& context);
 
+// Whether a block for each multiprocessor has room for the sums of kStreamTokens tokens.
+bool StreamsInOneWave(const Products& op, const Context& context);
+
+// The same for up to 8 tokens, after a launch that converts them.
+std::optional<int64_t> PreparedStreamScratch(const Products& op, const Context& context);
+cudaError_t LaunchPreparedStream(const Products& op, Context& context, Scratch scratch);
+
 // Tiles, on Hopper.
+int WgmmaPreparedBlock(const Products& op, const Context& context);
 std::optional<int64_t> WgmmaScratch(const Products& op, const Context& context);
 cudaError_t LaunchWgmma(const Products& op, Context& context, Scratch scratch);
 
@@ -27,10 +35,6 @@ cudaError_t LaunchWgmma(const Products& op, Context& context, Scratch scratch);
 bool FloatsSuitPieces(const Products& op, const Context& context);
 std::optional<int64_t> PieceScratch(const Products& op, const Context& context);
 cudaError_t LaunchPieces(const Products& op, Context& context, Scratch scratch);
-
-// On Hopper, 16-bit floats for a few tokens of their own type.
-bool SuitsFloatStream(const Products& op, const Context& context);
-cudaError_t LaunchFloatStream(const Products& op, Context& context);
 
 // On Hopper, 16-bit floats for many tokens, where one launch can take the place of several.
 bool SuitsLargePath(const Products& op, const Context& context);

@@ -26,6 +26,7 @@ struct Products {
   // one x, and neither reads what the other writes.
   bool overtakes = false;
   bool is_overtaken = false;
+  int prepared_block = 0;  // The PreparedBlock() of the launch before, if that has the same x.
 
   In x() const { return linears.front().x; }
   int64_t m() const { return linears.front().m; }
@@ -45,6 +46,10 @@ struct Products {
 
 // Whether it takes a kernel that multiplies tiles as they are stored.
 bool MultipliesTiles(const Linear& op, const Context& context);
+
+// If it leaves all of x converted at the start of scratch, how many tokens a block has there.
+// Otherwise 0.
+int PreparedBlock(const Products& op, const Context& context);
 
 // Whether the path that it would take can take all its linears, apply its join, and apply each
 // norm.

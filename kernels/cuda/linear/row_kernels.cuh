@@ -118,14 +118,17 @@ __global__ void __launch_bounds__(kDecodeThreads)
   const int g = LaneIndex() / 4;
   const int slabs = Tile<F>::Slabs(range.row_slabs, k_tile);
   const RowExponents exponents(range.exponents + int64_t{row_tile} * kTileRows, g);
+  const typename Slab<F>::RowScales rows(exponents);
 #pragma unroll 1
   for (int in_tile = LaneIndex() % 4; in_tile < slabs; in_tile += 4) {
     const int in_row = k_tile * kTileSlabs + in_tile;
     const Slab<F> slab = SlabOf<F>(range, row_tile, in_row, g);
-    const auto scales = slab.Scaled(exponents);
+    const auto scales = slab.Scaled(rows);
     uint32_t a[kSlabQuads][4];
 #pragma unroll
-    for (int quad = 0; quad < kSlabQuads; ++quad) slab.Fragment(quad, scales, a[quad]);
+    for (int quad = 0; quad < kSlabQuads; ++quad) {
+      slab.template Fragment</*kNarrow=*/false>(quad, scales, rows, a[quad]);
+    }
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       const int64_t row = int64_t{row_tile} * kTileRows + g + 8 * lower - range.skipped;

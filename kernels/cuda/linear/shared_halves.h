@@ -19,12 +19,13 @@ struct SharedHalves {
   SharedHalves(const TileKernels& kernels, const Context& context)
       : codebook(kernels.codebook_bytes) {
     constexpr int kReservedBytes = 1 << 10;  // By the system, for each block.
-    constexpr int kDifference = 1 << 10;
-    constexpr int kEnough = 96 << 10;  // For deep rings, on a card with little.
+    constexpr int kOver = 256;
+    constexpr int kUnder = kOver + kReservedBytes + 256;  // Room for a block that prepares x.
+    constexpr int kEnough = 96 << 10;                     // For deep rings, on a card with little.
     const int most = context.max_shared_bytes();
     const int half = (most + kReservedBytes) / 2 - kReservedBytes;
-    lesser = std::min(std::max(half - kDifference, kEnough), most) - codebook;
-    greater = std::min(lesser + 2 * kDifference, most - codebook);
+    lesser = std::min(std::max(half - kUnder, kEnough), most) - codebook;
+    greater = std::min(lesser + kUnder + kOver, most - codebook);
   }
 
   int Next(int64_t blocks, const Context& context) const {

@@ -20,12 +20,13 @@
 
 namespace ballast::kernels::cuda {
 
+inline constexpr uint32_t kBothHalves = 0x00010001;
+
 BALLAST_DEVICE float OfRow(float2 both, int row) { return row == 0 ? both.x : both.y; }
 
 // Bits [first, first + count) of each half of `word`, less `zero`, exactly. They become mantissa
 // bits of the power of two whose bit `first` is worth 1, and that power is then subtracted.
 BALLAST_DEVICE half2 FieldsToHalves(uint32_t word, int first, int count, int zero) {
-  constexpr uint32_t kBothHalves = 0x00010001;
   const uint32_t power = (25 - first) << 10;
   const uint32_t mask = ((1U << count) - 1) << first;
   return __hsub2(AsHalves(ptx::MaskOr(word, mask * kBothHalves, power * kBothHalves)),
@@ -42,9 +43,12 @@ class RowExponents {
   BALLAST_DEVICE float Factor(int row) const { return __uint_as_float(Biased(row) << 23); }
   BALLAST_DEVICE float Inverse(int row) const { return __uint_as_float((254 - Biased(row)) << 23); }
 
-  // Both 2^-(e + more), where that sum is from -15 to 14.
-  BALLAST_DEVICE half2 Inverses(int more) const {
-    return AsHalves(((127 + 15 - more) * 0x00010001 - __byte_perm(biased_, 0, 0x4140)) << 10);
+  // Where Slab::kSubnormalCodes, a wide row tile is one whose lower rows have odd exponents.
+  BALLAST_DEVICE bool SayWide() const { return Biased(1) % 2 == 0; }
+
+  // Both -(e + more), as F16's exponent field has them.
+  BALLAST_DEVICE uint32_t Negated(int more) const {
+    return (127 + 15 - more) * kBothHalves - __byte_perm(biased_, 0, 0x4140);
   }
 
  private:
@@ -71,13 +75,11 @@ class Slab {
   static constexpr bool kHalfScales =
       T::kScaling == Scaling::kHalf || T::kHasSteps || T::kScaling == Scaling::kE4M3;
 
-  // What a scale is multiplied by at most. For E2M1 it is more: the scale itself, times
-  // kCodeFactor, must fit in F16 too.
-  static constexpr int kPeakCode = T::kCoding == Coding::kE4M3   ? 480
-                                   : T::kCoding == Coding::kE2M1 ? 1 << 14
-                                   : T::kCoding == Coding::kTernary
-                                       ? 1
-                                       : std::max(T::kZero, (1 << T::kValueBits) - 1 - T::kZero);
+  // Whether Fragment() may take codes as subnormal F16s, which they are once masked. One FMA then
+  // makes a weight, and rounds only once, since the code's zero is a power of two. But scales are
+  // 2^24 times as large, which leaves little of F16's range. So a row tile with groups of very
+  // different sizes is *wide*, and has its codes made whole numbers first.
+  static constexpr bool kSubnormalCodes = kHalfScales && !T::kHasFloatCodes && !T::kHasZeros;
 
   // Slab t + 4 * half. One that a short tile lacks is garbage, which a scale of zero silences.
   BALLAST_DEVICE Slab(const uint8_t* tile, const LanePlace<F>& place, int half, bool present = true)
@@ -171,43 +173,121 @@ class Slab {
     }
   }
 
-  // Scales and offsets for Fragment(), divided by the rows' powers of two.
+  // The largest weight that a run may have.
+  BALLAST_DEVICE double Peak(int run, int row) const {
+    return fabs(double{Scale(run, row)}) * kPeakCode + fabs(double{Offset(run, row)});
+  }
+
+  // About four times the size of a typical weight there.
+  BALLAST_DEVICE float Size(int run, int row) const {
+    constexpr int kSpan =
+        T::kHasCodebook ? 16 : 1 << (T::kCoding == Coding::kLevels ? 7 : T::kCodeBits);
+    const float scale = fabsf(Scale(run, row));
+    return scale * kSpan + fabsf(Offset(run, row)) * (scale == 0 ? 4 : 1);
+  }
+
+  // The most that Scaled() holds for subnormal codes, if the row's exponent is 0.
+  BALLAST_DEVICE float SubnormalPeak(int run, int row) const {
+    float factor = fabsf(Scale(run, row));
+    if constexpr (T::kHasSteps) {
+      factor = fmaxf(factor * (1 + 0x1p-10F), fabsf(OfRow(BlockScale(), row)));  // It is rounded.
+      if (T::kHasOffset) factor = fmaxf(factor, fabsf(OfRow(BlockOffset(), row)));
+    }
+    return factor * (1 << (kSubnormalBits - T::Shift(row)));
+  }
+
+  // What divides the rows' scales by their powers of two, and by what a code of 1 is worth.
+  struct RowScales {
+    // By a whole warp.
+    BALLAST_DEVICE explicit RowScales(RowExponents of_rows) : exponents(of_rows) {
+      if constexpr (kSubnormalCodes) {
+        wide = __any_sync(kAllLanes, exponents.SayWide());
+        unit = wide ? __float2half2_rn(1) : AsCodes(1);
+        // Up to 2^25, which takes two F16s.
+        const uint32_t both = exponents.Negated(T::kUnitBits - 15) +
+                              (wide ? 0 : kSubnormalBits * kBothHalves - (T::Shift(1) << 16));
+        const uint32_t half = both >> 1 & 0x001f001f;
+        first = AsHalves(half << 10);
+        second = AsHalves((both - half) << 10);
+      } else if constexpr (kHalfScales) {
+        first = AsHalves(exponents.Negated(T::kUnitBits - kCodeFactorBits) << 10);
+      }
+    }
+
+    BALLAST_DEVICE half2 Apply(half2 scale) const {
+      return kSubnormalCodes ? __hmul2(__hmul2(scale, first), second) : __hmul2(scale, first);
+    }
+
+    RowExponents exponents;
+    bool wide = true;
+    half2 unit = {};
+    half2 first = {};
+    half2 second = {};
+  };
+
+  // Scales and offsets for Fragment().
   struct HalfScales {
     half2 scale[T::kRuns];
     half2 offset[T::kRuns];
   };
 
-  BALLAST_DEVICE HalfScales Scaled(RowExponents exponents) const {
+  BALLAST_DEVICE HalfScales Scaled(const RowScales& rows) const {
+    static_assert(!T::kHasOffset || (kSubnormalCodes && T::kZero == 0));
+    static_assert((T::kZero & (T::kZero - 1)) == 0);
     HalfScales out;
 #pragma unroll
     for (int run = 0; run < T::kRuns; ++run) {
-      if constexpr (kHalfScales) {
-        half2 scale = exponents.Inverses(T::kUnitBits - kCodeFactorBits);
-        half2 offset = scale;
-        if constexpr (T::kHasSteps) {
-          scale = __hmul2(scale, AsHalves(block_scales_[0]));
-          if (T::kHasOffset) offset = __hmul2(offset, __hneg2(AsHalves(block_scales_[1])));
-        }
-        out.scale[run] = kHasFields ? __hmul2(scale, Field(run * T::kRunFields)) : scale;
-        if (T::kHasOffset) out.offset[run] = __hmul2(offset, Field(2 * run + 1));
+      half2& scale = out.scale[run];
+      if constexpr (!kHalfScales) {
+        scale = __floats2half2_rn(Scale(run, 0) * rows.exponents.Inverse(0) * kCodeFactor,
+                                  Scale(run, 1) * rows.exponents.Inverse(1) * kCodeFactor);
+      } else if constexpr (T::kHasSteps) {
+        scale = rows.Apply(AsHalves(block_scales_[0]));
+        if constexpr (kHasFields) scale = __hmul2(scale, Field(run * T::kRunFields));
       } else {
-        out.scale[run] = __floats2half2_rn(Scale(run, 0) * exponents.Inverse(0) * kCodeFactor,
-                                           Scale(run, 1) * exponents.Inverse(1) * kCodeFactor);
+        scale = rows.Apply(Field(run * T::kRunFields));
+      }
+
+      if constexpr (T::kHasOffset && T::kHasSteps) {
+        // As in FieldsToHalves(), and times the unit.
+        const uint32_t mins = ptx::MaskOr(scales_[0] >> (2 * run + 1) * T::kStepBits,
+                                          ((1U << T::kStepBits) - 1) * kBothHalves, 0x64006400);
+        const half2 as_codes =
+            __hfma2(AsHalves(mins), rows.unit, __hmul2(rows.unit, __float2half2_rn(-1024)));
+        out.offset[run] = __hmul2(rows.Apply(__hneg2(AsHalves(block_scales_[1]))), as_codes);
+      } else if constexpr (T::kHasOffset) {
+        out.offset[run] = __hmul2(Field(2 * run + 1), rows.Apply(rows.unit));
+      } else if constexpr (kSubnormalCodes) {
+        out.offset[run] = __hmul2(scale, __hneg2(AsCodes(T::kZero)));
       }
     }
     return out;
   }
 
-  // A quad of both rows as the `a` of an F16 MMA. The code's zero comes off in a step of its own:
-  // folded into the offset, it would cancel most of F16's digits.
-  BALLAST_DEVICE void Fragment(int quad, const HalfScales& scales, uint32_t (&a)[4]) const {
+  // A quad of both rows as the `a` of an F16 MMA. kNarrow is quicker, and not for a wide row tile.
+  // A branch here would cost more than that saves, so a kernel has a loop of each kind.
+  template <bool kNarrow>
+  BALLAST_DEVICE void Fragment(int quad, const HalfScales& scales, const RowScales& rows,
+                               uint32_t (&a)[4]) const {
+    static_assert(kSubnormalCodes || !kNarrow);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int row = i % 2;
-      const half2 codes = CentredCodes(quad, row, i / 2);
+      half2 codes;
+      if constexpr (kNarrow) {
+        codes = AsHalves(MaskedCodes(quad, row, i / 2, 0));
+      } else if constexpr (kSubnormalCodes) {
+        // CentredCodes() times the unit, exactly.
+        const half2 zeros = AsHalves(kPowers + AsWord(AsCodes(T::kZero)));
+        codes = __hfma2(AsHalves(MaskedCodes(quad, row, i / 2, PowerOf(row))),
+                        Spread(rows.unit, row), Spread(__hmul2(rows.unit, __hneg2(zeros)), row));
+      } else {
+        codes = CentredCodes(quad, row, i / 2);
+      }
       const half2 scale = Spread(scales.scale[RunOf(quad)], row);
-      a[i] = AsWord(T::kHasOffset ? __hfma2(codes, scale, Spread(scales.offset[RunOf(quad)], row))
-                                  : __hmul2(codes, scale));
+      a[i] = AsWord(kNarrow || T::kHasOffset
+                        ? __hfma2(codes, scale, Spread(scales.offset[RunOf(quad)], row))
+                        : __hmul2(codes, scale));
     }
   }
 
@@ -218,6 +298,25 @@ class Slab {
                                          : T::kHasFloatCodes         ? 8
                                                                      : 0;
   static constexpr float kCodeFactor = 1 << kCodeFactorBits;
+
+  // What a scale is multiplied by at most. For E2M1 it is more: the scale itself, times
+  // kCodeFactor, must fit in F16 too.
+  static constexpr int kPeakCode = T::kCoding == Coding::kE4M3   ? 480
+                                   : T::kCoding == Coding::kE2M1 ? 1 << 14
+                                   : T::kCoding == Coding::kTernary
+                                       ? 1
+                                       : std::max(T::kZero, (1 << T::kValueBits) - 1 - T::kZero);
+
+  static constexpr int kSubnormalBits = 24;  // F16's lowest bit is worth 2 to the minus this.
+
+  // As in FieldsToHalves(): for both rows, and for one row in both halves.
+  static constexpr uint32_t kPowers = 25 << 10 | (25 - T::Shift(1)) << 26;
+  static BALLAST_DEVICE uint32_t PowerOf(int row) { return (25 - T::Shift(row)) * 0x04000400; }
+
+  // The subnormals that this code is in the two rows.
+  static BALLAST_DEVICE half2 AsCodes(uint32_t code) {
+    return AsHalves(code | code << (16 + T::Shift(1)));
+  }
 
   static BALLAST_DEVICE half2 Spread(half2 both, int row) {
     return row == 0 ? __low2half2(both) : __high2half2(both);
@@ -248,25 +347,27 @@ class Slab {
     return T::kValueBits == 8 ? zeros_ ^ 0x00800080 : zeros_ & 0x000f000f;
   }
 
+  // Columns 2 * pair and 2 * pair + 1 of a quad, each times 2^T::Shift(row), under the high bytes
+  // of `power`.
+  BALLAST_DEVICE uint32_t MaskedCodes(int quad, int row, int pair, uint32_t power) const {
+    const uint32_t word = Unmasked(quad, row);
+    const uint32_t mask = (((1U << T::kValueBits) - 1) << T::Shift(row)) * kBothHalves;
+    if (T::kValueBits == 8) return __byte_perm(word, power, pair == 0 ? 0x5250 : 0x5351);
+    return power == 0 ? word >> 8 * pair & mask : ptx::MaskOr(word >> 8 * pair, mask, power);
+  }
+
   // (code - Zero()) / kCodeFactor for columns 2 * pair and 2 * pair + 1 of a quad.
   BALLAST_DEVICE half2 CentredCodes(int quad, int row, int pair) const {
     if constexpr (T::kHasFloatCodes) {
       return AsHalves(codes_.Floats(quad, row, pair));
     } else {
-      const uint32_t word = Unmasked(quad, row);
-      // As in FieldsToHalves().
-      const int shift = T::Shift(row);
-      constexpr uint32_t kPowers = 25 << 10 | (25 - T::Shift(1)) << 26;
-      const uint32_t power = (25 - shift) * 0x04000400;
-      const uint32_t mask = (((1U << T::kValueBits) - 1) << shift) * 0x00010001;
-      const uint32_t codes = T::kValueBits == 8
-                                 ? __byte_perm(word, power, pair == 0 ? 0x5250 : 0x5351)
-                                 : ptx::MaskOr(word >> 8 * pair, mask, power);
+      const uint32_t codes = MaskedCodes(quad, row, pair, PowerOf(row));
       if constexpr (T::kHasZeros) {
         const uint32_t zeros = (Zeros() & 0xffff) + (Zeros() >> 16 << (16 + T::Shift(1)));
         return __hsub2(AsHalves(codes), Spread(AsHalves(kPowers + zeros), row));
       } else {
-        return __hsub2(AsHalves(codes), AsHalves(power + (T::kZero << shift) * 0x00010001));
+        return __hsub2(AsHalves(codes),
+                       AsHalves(PowerOf(row) + (T::kZero << T::Shift(row)) * kBothHalves));
       }
     }
   }
@@ -298,6 +399,15 @@ class Slab {
   uint32_t block_scales_[4] = {};
   uint32_t zeros_ = 0;
 };
+
+// Calls body() with the kNarrow for Slab::Fragment(), as a std::bool_constant.
+template <class F, class Body>
+BALLAST_DEVICE void WithNarrowness(bool wide, Body body) {
+  if constexpr (Slab<F>::kSubnormalCodes) {
+    if (!wide) return body(std::true_type());
+  }
+  body(std::false_type());
+}
 
 // Both slabs of a lane: one from each half of the tile's columns.
 template <class F>

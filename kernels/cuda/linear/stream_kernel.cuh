@@ -117,9 +117,11 @@ class PlainTask {
   }
 };
 
+extern __shared__ __align__(128) uint8_t stream_shared[];
+
+// A routed task's kernel has called InitRingBarriers().
 template <class F, class Multiplier, class Task>
 BALLAST_DEVICE void StreamBlock(const StreamOperands& op, const Task& task) {
-  extern __shared__ __align__(128) uint8_t stream_shared[];
   const int warp = WarpIndex();
   const int thread = static_cast<int>(threadIdx.x);
 
@@ -160,10 +162,12 @@ BALLAST_DEVICE void StreamBlock(const StreamOperands& op, const Task& task) {
   const bool has_tokens = !kLaunchesOverlap && !normalizes;
   if (has_tokens && tiles_left > 0) multiplier.Prefetch(tokens, share.first_k);
 
+  if (!Task::kRouted) InitRingBarriers(stream_shared + op.barriers_at, op.stages);
   TileRing<F> ring(stream_shared, stream_shared + op.barriers_at, warp, op.stages);
   ShareWalk<F> walk(op, task.Tiles(products[row_way & paired]).tiles,
                     first_row_tile + (row_way >> paired), share);
   ring.Fill(walk, tiles_left, op.in_flight);
+  ring.Prefetch(walk, min(op.prefetched, tiles_left - op.stages));
 
   uint8_t* staging = stream_shared + op.staging_at + warp * Multiplier::StagingBytes(tokens.count);
   uint8_t* exponents = stream_shared + op.exponents_at;
@@ -238,7 +242,7 @@ BALLAST_DEVICE void StreamBlock(const StreamOperands& op, const Task& task) {
 }
 
 template <class F, class Multiplier>
-__global__ void __launch_bounds__(kStreamThreads, 2)
+__global__ void __maxnreg__(Multiplier::kRegisters)
     StreamTiles(const __grid_constant__ StreamOperands op) {
   StreamBlock<F, Multiplier>(op, PlainTask());
 }

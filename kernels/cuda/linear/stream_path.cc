@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/linear/passes.h"
 #include "kernels/cuda/linear/paths.h"
 #include "kernels/cuda/linear/shared_halves.h"
 #include "kernels/cuda/linear/stored.h"
@@ -60,7 +61,6 @@ int KWays(const TiledProducts& products, int row_tiles) {
 // How deep the rings are, how fast they fill, and when the next kernel starts to fill its own.
 void PlanRings(int row_tiles, int most_stages, int stage_bytes, StreamOperands& op) {
   constexpr int kBytesInFlight = 41 << 10;  // Of a multiprocessor: enough to keep memory busy.
-  constexpr int kShortBytesInFlight = 24 << 10;
   constexpr int kShortRing = 3;
   constexpr int kLongRing = 5;
   const int columns = CeilDiv(op.products.KTiles(), op.k_ways);
@@ -69,11 +69,11 @@ void PlanRings(int row_tiles, int most_stages, int stage_bytes, StreamOperands& 
   if (tiles <= std::min(most_stages, kLongRing)) {
     // Latency is all, and the activations would queue behind the last tile.
     op.stages = std::min(most_stages, kShortRing);
-    op.in_flight = std::max(kShortBytesInFlight / stage_bytes, 1);
     op.lead = tiles;
     return;
   }
   op.stages = std::min(most_stages, kLongRing);
+  op.prefetched = tiles > kLongRing || op.stages < kShortRing ? 1 : 0;
   // As this kernel asks for its last tiles, but before a block with a row tile fewer ends: its
   // multiprocessor would then get two of the next kernel's blocks.
   op.lead = std::max(op.stages + 1, columns);
@@ -117,20 +117,32 @@ Grid PlanBlocks(const TileKernels& kernels, const StreamKernel& kernel, dim3 blo
   operands.exponents_at = operands.sums_at + sum_bytes;
   operands.normalized_at = operands.exponents_at + exponent_bytes;
 
-  const int half = halves.Next(int64_t{blocks.x} * blocks.y, context);
+  // A half holds few tiles of 8-bit weights. A long product of them measures faster if it gives up
+  // that early start, for the greater half.
+  const int64_t block_count = int64_t{blocks.x} * blocks.y;
+  const bool spreads = block_count <= context.multiprocessors() &&
+                       kernels.live_bytes >= kTileRows * kTileColumns &&
+                       row_tiles * operands.products.KTiles() > 8 * kStreamWarps;
+  const int half = spreads ? halves.greater : halves.Next(block_count, context);
   return {.blocks = blocks,
           .threads = kStreamThreads,
           .shared_bytes = std::max(operands.staging_at + other_bytes, half),
           .most_shared = true};
 }
 
-cudaError_t LaunchPanel(const Products& op, Context& context) {
+// `prepared` is optional, and then stands for x after the norm.
+cudaError_t LaunchPanel(const Products& op, const PreparedColumns* prepared, Context& context) {
   const TileKernels& kernels = KernelsOf(op.linears.front().weight.dtype).tiles;
   const int m = static_cast<int>(op.m());
-  const StreamKernel& kernel =
-      m <= kByteTokens ? kernels.stream_bytes[m - 1] : kernels.stream_halves;
+  const StreamKernel& kernel = prepared != nullptr ? kernels.stream_prepared
+                               : m <= kByteTokens  ? kernels.stream_bytes[m - 1]
+                                                   : kernels.stream_halves;
   StreamOperands operands = {
-      .products = op.Tiled(), .x = op.x(), .m = m, .norm = op.norm, .overtakes = op.overtakes};
+      .products = op.Tiled(),
+      .x = prepared != nullptr ? In{prepared, DType::kF16} : op.x(),
+      .m = m,
+      .norm = prepared != nullptr ? RmsNorm{} : op.norm,
+      .overtakes = op.overtakes && (prepared == nullptr || op.prepared_block == kStreamTokens)};
   const int blocks = DealRows(op.shares(), MostRowTiles(kernel, m), context, operands);
   const Grid grid =
       PlanBlocks(kernels, kernel, Blocks(blocks, CeilDiv(m, kStreamTokens)), context, operands);
@@ -184,8 +196,31 @@ cudaError_t StreamRouted(const RoutedProducts& op, bool follows, Context& contex
 
 cudaError_t LaunchStream(const Products& op, Context& context) {
   return ForEachTokenPanel(op.m(), kMaxGridRows * kStreamTokens, [&](int64_t first, int64_t count) {
-    return LaunchPanel(op.Tokens(first, count), context);
+    return LaunchPanel(op.Tokens(first, count), nullptr, context);
   });
+}
+
+bool StreamsInOneWave(const Products& op, const Context& context) {
+  const StreamKernel& kernel = KernelsOf(op.linears.front().weight.dtype).tiles.stream_prepared;
+  int64_t row_tiles = 0;
+  for (int i = 0; i < op.shares(); ++i) row_tiles += CeilDiv(op.linears[i].n, kTileRows);
+  return row_tiles <= MostRowTiles(kernel, kStreamTokens) * context.multiprocessors();
+}
+
+std::optional<int64_t> PreparedStreamScratch(const Products& op, const Context& context) {
+  const int64_t bytes = CeilDiv(op.k(), kTileColumns) * int64_t{sizeof(PreparedColumns)};
+  return bytes <= context.scratch_allowance() ? std::optional(bytes) : std::nullopt;
+}
+
+cudaError_t LaunchPreparedStream(const Products& op, Context& context, Scratch scratch) {
+  auto* prepared = At<PreparedColumns>(scratch, 0);
+  if (op.prepared_block != kStreamTokens) {
+    const int half = context.latest_shared_bytes();  // This product starts beside the last one.
+    BALLAST_CUDA_TRY(PrepareColumns(
+        {op.x(), static_cast<int>(op.m()), static_cast<int>(op.k()), op.norm, prepared}, context));
+    context.set_latest_shared_bytes(half);
+  }
+  return LaunchPanel(op, prepared, context);
 }
 
 }  // namespace ballast::kernels::cuda

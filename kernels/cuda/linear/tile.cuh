@@ -42,7 +42,8 @@
 // Digits and codebooks have layouts of their own (lane_codes.cuh, codebook_codes.cuh). Every other
 // field has row g in the low half of a word and row g + 8 in the high one.
 //
-// A row's exponent e is the only thing derived. Its weights times 2^-e lie within F16's range.
+// A row's exponent e is the only thing derived. Its weights times 2^-e lie within F16's range, and
+// its lowest bit may say how they are decoded (Slab::kSubnormalCodes).
 #pragma once
 
 #include <cstdint>

@@ -23,6 +23,28 @@ BALLAST_DEVICE int WarpIndex() {
 // again at each use, and few warps cannot hide that latency.
 BALLAST_DEVICE void Keep(int& value) { value = __shfl_sync(kAllLanes, value, LaneIndex()); }
 
+// The lane's place, for a block that has the format's codebook in shared memory.
+template <class F>
+BALLAST_DEVICE LanePlace<F> KeptPlace() {
+  using T = Tile<F>;
+  LanePlace<F> place(LaneIndex() / 4, LaneIndex() % 4, T::kHasCodebook);
+  Keep(place.wide_codes);
+  if (T::kWideWords < T::kCodeWords) Keep(place.narrow_codes);
+  if (T::kScaleBits > 0) Keep(place.scales);
+  if (T::kScaleBits == 12) Keep(place.scale_nibbles);
+  if (T::kBlockScaleBits > 0) Keep(place.block_scales);
+  if (T::kHasZeros) Keep(place.zeros);
+  if (T::kMayBeShort) Keep(place.t);
+  return place;
+}
+
+// From a tile in shared memory, which has so many `slabs`.
+template <class F>
+BALLAST_DEVICE LaneSlabs<F> LoadSlabs(const uint8_t* tile, const LanePlace<F>& place, int slabs) {
+  return {{{tile, place, 0, !Tile<F>::kMayBeShort || place.t < slabs},
+           {tile, place, 1, !Tile<F>::kMayBeShort || place.t + 4 < slabs}}};
+}
+
 // A position in a ring of stages, each with a barrier whose phase flips at every lap.
 struct RingCursor {
   int stage = 0;
@@ -42,36 +64,32 @@ struct TileBytes {
   int size;
 };
 
+// Comes before a warp's TileRing. It takes a while, so a kernel that must wait does this first.
+BALLAST_DEVICE void InitRingBarriers(uint8_t* barriers, int stages) {
+  const uint32_t barrier =
+      ptx::SharedAddress(barriers) + (WarpIndex() * stages + LaneIndex()) * kBarrierBytes;
+#ifdef BALLAST_HAS_BULK_COPY
+  if (LaneIndex() < stages) ptx::InitBarrier(barrier, 1);
+  ptx::FenceAsyncProxy();
+#else
+  if (LaneIndex() < stages) ptx::InitBarrier(barrier, kWarpSize);
+#endif
+  __syncwarp();
+}
+
 template <class F>
 class TileRing {
   using T = Tile<F>;
 
  public:
   // The warp's part of two arrays that have `stages` tiles and barriers for each warp.
-  // The block's first `warps` must all make a ring and fill it, since they bring the codebook too.
-  BALLAST_DEVICE TileRing(uint8_t* tiles, uint8_t* barriers, int warp, int stages,
-                          int warps = kStreamWarps)
+  // The block's warps must all make a ring and fill it, since they bring the codebook too.
+  BALLAST_DEVICE TileRing(uint8_t* tiles, uint8_t* barriers, int warp, int stages)
       : tiles_(tiles + warp * stages * T::kLiveBytes),
         barriers_(ptx::SharedAddress(barriers) + warp * stages * kBarrierBytes),
         stages_(stages),
-        threads_(warps * kWarpSize),
-        place_(LaneIndex() / 4, LaneIndex() % 4, T::kHasCodebook) {
-    if constexpr (T::kHasCodebook) DeviceCodebook<F>::StartCopy(threads_);
-    Keep(place_.wide_codes);
-    if (T::kWideWords < T::kCodeWords) Keep(place_.narrow_codes);
-    if (T::kScaleBits > 0) Keep(place_.scales);
-    if (T::kScaleBits == 12) Keep(place_.scale_nibbles);
-    if (T::kBlockScaleBits > 0) Keep(place_.block_scales);
-    if (T::kHasZeros) Keep(place_.zeros);
-    if (T::kMayBeShort) Keep(place_.t);
-    const uint32_t barrier = barriers_ + LaneIndex() * kBarrierBytes;
-#ifdef BALLAST_HAS_BULK_COPY
-    if (LaneIndex() < stages) ptx::InitBarrier(barrier, 1);
-    ptx::FenceAsyncProxy();
-#else
-    if (LaneIndex() < stages) ptx::InitBarrier(barrier, kWarpSize);
-#endif
-    __syncwarp();
+        place_(KeptPlace<F>()) {
+    if constexpr (T::kHasCodebook) DeviceCodebook<F>::StartCopy(kStreamThreads);
   }
 
   // Fills an empty ring with up to `count` tiles from source.Next(). Requests that only queue make
@@ -89,18 +107,25 @@ class TileRing {
       Fetch(back, source.Next());
       back.Advance(stages_);
     }
-    if constexpr (T::kHasCodebook) {
-      if (awaits_codebook_) DeviceCodebook<F>::AwaitCopy(threads_);
-      awaits_codebook_ = false;
+    if constexpr (T::kHasCodebook) DeviceCodebook<F>::AwaitCopy(kStreamThreads);
+  }
+
+  // Has L2 fetch the next `count` tiles of a source.
+  template <class Source>
+  static BALLAST_DEVICE void Prefetch([[maybe_unused]] Source source, [[maybe_unused]] int count) {
+#ifdef BALLAST_HAS_BULK_COPY
+#pragma unroll 1
+    for (; count > 0; --count) {
+      const TileBytes tile = source.Next();
+      if (ptx::ElectOne()) ptx::PrefetchBulk(tile.data, tile.size);
     }
+#endif
   }
 
   // Waits for the oldest tile and loads it into registers.
   BALLAST_DEVICE LaneSlabs<F> Front(int slabs) const {
     ptx::AwaitPhase(Barrier(front_), front_.parity);
-    const uint8_t* tile = Stage(front_);
-    return {{{tile, place_, 0, !T::kMayBeShort || place_.t < slabs},
-             {tile, place_, 1, !T::kMayBeShort || place_.t + 4 < slabs}}};
+    return LoadSlabs(Stage(front_), place_, slabs);
   }
 
   // Drops the oldest tile, and if `more`, starts `next` on its way. The oldest must have been
@@ -137,10 +162,8 @@ class TileRing {
   uint8_t* tiles_;
   uint32_t barriers_;
   int stages_;
-  int threads_;
   LanePlace<F> place_;
   RingCursor front_;
-  bool awaits_codebook_ = true;
 };
 
 }  // namespace ballast::kernels::cuda

@@ -1,4 +1,4 @@
-// Plans launches of wgmma_kernel.cuh, each after one that prepares its activations.
+// Plans launches of wgmma_kernel.cuh, and those that prepare their activations.
 #include <algorithm>
 
 #include "kernels/cuda/launch.cuh"
@@ -11,13 +11,15 @@ namespace ballast::kernels::cuda {
 namespace {
 
 constexpr int64_t kMaxPanelTokens = 4096;  // More would not stay in L2 between blocks.
-constexpr int kMaxWeightStages = 3;  // Deeper rings are slower: the activations queue behind them.
+constexpr int64_t kLongRow = 4096;         // A longer one is prepared sooner in parts.
 
 struct WgmmaPlan {
   int size;  // An index into kWgmmaTokens.
   int splits;
   int token_blocks;
   int row_blocks;
+  bool prepares;  // Otherwise the launch before has left the activations as this one wants them.
+  int factor_parts;
   int64_t factors_at;  // In scratch, after the activations.
   int64_t scratch_bytes;
 
@@ -39,7 +41,10 @@ WgmmaPlan MakePlan(const Products& op, int size, int splits) {
   for (int i = 0; i < op.shares(); ++i) plan.row_blocks += RowBlocks(op.linears[i]);
   ScratchLayout layout;
   layout.Add(RoundUp(op.m(), plan.Tokens()) * TokenBytes(op));
-  plan.factors_at = layout.Add(ByteSize(DType::kF32, op.m()));
+  plan.prepares = op.prepared_block != plan.Tokens();
+  const bool divides = plan.prepares && op.k() > kLongRow && op.norm.weight == nullptr;
+  plan.factor_parts = divides ? splits : 1;
+  plan.factors_at = layout.Add(ByteSize(DType::kF32, op.m() * plan.factor_parts));
   plan.scratch_bytes = layout.bytes();
   return plan;
 }
@@ -47,17 +52,20 @@ WgmmaPlan MakePlan(const Products& op, int size, int splits) {
 // In clock cycles, fitted to an H200. It only has to rank plans.
 int64_t PieceCost(int64_t tokens, int64_t k, int splits) {
   // A narrow block is bound by decoding, and a wide one by the tensor cores.
-  const int64_t tile = std::max(1200 + 10 * tokens, 19 * tokens);
+  const int64_t tile = std::max(930 + 21 * tokens / 2, 19 * tokens);
   const int64_t k_tiles = CeilDiv(CeilDiv(k, kTileColumns), splits);
   const int64_t adding =
-      splits > 1 ? 1100 + 1300 * CeilDiv(splits, kSplitsTogether) + 20 * tokens : 0;
+      splits > 1 ? 1300 * CeilDiv(splits - 1, kSplitsTogether) + 60 * tokens * (splits - 1) / splits
+                 : 0;
   const int64_t starting_and_storing = 1500 + 16 * tokens;
   return k_tiles * tile + adding + starting_and_storing;
 }
 
 int64_t Cost(const Products& op, const WgmmaPlan& plan, const Context& context) {
+  constexpr int64_t kPreparing = 4500;
   return CeilDiv(plan.Pieces(), context.multiprocessors()) *
-         PieceCost(plan.Tokens(), op.k(), plan.splits);
+             PieceCost(plan.Tokens(), op.k(), plan.splits) +
+         (plan.prepares ? kPreparing : 0);
 }
 
 // Each split takes a block of its own, and they are quick only if they all run at once.
@@ -97,23 +105,35 @@ int64_t PanelTokens(const Products& op, const Context& context) {
   return std::min(tokens, kMaxPanelTokens);
 }
 
+// Lays out a block's shared memory, and returns its size.
+int PlanStages(const TileKernels& kernels, WgmmaBlock block, const Context& context,
+               WgmmaOperands& op) {
+  constexpr int kSignalBytes = sizeof(WgmmaSignals);
+  constexpr int kSpareBytes = 4 << 10;      // For the blocks of the next launch to wait in.
+  constexpr int kBytesInFlight = 72 << 10;  // Enough to keep memory busy.
+  constexpr int kStaticAlignment = 1 << 10;
+  const int stage_bytes = block.WeightStageBytes(kernels.live_bytes);
+  const int room = context.max_shared_bytes() - kSpareBytes - kSignalBytes -
+                   RoundUp(kernels.codebook_bytes, kStaticAlignment);
+  const bool crowded = 4 * block.ActivationStageBytes() + 3 * stage_bytes > room;
+  op.activation_stages = crowded && !block.routed ? 3 : 4;
+  op.weights_at = op.activation_stages * block.ActivationStageBytes();
+  op.weight_stages = std::min((room - op.weights_at) / stage_bytes, kMaxRingStages);
+  op.in_flight = std::min(CeilDiv(kBytesInFlight, stage_bytes), op.weight_stages);
+  op.signals_at = op.weights_at + op.weight_stages * stage_bytes;
+  // Never two blocks on one multiprocessor, while another has none.
+  return std::max(op.signals_at + kSignalBytes, context.max_shared_bytes() / 2 + kSpareBytes);
+}
+
 // `size` is an index into kWgmmaTokens.
 cudaError_t LaunchPieces(DType format, int size, int64_t pieces, WgmmaOperands operands,
                          Context& context) {
   const TileKernels& kernels = KernelsOf(format).tiles;
   const WgmmaBlock block = {kWgmmaTokens[size], operands.routed.present()};
-  const int activation_bytes = kWgmmaStages * block.StageChunks() * block.tokens * kChunkRowBytes +
-                               kWgmmaBarriers * kBarrierBytes;
-  const int stage_bytes = block.RowTiles() * (kernels.live_bytes + kBarrierBytes);
-  operands.weight_stages =
-      std::min((context.max_shared_bytes() - activation_bytes) / stage_bytes, kMaxWeightStages);
-  // Never two blocks on one multiprocessor, while another has none.
-  const int over_half = context.max_shared_bytes() / 2 + kAlignment;
-  const Grid grid = {
-      .blocks = Blocks(std::min<int64_t>(pieces, context.multiprocessors())),
-      .threads = Blocks(block.Threads()),
-      .shared_bytes = std::max(activation_bytes + operands.weight_stages * stage_bytes, over_half),
-      .most_shared = true};
+  const Grid grid = {.blocks = Blocks(std::min<int64_t>(pieces, context.multiprocessors())),
+                     .threads = Blocks(block.Threads()),
+                     .shared_bytes = PlanStages(kernels, block, context, operands),
+                     .most_shared = true};
   const auto kernel = block.routed ? kernels.wgmma_routed[size] : kernels.wgmma[size];
   return LaunchKernel(kernel, grid, context, operands);
 }
@@ -122,23 +142,27 @@ cudaError_t LaunchPanel(const Products& op, Context& context, Scratch scratch) {
   const WgmmaPlan plan = BestPlan(op, context);
   const int m = static_cast<int>(op.m());
   auto* factors = At<float>(scratch, plan.factors_at);
-  BALLAST_CUDA_TRY(Prepare({.x = op.x(),
-                            .m = m,
-                            .k = op.k(),
-                            .form = ActivationForm::kSwizzled,
-                            .block_tokens = plan.Tokens(),
-                            .out = scratch.data,
-                            .factors = factors,
-                            .norm = op.norm},
-                           context));
-
   TiledProducts products = op.Tiled();
+  if (plan.prepares) {
+    BALLAST_CUDA_TRY(Prepare({.x = op.x(),
+                              .m = m,
+                              .k = op.k(),
+                              .form = ActivationForm::kSwizzled,
+                              .block_tokens = plan.Tokens(),
+                              .out = scratch.data,
+                              .factors = factors,
+                              .norm = op.norm,
+                              .parts = plan.factor_parts},
+                             context));
+  }
+
   for (int i = 0, block = 0; i < op.shares(); block += RowBlocks(op.linears[i++])) {
     products.at[i].first_block = block;
   }
   const WgmmaOperands operands = {.products = products,
                                   .x = At<uint8_t>(scratch, 0),
                                   .token_factors = factors,
+                                  .factor_pitch = plan.factor_parts > 1 ? m : 0,
                                   .m = m,
                                   .row_blocks = plan.row_blocks,
                                   .token_blocks = plan.token_blocks,
@@ -179,6 +203,12 @@ std::optional<int64_t> WgmmaScratch(const Products& op, const Context& context) 
     bytes = std::max(bytes, BestPlan(op.Tokens(0, m), context).scratch_bytes);
   }
   return bytes;
+}
+
+int WgmmaPreparedBlock(const Products& op, const Context& context) {
+  if (op.m() > PanelTokens(op, context)) return 0;
+  const WgmmaPlan plan = BestPlan(op, context);
+  return plan.factor_parts == 1 ? plan.Tokens() : 0;
 }
 
 cudaError_t LaunchWgmma(const Products& op, Context& context, Scratch scratch) {

@@ -53,6 +53,7 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
   const int warp = WarpIndex();
   const int thread = static_cast<int>(threadIdx.x);
   const Epilogue& epilogue = op.product.epilogue;
+  InitRingBarriers(mixing_shared + op.barriers_at, op.stages);
   TileRing<F> ring(mixing_shared, mixing_shared + op.barriers_at, warp, op.stages);
   if (op.follows) {
     __threadfence();  // This only drops stale lines of L1.

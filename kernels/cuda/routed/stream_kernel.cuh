@@ -63,6 +63,7 @@ class RoutedTask {
 template <class F>
 __global__ void __launch_bounds__(kStreamThreads, 2)
     StreamRoutedTiles(const __grid_constant__ RoutedStreamOperands op) {
+  InitRingBarriers(stream_shared + op.stream.barriers_at, op.stream.stages);
   if (op.follows) {
     __threadfence();  // This only drops stale lines of L1.
   } else {
