@@ -1,5 +1,7 @@
 """`fp8_activations`, against float64 on activations that NumPy rounds."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -30,12 +32,11 @@ def rounded(x):
 @pytest.fixture
 def weight(client, tmp_path):
     """The values of "w.weight". The test is skipped on a GPU that never rounds."""
+    (device,) = client.info().devices
+    if device.name.startswith("cuda") and not re.search(r"\bG?H\d", device.model):
+        pytest.skip("only Hopper rounds")
     folder, values = write_linear(tmp_path / "w", SCHEMES["fp8-block"], (128, 128))
     client.load(folder)
-    x = np.linspace(1, 2, MANY * 128, dtype=np.float32).reshape(MANY, 128)
-    products = (client.linear(x, "w.weight", fp8_activations=on) for on in (False, True))
-    if np.array_equal(*products) and client.info().devices[0].name.startswith("cuda"):
-        pytest.skip("this GPU multiplies exactly")
     return values
 
 
@@ -91,6 +92,13 @@ def test_other_weights_are_refused_by_name(client, tmp_path, rng):
     with fails("INVALID_ARGUMENT", "fp8_activations", folder, "int4"):
         CausalLM(client, folder, fp8_activations=True)
     assert [each.name for each in client.weights()] == ["plain"]
+
+
+def test_a_model_whose_only_fp8_matrices_are_experts_is_refused(client, tmp_path, monkeypatch):
+    monkeypatch.setattr("test_checkpoint_models._LINEARS", r"experts.*\.weight")
+    folder = quantized(Mixtral(), "fp8-block", tmp_path)
+    with fails("INVALID_ARGUMENT", "fp8_activations", "experts", "fp8_g32"):
+        CausalLM(client, folder, fp8_activations=True)
 
 
 def rounding_linears(model: CausalLM) -> set[str]:

@@ -2,6 +2,8 @@
 #include <cmath>
 #include <random>
 
+#include "engine/weights/weights.h"
+#include "kernels/formats/fp8_g128.h"
 #include "tests/engine/run/variants.h"
 
 namespace ballast {
@@ -179,6 +181,34 @@ TEST_P(MixedBatchTest, AReplacedWeightIsNotTakenForTheOldOne) {
     LaunchesFor({{}, {{{3, Variant::kAddWeight}}}, {{{5, Variant::kLowRank}}}});
     Put("vector0", {64}, Random(64));
     Put("a0", {4, 64}, Random(int64_t{4} * 64));
+  }
+}
+
+TEST_P(MixedBatchTest, RoundingActivationsIsNotCatching) {
+  using Format = kernels::formats::FP8_G128;
+  constexpr int64_t kWidth = 128;
+  constexpr int64_t kTokens = 150;  // For which a GPU rounds too.
+  std::vector<Format::Block> rows(kWidth);
+  for (Format::Block& row : rows) {
+    for (uint8_t& code : row.codes) code = random_() & 0xbf;
+    row.scale = kernels::formats::LooseFloat(1);
+  }
+  ASSERT_OK_AND_ASSIGN(const TensorType type, TensorType::Make(Format::kDType, {kWidth, kWidth}));
+  ASSERT_OK_AND_ASSIGN(const auto upload, engine_->weights().Upload({"w", type}, {}));
+  ASSERT_OK(upload->Append(std::as_bytes(std::span(rows))));
+  ASSERT_OK(upload->Commit({}));
+
+  const Floats x = Random(kTokens * kWidth);
+  const auto request = [&](int64_t rounds) {
+    const Statement linear = ops::Linear("x", "w", {{"fp8_activations", rounds}});
+    return With(MakeProgram({{"x", {DType::kF32, {kTokensAxis, kWidth}}}}, {linear}),
+                Tensor({kTokens, kWidth}, x));
+  };
+  std::vector<Request> requests;
+  for (const int64_t rounds : {0, 1}) requests.push_back(request(rounds));
+  const auto replies = RunTogether(requests);
+  for (size_t i = 0; i < requests.size(); ++i) {
+    EXPECT_TRUE(SameOutputs(replies[i], engine_->Run(requests[i]))) << i;
   }
 }
 

@@ -104,6 +104,8 @@ class CausalLM:
         cache_dtype = cache_dtype or dtype or ("f16" if quantize else _own_cache_dtype(file))
         dtype = settle_dtype(file, dtype) if is_folder(file) else dtype or "f32"
         decoders = open_decoders(file, cache_dtype, dtype, traced)
+        if fp8_activations:
+            file.check_rounds(build(decoders[0], GREEDY))
         placement: Placement = Whole(file, places[0])
         if len(places) > 1 or layers is not None:
             placement = Split(file, places, [build(each, GREEDY) for each in decoders], layers)

@@ -157,10 +157,14 @@ class ModelFile:
     def round_activations(self) -> None:
         """Gives `fp8_activations` to the Linears of its FP8 matrices."""
         self._rounding = {name for name, dtype in self.dtypes.items() if dtype in _FP8}
-        if not self._rounding:
-            kinds = {self.dtypes[name] for name, shape in self.shapes.items() if len(shape) > 1}
-            has = f"the matrices of {self.path} are {', '.join(sorted(kinds))}"
-            raise invalid(f"fp8_activations needs FP8 weights, but {has}")
+
+    def check_rounds(self, program: Program) -> None:
+        """Refuses a model to which `round_activations` made no difference."""
+        if any(op.linear.fp8_activations for op in program._to_proto().ops):
+            return
+        kinds = {self.dtypes[name] for name, shape in self.shapes.items() if len(shape) > 1}
+        has = f"{self.path} has none: its matrices are {', '.join(sorted(kinds))}"
+        raise invalid(f"fp8_activations needs FP8 Linears other than routed experts, and {has}")
 
     @cached_property
     def prefix(self) -> str:
