@@ -49,13 +49,13 @@ struct LaneWords {
   BALLAST_DEVICE LaneWords(const uint8_t* tile, const LanePlace<F>& place, int half) {
 #pragma unroll
     for (int i = 0; i < T::kCodeWords; i += 4) {
-      const uint8_t* pieces = tile + half * T::kHalfStride + i / 4 * T::kPieceStride;
+      const uint8_t* pieces = tile + half * T::kHalfStride;
       if (i < T::kWideWords) {
         reinterpret_cast<uint4&>(at[i]) =
-            *reinterpret_cast<const uint4*>(pieces + place.wide_codes);
+            *reinterpret_cast<const uint4*>(pieces + T::PieceAt(place.wide_codes, i / 4));
       } else {
         reinterpret_cast<uint2&>(at[i]) =
-            *reinterpret_cast<const uint2*>(pieces + place.narrow_codes);
+            *reinterpret_cast<const uint2*>(pieces + T::PieceAt(place.narrow_codes, i / 4));
       }
     }
   }
@@ -113,7 +113,8 @@ class FieldCodes {
   BALLAST_DEVICE uint32_t Floats(int quad, int row, int pair) const {
     if constexpr (T::kCoding == Coding::kE4M3) {
       const uint32_t word = words_.at[row * kSlabQuads + quad];
-      return (pair == 0 ? word : ptx::Select(0x80008000, word << 1, word << 7)) & 0xbf80bf80;
+      // Each code is extended with its sign, as E4M3Bits() wants it.
+      return ptx::Permute(word, 0, pair == 0 ? 0x9180 : 0xb3a2) << 7 & 0xbf80bf80;
     } else {
       // One product shifts a sign and a magnitude by different amounts.
       const uint32_t word = words_.at[quad];

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "kernels/cuda/cuda.h"
+#include "kernels/cuda/linear/fp8_tokens.h"
 #include "kernels/cuda/linear/passes.h"
 #include "kernels/cuda/linear/paths.h"
 #include "kernels/cuda/linear/stored.h"
@@ -15,6 +16,7 @@ enum class Path {
   kStream,
   kPreparedStream,
   kWgmma,
+  kFp8,
   kPieces,
   kLarge,
   kBlas,
@@ -44,6 +46,7 @@ std::optional<Choice> Needing(Path path, std::optional<int64_t> scratch_bytes) {
 std::optional<Choice> ChooseForTiles(const Products& op, const Context& context) {
   // Past this, cuBLAS's lead over mma.sync pays for decoding the weights into memory.
   constexpr int64_t kMostMmaTokens = 512;
+  if (const auto scratch = Fp8Scratch(op, context)) return Choice{Path::kFp8, *scratch};
   if (op.m() <= kByteTokens) return std::nullopt;
   if (op.m() <= kStreamTokens && (!context.has_wgmma() || StreamsInOneWave(op, context))) {
     if (HasFewValues(op, context)) return std::nullopt;
@@ -74,7 +77,7 @@ Choice Choose(const Products& op, const Context& context) {
 
 bool IsOneKernel(Path path) {
   return path == Path::kStream || path == Path::kPreparedStream || path == Path::kWgmma ||
-         path == Path::kPieces;
+         path == Path::kFp8 || path == Path::kPieces;
 }
 
 }  // namespace
@@ -98,6 +101,7 @@ bool CanShare(const Products& op, const Context& context) {
   return op.linears.size() <= kMaxProducts && shares(op) &&
          std::ranges::all_of(op.linears, [&](const Linear& linear) {
            return linear.weight.dtype == first.dtype && IsTiled(linear.weight) == IsTiled(first) &&
+                  linear.fp8_activations == op.linears.front().fp8_activations &&
                   shares({.linears = {linear}});
          });
 }
@@ -111,6 +115,7 @@ bool CanJoin(const Products& op, const Context& context) {
 
 bool CanNormalize(const Products& op, const Context& context) {
   const Path path = Choose(op, context).path;
+  if (path == Path::kFp8) return op.k() <= kRoundNormColumns;
   if (op.norm.dtype != DType::kF32) return false;
   if (path == Path::kPreparedStream || path == Path::kWgmma ||
       (path == Path::kPieces && IsTiled(op.linears.front().weight))) {
@@ -137,6 +142,8 @@ cudaError_t Launch(const Products& op, Context& context, Scratch scratch) {
       return LaunchPreparedStream(op, context, scratch);
     case Path::kWgmma:
       return LaunchWgmma(op, context, scratch);
+    case Path::kFp8:
+      return LaunchFp8(op, context, scratch);
     case Path::kPieces:
       return LaunchPieces(op, context, scratch);
     case Path::kLarge:

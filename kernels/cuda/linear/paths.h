@@ -31,6 +31,10 @@ int WgmmaPreparedBlock(const Products& op, const Context& context);
 std::optional<int64_t> WgmmaScratch(const Products& op, const Context& context);
 cudaError_t LaunchWgmma(const Products& op, Context& context, Scratch scratch);
 
+// FP8 tiles on Hopper, for many tokens that may be rounded to FP8. It gives nothing for other ops.
+std::optional<int64_t> Fp8Scratch(const Products& op, const Context& context);
+cudaError_t LaunchFp8(const Products& op, Context& context, Scratch scratch);
+
 // Tiles on other GPUs, and on Hopper 16-bit floats for one block of tokens.
 bool FloatsSuitPieces(const Products& op, const Context& context);
 std::optional<int64_t> PieceScratch(const Products& op, const Context& context);

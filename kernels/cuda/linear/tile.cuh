@@ -33,11 +33,13 @@
 //   8 bits   aaaaaaaa
 //
 // Codes that pick levels are instead a nibble each, row g in the low half: that is what a byte
-// permute takes as indices. Codes that are floats are F16s once masked. Each half of a word has one
-// in place, and others in the bits that this leaves (capitals are signs):
+// permute takes as indices. E2M1 codes are F16s once masked. A word has a quad: each half has one
+// code in place, and others in the bits that this leaves (capitals are signs).
 //
-//   E4M3     ABaaaaaaabbbbbbb   a word for each quad of each row
-//   E2M1     ACDBaaabbbcccddd   a word for each quad: a and b of row g, c and d of row g + 8
+//   ACDBaaabbbcccddd   a and b of row g, c and d of row g + 8
+//
+// E4M3 codes are plain bytes, with a word for each quad of each row. Where four slabs share a
+// scale, they are 16 rows of 128 bytes with the 128-byte swizzle, which wgmma reads as they lie.
 //
 // Digits and codebooks have layouts of their own (lane_codes.cuh, codebook_codes.cuh). Every other
 // field has row g in the low half of a word and row g + 8 in the high one.
@@ -208,16 +210,22 @@ struct Tile {
   // values of g. Those are rotated so that slabs start 32 bytes apart in the banks.
   static constexpr int kWideWords = kCodeWords / 4 * 4;
   static constexpr int kPieceStride = 8 * 16;
+  static constexpr bool kSwizzled = kCoding == Coding::kE4M3 && kSharingSlabs > 1;
   static BALLAST_HOST_DEVICE int FirstPieceAt(int slab, int g, int piece_bytes) {
+    if (kSwizzled) return slab / 4 * kHalfStride + g * kPieceStride + (slab % 4 * 2 ^ g) * 16;
     constexpr unsigned kRotation = (2U - kCodeStride / 16) % 8;
     constexpr int kBetweenHalves = kHalfStride - 4 * kCodeStride;
     return slab * kCodeStride + slab / 4 * kBetweenHalves +
            (g + slab % 4 * kRotation) % 8 * piece_bytes;
   }
 
+  static BALLAST_HOST_DEVICE int PieceAt(int first_at, int piece) {
+    if (kSwizzled) return (first_at ^ piece % 2 * 16) + piece / 2 * 8 * kPieceStride;
+    return first_at + piece * kPieceStride;
+  }
+
   static BALLAST_HOST_DEVICE int CodeWordAt(int slab, int g, int word) {
-    return FirstPieceAt(slab, g, word < kWideWords ? 16 : 8) + word / 4 * kPieceStride +
-           word % 4 * 4;
+    return PieceAt(FirstPieceAt(slab, g, word < kWideWords ? 16 : 8), word / 4) + word % 4 * 4;
   }
 
   // Above 4 bits, how many of row g + 8's are in the words that follow the quads' own.
@@ -235,9 +243,7 @@ struct Tile {
     if constexpr (kCoding == Coding::kLevels) {
       return at(quad, 16 * lower + 4 * byte + bit);
     } else if constexpr (kCoding == Coding::kE4M3) {
-      const int second = column / 2 % 2;
-      const int in_half = bit == 7 ? 15 - second : bit + 7 * (1 - second);
-      return at(lower * kSlabQuads + quad, column % 2 * 16 + in_half);
+      return at(lower * kSlabQuads + quad, column % 4 * 8 + bit);
     } else if constexpr (kCoding == Coding::kE2M1) {
       const int code = 2 * lower + column / 2 % 2;
       const int sign = code < 2 ? 15 - 3 * code : 16 - code;
