@@ -310,7 +310,9 @@ cudaError_t CudaBackend::RecordEvent() {
 cudaError_t CudaBackend::Synchronize(std::vector<double>& intervals) {
   const size_t marks = std::exchange(marks_, 0);
   if (std::exchange(on_errand_, false)) return AwaitErrand(intervals);
+  const cudaError_t grown = pool_.GrowAhead();
   BALLAST_CUDA_TRY(cudaStreamSynchronize(context_->stream()));
+  BALLAST_CUDA_TRY(grown);
   return ReadMarks(marks, intervals);
 }
 

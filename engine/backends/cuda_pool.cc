@@ -1,5 +1,6 @@
 #include "engine/backends/cuda_pool.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "kernels/cuda/context.h"
@@ -21,6 +22,7 @@ cudaError_t CudaPool::Open(int ordinal, const DeviceInfo& info) {
 }
 
 cudaError_t CudaPool::Allocate(int64_t bytes, void*& data) {
+  lately_allocated_ += bytes;
   const std::scoped_lock lock(mutex_);
   BALLAST_CUDA_TRY(cudaMallocFromPoolAsync(&data, bytes, pool_.get(), stream_.get()));
   BALLAST_CUDA_TRY(cudaStreamSynchronize(stream_.get()));
@@ -39,6 +41,23 @@ cudaError_t CudaPool::Free(void* data) {
   const int64_t used = used_bytes();
   if (reserved_bytes() - used <= max_idle_bytes_) return cudaSuccess;
   return cudaMemPoolTrimTo(pool_.get(), used + max_idle_bytes_ / 2);
+}
+
+cudaError_t CudaPool::GrowAhead() {
+  constexpr int64_t kLeast = int64_t{16} << 20;  // Less needs a chunk too seldom to matter.
+  constexpr int64_t kMost = int64_t{128} << 20;  // More could take longer than the batch.
+  const int64_t bytes = std::min({lately_allocated_.exchange(0), kMost, max_idle_bytes_ / 4});
+  if (bytes < kLeast) return cudaSuccess;
+  const std::scoped_lock lock(mutex_);
+  const int64_t reserved = reserved_bytes();
+  if (reserved - used_bytes() >= bytes || reserved + bytes + kRoundingBytes > max_reserved_bytes_) {
+    return cudaSuccess;
+  }
+  void* data = nullptr;
+  const cudaError_t grown = cudaMallocFromPoolAsync(&data, bytes, pool_.get(), stream_.get());
+  if (grown != cudaErrorMemoryAllocation) return grown == cudaSuccess ? FreeNow(data) : grown;
+  cudaGetLastError();  // Another process has the memory, which is no fault of this batch.
+  return cudaSuccess;
 }
 
 int64_t CudaPool::Attribute(cudaMemPoolAttr attribute) const {

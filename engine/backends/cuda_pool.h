@@ -2,6 +2,7 @@
 // The GPU must be the calling thread's current one.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <mutex>
 
@@ -21,6 +22,10 @@ class CudaPool {
   cudaError_t Allocate(int64_t bytes, void*& data);
   cudaError_t Free(void* data);
 
+  // Gets ready to allocate as much again as since the last call. Growing takes about a millisecond
+  // for each chunk, and every new prompt needs some, so call it while the GPU computes.
+  cudaError_t GrowAhead();
+
   int64_t used_bytes() const { return Attribute(cudaMemPoolAttrUsedMemCurrent); }
   int64_t reserved_bytes() const { return Attribute(cudaMemPoolAttrReservedMemCurrent); }
 
@@ -30,6 +35,7 @@ class CudaPool {
 
   int64_t max_reserved_bytes_ = 0;
   int64_t max_idle_bytes_ = 0;
+  std::atomic<int64_t> lately_allocated_ = 0;
   std::mutex mutex_;
   CudaStream
       stream_;  // Only for allocating and freeing, so waiting for it never waits for compute.
