@@ -26,12 +26,12 @@ def reference_logits(model: CausalLM, sizes: Sizes) -> _Arrays:
     lengths = {"prefill": sizes.prefill, "decode": sizes.keys + 1}
     lengths["decode_64"] = sizes.keys + _WIDE_STEP
     logits = {}
-    for name, length in lengths.items():
-        *earlier, last = tokens(length)
-        with model.workspace() as context:
+    with model.workspace() as context:  # One text, so that no prefix is computed twice.
+        for name, length in lengths.items():
+            *earlier, last = tokens(length)[context.length :]
             list(model.generate(earlier, 1, workspace=context))
             (row,) = model.logits([last], workspace=context)
-        logits[f"{name}_logits"] = row.astype(np.float64)
+            logits[f"{name}_logits"] = row.astype(np.float64)
     return logits
 
 
