@@ -214,7 +214,7 @@ TEST_P(MixedBatchTest, RoundingActivationsIsNotCatching) {
 
 TEST_P(MixedBatchTest, ASlowHookHoldsUpNobodyElsesBatch) {
   const DeviceInfo device = Stats().info;
-  options_.run.turn_time = Seconds(4e6 * device.plain_slowdown / device.multiply_adds_per_second);
+  options_.run.turn_time = Seconds(4e6 * device.split_slowdown / device.multiply_adds_per_second);
   Start();
   PutModel(64);
   std::vector<Request> requests;
