@@ -8,6 +8,7 @@
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ops/packet.cuh"
 #include "kernels/cuda/ops/team.cuh"
+#include "kernels/cuda/ptx.cuh"
 #include "kernels/row_math.h"
 
 namespace ballast::kernels::cuda {
@@ -45,6 +46,13 @@ class Rotator {
         rotated ? RotatedPair(op_, pair) : Pair{min(2 * pair, last), min(2 * pair + 1, last)};
     double frequency = rotated ? angles_.Frequency(pair) : 0;
     const auto store = open(min(token, op_.tokens - 1));
+    const bool normalizes = kMayNormalize && norm_.weight.data != nullptr;
+    if (normalizes) {  // A layer's weights have pushed it out of L2 since the last step.
+      const int64_t value_bytes = norm_.weight.dtype == DType::kF32 ? 4 : 2;
+      const auto* weight = static_cast<const uint8_t*>(norm_.weight.data);
+      ptx::PrefetchLine(weight + columns.first * value_bytes);
+      ptx::PrefetchLine(weight + columns.second * value_bytes);
+    }
     AwaitPredecessor();
     if (token >= op_.tokens) return;
 
@@ -61,7 +69,6 @@ class Rotator {
       seconds[h].Fetch(norm_.x, start + columns.second);
     });
     const int64_t position = LoadInteger(op_.positions, token);
-    const bool normalizes = kMayNormalize && norm_.weight.data != nullptr;
     float weights[2];
     Values<kHeadsPerThread> factors;
     if (normalizes) {
