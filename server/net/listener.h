@@ -42,6 +42,7 @@ class Listener {
   absl::Status Start(Handlers handlers);
 
   const Address& address() const { return address_; }  // With the port that was picked.
+  int a_socket() const { return sockets_.front(); }    // One of those that it listens on.
   bool is_local() const { return is_local_; }          // Only this machine can connect.
 
   // False once connections have been waiting in vain for a while. Thread-safe.

@@ -115,9 +115,10 @@ class RunningServer : public GrpcServer {
 
   absl::Status Listen() {
     if (!server_) return absl::InternalError("gRPC did not start");
-    return listener_->Start({.take = std::bind_front(&RunningServer::Take, this),
-                             .make_room = [this] { connections_.CloseAnIdleOne(); },
-                             .hears_first = !encrypted_});
+    return listener_->Start(
+        {.take = std::bind_front(&RunningServer::Take, this, listener_->a_socket()),
+         .make_room = [this] { connections_.CloseAnIdleOne(); },
+         .hears_first = !encrypted_});
   }
 
   const Listener& listener() const override { return *listener_; }
@@ -146,13 +147,14 @@ class RunningServer : public GrpcServer {
 
   // The peers of a Unix socket have no addresses. gRPC names one after its descriptor instead, but
   // only if it comes by the way that has no TLS.
-  void Take(int socket, const std::string& peer) {
+  void Take(int listening, int socket, const std::string& peer) {
     if (!connections_.Admit(socket, peer.empty() ? Cat("fd:", socket) : peer)) {
       close(socket);
     } else if (peer.empty() && !encrypted_) {
       if (!shared_.Take(socket)) grpc::AddInsecureChannelFromFd(server_.get(), socket);
     } else {
       grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
+      parameters.listener_fd = listening;  // A current gRPC insists on one.
       parameters.fd = socket;
       acceptor_->HandleNewConnection(&parameters);
     }
