@@ -13,12 +13,20 @@ constexpr std::chrono::milliseconds kStartPollInterval{5};
 
 }  // namespace
 
-std::function<absl::Status(Transport&)> Gate::Guard(const Method& method) {
-  RpcMetrics metrics;
-  if (method.role != Role::kAnyone) metrics = metrics_.ForRpc(method.name, method.kind);
-  return [this, method, metrics](Transport& transport) mutable {
-    return Serve(method, metrics, transport);
-  };
+Gate::Routes Gate::Guard(const std::vector<Service>& services, std::optional<RpcKind> only) {
+  Routes routes;
+  for (const Service& service : services) {
+    for (const Method& method : service.methods) {
+      if (only && method.kind != *only) continue;
+      RpcMetrics metrics;
+      if (method.role != Role::kAnyone) metrics = metrics_.ForRpc(method.name, method.kind);
+      const auto path = Cat("/", service.name, "/", method.name);
+      routes[path] = [this, method, metrics](Transport& transport) mutable {
+        return Serve(method, metrics, transport);
+      };
+    }
+  }
+  return routes;
 }
 
 absl::Status Gate::Serve(const Method& method, RpcMetrics& metrics, Transport& transport) {

@@ -2,6 +2,8 @@
 // server's phase, in that order and before any message is read. Thread-safe.
 #pragma once
 
+#include <map>
+
 #include "server/access/tokens.h"
 #include "server/lifecycle.h"
 #include "server/rpc/call.h"
@@ -19,8 +21,9 @@ class Gate {
         watchdog_(watchdog),
         metrics_(metrics) {}
 
-  // A function that serves one whole call of `method`, and returns its status.
-  std::function<absl::Status(Transport&)> Guard(const Method& method);
+  // By path, functions that each serve one whole call of a method, and return its status.
+  using Routes = std::map<std::string, std::function<absl::Status(Transport&)>>;
+  Routes Guard(const std::vector<Service>& services, std::optional<RpcKind> only = std::nullopt);
 
  private:
   absl::Status Serve(const Method& method, RpcMetrics& metrics, Transport& transport);

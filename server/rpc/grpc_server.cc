@@ -6,7 +6,6 @@
 #include <climits>
 #include <cmath>
 #include <latch>
-#include <map>
 #include <optional>
 #include <utility>
 
@@ -84,13 +83,9 @@ class RunningServer : public GrpcServer {
                 SharedAreas& areas)
       : encrypted_(!options.tls.certificate.empty()),
         connections_(connections),
+        methods_(gate.Guard(services)),
         shared_(services, gate, options.limits, areas),
         listener_(std::move(listener)) {
-    for (const Service& service : services) {
-      for (const Method& method : service.methods) {
-        methods_[Cat("/", service.name, "/", method.name)] = gate.Guard(method);
-      }
-    }
     grpc::ServerBuilder builder;
     SetLimits(options, builder);
     acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
@@ -162,7 +157,7 @@ class RunningServer : public GrpcServer {
 
   const bool encrypted_;
   Connections& connections_;
-  std::map<std::string, std::function<absl::Status(Transport&)>> methods_;  // By path.
+  const Gate::Routes methods_;
   grpc::AsyncGenericService service_;
   SharedServer shared_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;

@@ -38,14 +38,7 @@ std::optional<Greeting> ReadGreeting(int socket) {
 
 SharedServer::SharedServer(const std::vector<Service>& services, Gate& gate, const Limits& limits,
                            SharedAreas& areas)
-    : limits_(limits), areas_(areas) {
-  for (const Service& service : services) {
-    for (const Method& method : service.methods) {
-      if (method.kind != RpcKind::kComputeStream) continue;
-      methods_[Cat("/", service.name, "/", method.name)] = gate.Guard(method);
-    }
-  }
-}
+    : limits_(limits), areas_(areas), methods_(gate.Guard(services, RpcKind::kComputeStream)) {}
 
 SharedServer::~SharedServer() {
   for (const Served& call : calls_) {

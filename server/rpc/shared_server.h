@@ -2,10 +2,8 @@
 // call of a compute stream, with a thread of its own, and passes the gate as any call does.
 #pragma once
 
-#include <functional>
 #include <future>
 #include <list>
-#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -35,7 +33,7 @@ class SharedServer {
 
   const Limits& limits_;
   SharedAreas& areas_;
-  std::map<std::string, std::function<absl::Status(Transport&)>> methods_;  // By path.
+  const Gate::Routes methods_;
   std::list<Served> calls_;
 };
 
