@@ -121,7 +121,7 @@ def measure(served: Served, sizes: Sizes, figures: Figures) -> None:
     compare("one_adapter", [first.program])
     prefills = [speed.prefill(served, served.save("own", m.program), sizes) for m in (first, model)]
     figures.add("adapter_prefill_ratio", prefills[0][0] / prefills[1][0])
-    upload = functools.partial(_upload, served.address, served.opener, shape)
+    upload = functools.partial(_upload, served.address, served.open_model, shape)
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as uploaders:
         compare("mixed_adapters", [*map(Program.parse, uploaders.map(upload, range(_CLIENTS)))])
     served.client.delete(prefix="adapters/")

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 import transformers
 from numpy.typing import NDArray
+from random_folder import FRESH_VALUES
 
 _TEXTS_IN_BATCH = 256
 _LEAST_REPEATS, _MOST_REPEATS = 3, 21
 _SECONDS_OF_REPEATS = 1
-_FRESH_VALUES = 1_000_003  # Then they repeat; being prime, never in step with the rows.
 _DTYPES = {"f32": torch.float32, "f16": torch.float16}
 
 
@@ -43,11 +43,11 @@ def _random_model(kind: Any, config: Any, dtype: str) -> Any:
     """Its own way to draw weights would take longer than all the measuring."""
     with torch.device("meta"):
         model = kind(config, add_pooling_layer=False)
-    fresh = 0.02 * torch.randn(_FRESH_VALUES, generator=torch.Generator().manual_seed(0))
+    fresh = 0.02 * torch.randn(FRESH_VALUES, generator=torch.Generator().manual_seed(0))
     fresh, weights, used = fresh.to(_DTYPES[dtype]), {}, 0
     for name, empty in model.state_dict().items():
-        count, start = empty.numel(), used % _FRESH_VALUES
-        values = fresh.repeat((start + count) // _FRESH_VALUES + 1)[start : start + count]
+        count, start = empty.numel(), used % FRESH_VALUES
+        values = fresh.repeat((start + count) // FRESH_VALUES + 1)[start : start + count]
         is_scale = empty.dim() == 1 and name.endswith("weight")
         weights[name] = values.view(empty.shape) + int(is_scale)
         used += count

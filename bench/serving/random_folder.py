@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from random_llama import HEAD_SIZE, Shape
 from safetensors.numpy import save_file
 
-_FRESH_VALUES = 1_000_003  # Then they repeat; being prime, never in step with the rows.
+FRESH_VALUES = 1_000_003  # Then they repeat; being prime, never in step with the rows.
 _FP8_BLOCK = 128
 _FP8_DEVIATION = 100  # Of a code, as when a block's largest value becomes 448.
 
@@ -27,13 +27,13 @@ def write(folder: Path, shape: Shape, dtype: str = "float16", *, fp8: bool = Fal
     shards: dict[str, str] = {}
 
     def matrix(rows: int, columns: int) -> NDArray[Any]:
-        values = random.standard_normal(_FRESH_VALUES) / math.sqrt(columns)
+        values = random.standard_normal(FRESH_VALUES) / math.sqrt(columns)
         return np.resize(values.astype(kind), (rows, columns))
 
     def linear(name: str, rows: int, columns: int) -> dict[str, NDArray[Any]]:
         if not fp8:
             return {f"{name}.weight": matrix(rows, columns)}
-        codes = (_FP8_DEVIATION * random.standard_normal(_FRESH_VALUES)).clip(-448, 448)
+        codes = (_FP8_DEVIATION * random.standard_normal(FRESH_VALUES)).clip(-448, 448)
         blocks = math.ceil(rows / _FP8_BLOCK), math.ceil(columns / _FP8_BLOCK)
         scales = random.uniform(0.8, 1.2, blocks) / _FP8_DEVIATION / math.sqrt(columns)
         return {

@@ -33,16 +33,12 @@ class Served:
         self._file = file
         self.address = server.address
         self.client = client
-        self.opener = functools.partial(ballast.models.CausalLM, path=file.name, prefix=_PREFIX)
+        # A partial, so that it can be sent to another process.
+        self.open_model = functools.partial(ballast.models.CausalLM, path=file.name, prefix=_PREFIX)
         self.first_load_seconds = self._load()
         self.model = self.open_model(client)
         self.program = self.save("program", self.model.program)
         self.square_weight = client.weight(f"{_PREFIX}blk.0.attn_q.weight")
-
-    def open_model(
-        self, client: ballast.Client, cache_dtype: str | None = None
-    ) -> ballast.models.CausalLM:
-        return self.opener(client, cache_dtype=cache_dtype)
 
     def prefix_hit_tokens(self) -> float:
         return self._server.metrics().total("ballast_prefix_hit_tokens_total")
