@@ -33,6 +33,7 @@ struct Chain {
   DType output = kF32;
   DType type = kF32;  // Of every other array but the weights.
   bool last_norm = false;
+  DType norm_type = kF32;  // Of the first norm's weight.
 };
 
 Doubles Normalized(const Chain& chain, Doubles x, const Doubles& weight) {
@@ -96,9 +97,14 @@ class FusedLinearsTest : public WeightTest {
     FusedLinears& op = problem.op;
     In input = Input(x, chain.type);
     if (chain.norm) {
-      const Doubles weight = Random(k);
-      op.norm = {*chain.norm,   input,         m,  k,
-                 chain.epsilon, Input(weight), {}, Output(m * k, chain.type)};
+      const Doubles weight = Random(k, chain.norm_type);
+      op.norm = {.norm = *chain.norm,
+                 .x = input,
+                 .rows = m,
+                 .columns = k,
+                 .epsilon = chain.epsilon,
+                 .weight = Input(weight, chain.norm_type),
+                 .out = Output(m * k, chain.type)};
       input = AsInput(op.norm->out);
       x = Normalized(chain, std::move(x), weight);
     }
@@ -341,6 +347,18 @@ TEST_P(FusedLinearsTest, TheNormTakesAnyMagnitudeAndAnyWidth) {
   }
 }
 
+TEST_P(FusedLinearsTest, TheNormsWeightMayBeIn16Bits) {
+  for (const int64_t k : {96, 2080, 6176}) {
+    const Weights weights = Small(kQ4_0, 64, k);
+    for (const DType type : {kF16, kBF16}) {
+      for (const double scale : {1.0, 1e30}) {
+        ExpectContract(
+            {.members = {{&weights}}, .norm = Norm::kRms, .scale = scale, .norm_type = type});
+      }
+    }
+  }
+}
+
 TEST_P(FusedLinearsTest, TakesMoreRowsThanTheDeviceHasRoomForAtOnce) {
   const Weights tall = Small(kQ4_0, 20'000, 64);
   const Weights other = Small(kQ4_0, 20'000, 64);
@@ -359,6 +377,30 @@ TEST_P(FusedLinearsTest, MeetsTheContractAtAModelsWidth) {
   ExpectContract({{{&q}, {&k}, {&v}}, Norm::kRms}, {{1, 4, 16}});
   ExpectContract({{{&q}, {&up}}, Norm::kRms, Function::kSwiGlu}, {{1, 4, 16}});
   ExpectContract({{{&k}}, {}, Function::kAdd}, {{1, 4, 16, 61}});
+}
+
+// On Hopper their launches divide the multiprocessors, in another way at each of these sizes.
+TEST_P(FusedLinearsTest, FormatsOfOneInputRunSideBySide) {
+  if (!OnGpu()) GTEST_SKIP() << "the members' own tests cover the CPU";
+  const Weights q = Small(kQ4_K, 4096, 1280);
+  const Weights k = Small(kQ5_K, 1024, 1280);
+  const Weights v = Small(kQ6_K, 1024, 1280);
+  ExpectContract({{{&q}, {&q, 0, 1024}, {&v}}, Norm::kRms}, {{30, 64, 128, 300}});
+  ExpectContract({{{&v}, {&q, 16, 2000}, {&k}}, {}, {}, true}, {{9, 64, 250}});
+  const Weights long_k = Small(kQ4_K, 200, 8448);
+  const Weights long_v = Small(kQ6_K, 100, 8448);
+  ExpectContract({{{&long_k}, {&long_v}}}, {{9, 64, 130}});
+}
+
+// The two warps of a pair trade their sums in each size of block.
+TEST_P(FusedLinearsTest, AGatedPairTakesManyTokens) {
+  if (!OnGpu()) GTEST_SKIP() << "the members' own tests cover the CPU";
+  for (const DType format : {kQ2_K, kQ8_0}) {
+    const Weights gate = Small(format, 4100, 256);
+    const Weights up = Small(format, 4100, 256);
+    ExpectContract({{{&gate}, {&up}}, Norm::kRms, Function::kSwiGlu, true},
+                   {{31, 64, 125, 250, 512}});
+  }
 }
 
 TEST_P(FusedLinearsTest, WorksInPanelsWithinAnyScratchAllowance) {
@@ -401,10 +443,14 @@ TEST_P(FusedLinearsTest, AGpuSkipsTheInnerArrays) {
     EXPECT_TRUE(std::isnan(Values(added.op.linears[0].y, 1)[0]));
   }
   const Weights weights = Small(kQ4_K, 64, 256);
-  const Problem problem = Pose({{{&weights}, {&weights}}, Norm::kRms, Function::kSwiGlu}, 1);
-  Execute(problem.op);
-  EXPECT_TRUE(std::isnan(Values(problem.op.norm.value_or(Normalize{}).out, 1)[0]));
-  EXPECT_TRUE(std::isnan(Values(problem.op.linears[1].y, 1)[0]));
+  Chain gated = {{{&weights}, {&weights}}, Norm::kRms, Function::kSwiGlu};
+  for (const DType type : {kF32, kBF16}) {
+    gated.norm_type = type;
+    const Problem problem = Pose(gated, 1);
+    Execute(problem.op);
+    EXPECT_TRUE(std::isnan(Values(problem.op.norm.value_or(Normalize{}).out, 1)[0]));
+    EXPECT_TRUE(std::isnan(Values(problem.op.linears[1].y, 1)[0]));
+  }
 }
 
 }  // namespace

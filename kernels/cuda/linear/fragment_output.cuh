@@ -39,10 +39,15 @@ class FragmentOutput {
   }
 
   template <int kCount>
-  BALLAST_DEVICE void Store(int first_token, float (&values)[kCount],
-                            const float (&others)[kCount]) const {
+  BALLAST_DEVICE void AddBias(float (&values)[kCount]) const {
 #pragma unroll
     for (int j = 0; j < kCount; ++j) values[j] += bias_[RowOf(j)];
+  }
+
+  template <int kCount>
+  BALLAST_DEVICE void Store(int first_token, float (&values)[kCount],
+                            const float (&others)[kCount]) const {
+    AddBias(values);
     Join(others, values);
     WithFloatType(epilogue_.y.dtype, [&]<class Y>(Y) {
       ForEach<kCount>(static_cast<Y*>(epilogue_.y.data), first_token,

@@ -1,5 +1,6 @@
 // Divides FusedLinears into launches. What no product can take in gets a launch of its own.
 #include <algorithm>
+#include <numeric>
 
 #include "kernels/cuda/cuda.h"
 #include "kernels/cuda/linear/products.h"
@@ -66,7 +67,14 @@ void LetLaunchesOverlap(std::vector<Products>& products, const Context& context)
   for (size_t i = 1; i < products.size(); ++i) {
     if (!MultipliesTiles(products[i - 1].linears.front(), context)) continue;
     products[i - 1].is_overtaken = products[i].overtakes = true;
-    products[i].prepared_block = PreparedBlock(products[i - 1], context);
+    products[i].has_columns = PreparesColumns(products[i - 1], context);
+  }
+  std::vector<int> blocks;
+  for (const Products& launch : products) blocks.push_back(WgmmaRowBlocks(launch, context));
+  if (std::ranges::count(blocks, 0) > 0) return;
+  for (int i = 0; i < std::ssize(products); ++i) {
+    products[i].blocks_before = std::reduce(blocks.begin(), blocks.begin() + i);
+    products[i].blocks_after = std::reduce(blocks.begin() + i + 1, blocks.end());
   }
 }
 

@@ -86,10 +86,12 @@ bool MultipliesTiles(const Linear& op, const Context& context) {
   return IsTiled(op.weight) && IsOneKernel(Choose({.linears = {op}}, context).path);
 }
 
-int PreparedBlock(const Products& op, const Context& context) {
-  const Path path = Choose(op, context).path;
-  if (path == Path::kPreparedStream) return kStreamTokens;
-  return path == Path::kWgmma ? WgmmaPreparedBlock(op, context) : 0;
+bool PreparesColumns(const Products& op, const Context& context) {
+  return Choose(op, context).path == Path::kPreparedStream;
+}
+
+int WgmmaRowBlocks(const Products& op, const Context& context) {
+  return Choose(op, context).path == Path::kWgmma ? RowBlocksOfOnePanel(op, context) : 0;
 }
 
 bool CanShare(const Products& op, const Context& context) {
@@ -116,7 +118,6 @@ bool CanJoin(const Products& op, const Context& context) {
 bool CanNormalize(const Products& op, const Context& context) {
   const Path path = Choose(op, context).path;
   if (path == Path::kFp8) return op.k() <= kRoundNormColumns;
-  if (op.norm.dtype != DType::kF32) return false;
   if (path == Path::kPreparedStream || path == Path::kWgmma ||
       (path == Path::kPieces && IsTiled(op.linears.front().weight))) {
     return op.k() <= kPrepareNormColumns;

@@ -86,9 +86,14 @@ struct Epilogue {
   // `of_other` is that array's value at the same place.
   BALLAST_HOST_DEVICE void Store(int64_t token, int64_t column, float sum,
                                  float of_other = 0) const {
-    float value[] = {sum + Bias(column)};
+    StoreAt(token * pitch + column, sum + Bias(column), of_other);
+  }
+
+  // Likewise by its index in y, once it has its bias.
+  BALLAST_HOST_DEVICE void StoreAt(int64_t index, float biased, float of_other) const {
+    float value[] = {biased};
     Join({of_other}, value);
-    StoreFloat(y.data, y.dtype, token * pitch + column, value[0]);
+    StoreFloat(y.data, y.dtype, index, value[0]);
   }
 };
 
@@ -96,7 +101,7 @@ struct Epilogue {
 struct RmsNorm {
   const void* weight = nullptr;
   float epsilon = 0;
-  DType dtype = DType::kF32;  // Of the weight. Only fp8_tokens.h takes another.
+  DType dtype = DType::kF32;  // Of the weight.
 };
 
 inline constexpr int kMaxProducts = 3;
@@ -226,6 +231,8 @@ struct WgmmaBlock {
   // product has the rows to spare for that.
   BALLAST_HOST_DEVICE constexpr bool IsTall() const { return routed && tokens <= 64; }
   BALLAST_HOST_DEVICE constexpr int RowTiles() const { return kWgmmaRowTiles * (IsTall() ? 2 : 1); }
+  // Of each weight, since a pair divides the warps between its two.
+  BALLAST_HOST_DEVICE constexpr int RowTiles(int paired) const { return RowTiles() >> paired; }
   BALLAST_HOST_DEVICE constexpr int Threads() const { return 32 * (RowTiles() + 4); }
 
   // How many chunks of activations travel together: a tile's worth, or 32 KiB, or if tall, 16.
@@ -267,6 +274,7 @@ struct WgmmaOperands {
   int row_blocks;
   int token_blocks;
   int splits;  // Of k. More than 1 only if each piece has a block to itself, and never for a pair.
+  bool overtakes;  // See Products.
   int activation_stages;
   int weight_stages;
   int in_flight;   // Of the weights' stages.

@@ -4,6 +4,8 @@
 #include "kernels/cuda/linear/passes.h"
 #include "kernels/cuda/linear/rms.cuh"
 #include "kernels/cuda/linear/scaling.cuh"
+#include "kernels/cuda/ops/packet.cuh"
+#include "kernels/cuda/ops/team.cuh"
 
 namespace ballast::kernels::cuda {
 namespace {
@@ -17,6 +19,7 @@ constexpr int kChunkPieces = kChunkColumns / kPieceValues;
 constexpr int kPrepareThreads = 256;
 constexpr int kPrepareRegisters = 88;
 constexpr int kFewPieces = 2;
+constexpr int kFewRegisters = 64;  // With which a prefill's blocks all run at once.
 constexpr int kManyPieces = 7;
 constexpr int kRoutedPieces = 4;
 constexpr int kNormPieces = kPrepareNormColumns / kPieceValues / kPrepareThreads;
@@ -87,32 +90,61 @@ BALLAST_DEVICE void StoreRowPiece(const PrepareOperands& op, int64_t token, int 
   }
 }
 
-// Of a swizzled row that the block holds whole.
+// Of a swizzled row that the block holds whole. As a rule it only applies the weights, and returns
+// the factor that is still to be applied: the row's peak then need not wait for its sum of squares.
 template <int kPieces>
-BALLAST_DEVICE void NormalizeHeld(const RmsNorm& norm, const float* row, int k,
-                                  float (&held)[kPieces][kPieceValues]) {
+BALLAST_DEVICE float NormalizeHeld(const RmsNorm& norm, const float* row, int k,
+                                   float (&held)[kPieces][kPieceValues], uint32_t& peak) {
   static_assert(kPrepareThreads == kRmsThreads);
   __shared__ RmsScratch scratch;
+  __shared__ uint2 of_warps[kRmsWarps];
+  const auto load = [&]<class T>(const T* from, int i, float (&out)[kPieceValues]) {
+    LoadPiece<T, true>(from, k, threadIdx.x + i * kPrepareThreads, out);
+  };
+  const auto load_weights = [&](float (&out)[kPieces][kPieceValues]) {
+    WithFloatType(norm.dtype, [&]<class W>(W) {
+      Unrolled<kPieces>([&](int i) { load(static_cast<const W*>(norm.weight), i, out[i]); });
+    });
+  };
   float weights[kPieces][kPieceValues];
+  load_weights(weights);
   float squares = 0;
-#pragma unroll
-  for (int i = 0; i < kPieces; ++i) {
-    LoadPiece<float, true>(static_cast<const float*>(norm.weight), k,
-                           threadIdx.x + i * kPrepareThreads, weights[i]);
-#pragma unroll
-    for (const float x : held[i]) squares += x * x;
+  Unrolled<kPieces>([&](int i) {
+    Unrolled<kPieceValues>([&](int j) {
+      squares += held[i][j] * held[i][j];
+      held[i][j] *= weights[i][j];
+    });
+    peak = max(peak, PeakBits(held[i]));
+  });
+  const uint2 of_warp = {__reduce_max_sync(kAllLanes, peak), __float_as_uint(WarpSum(squares))};
+  if (threadIdx.x % kWarpSize == 0) of_warps[threadIdx.x / kWarpSize] = of_warp;
+  __syncthreads();
+  float total = 0;
+  for (const uint2& part : of_warps) {
+    peak = max(peak, part.x);
+    total += __uint_as_float(part.y);
   }
+  const float largest = __uint_as_float(peak);
+  if (total > kSmallSquares && total < kInfinity && largest > 0x1p-60F && largest < 0x1p60F) {
+    return rsqrtf(__fdividef(total, k) + norm.epsilon);
+  }
+
   const RmsFactor factor = FactorOf(norm, row, k, squares, scratch);
-#pragma unroll
-  for (int i = 0; i < kPieces; ++i) {
-#pragma unroll
-    for (int j = 0; j < kPieceValues; ++j) held[i][j] = factor.Apply(held[i][j], weights[i][j]);
-  }
+  peak = 0;
+  load_weights(weights);
+  Unrolled<kPieces>([&](int i) {
+    load(row, i, held[i]);
+    Unrolled<kPieceValues>([&](int j) { held[i][j] = factor.Apply(held[i][j], weights[i][j]); });
+    peak = max(peak, PeakBits(held[i]));
+  });
+  peak = BlockPeak(peak);
+  return 1;
 }
 
 // A block for each part of each token, which blockIdx.y and blockIdx.x name.
 template <class X, bool kSwizzled, int kHeldPieces, bool kNormalizes = false, bool kRouted = false>
-__global__ void __maxnreg__(kPrepareRegisters) PrepareTokens(const PrepareOperands op) {
+__global__ void __maxnreg__(kHeldPieces == kFewPieces ? kFewRegisters : kPrepareRegisters)
+    PrepareTokens(const PrepareOperands op) {
   const int threads = kRouted ? static_cast<int>(blockDim.x) : kPrepareThreads;
   int source = static_cast<int>(blockIdx.x);
   Place place = {source, source};
@@ -147,18 +179,22 @@ __global__ void __maxnreg__(kPrepareRegisters) PrepareTokens(const PrepareOperan
   for (int i = 0; i < kHeldPieces; ++i) {
     LoadPiece<X, kSwizzled>(row, end_column, thread + i * threads, held[i]);
   }
-  if constexpr (kNormalizes) NormalizeHeld(op.norm, row, k, held);
-  for (int piece = thread + kHeldPieces * threads; piece < end; piece += threads) {
-    float values[kPieceValues];
-    LoadPiece<X, kSwizzled>(row, k, piece, values);
-    peak = max(peak, PeakBits(values));
-  }
+  float norm_factor = 1;
+  if constexpr (kNormalizes) {
+    norm_factor = NormalizeHeld(op.norm, row, k, held, peak);
+  } else {
+    for (int piece = thread + kHeldPieces * threads; piece < end; piece += threads) {
+      float values[kPieceValues];
+      LoadPiece<X, kSwizzled>(row, k, piece, values);
+      peak = max(peak, PeakBits(values));
+    }
 #pragma unroll
-  for (int i = 0; i < kHeldPieces; ++i) peak = max(peak, PeakBits(held[i]));
-  peak = BlockPeak(peak);
+    for (int i = 0; i < kHeldPieces; ++i) peak = max(peak, PeakBits(held[i]));
+    peak = BlockPeak(peak);
+  }
   const PowerOfTwo scale = kSwizzled ? PowerOfTwo::For(peak) : PowerOfTwo::IfNeeded(peak, 1);
   if (threadIdx.x == 0 && op.factors != nullptr) {
-    op.factors[blockIdx.y * op.m + place.row] = scale.out;
+    op.factors[blockIdx.y * op.m + place.row] = scale.out * norm_factor;
   }
 
   const auto store = [&](unsigned piece, const float (&values)[kPieceValues]) {
@@ -173,7 +209,7 @@ __global__ void __maxnreg__(kPrepareRegisters) PrepareTokens(const PrepareOperan
   for (int i = 0; i < kHeldPieces; ++i) {
     if (thread + i * threads < end) store(thread + i * threads, held[i]);
   }
-  for (int piece = thread + kHeldPieces * threads; piece < end; piece += threads) {
+  for (int piece = thread + kHeldPieces * threads; !kNormalizes && piece < end; piece += threads) {
     LoadPiece<X, kSwizzled>(row, k, piece, held[0]);
     store(piece, held[0]);
   }
@@ -206,7 +242,9 @@ __global__ void __maxnreg__(kPrepareColumnsRegisters) ConvertColumns(const Colum
   if constexpr (kNormalizes) {
     __shared__ RmsScratch scratch;
     float weights[kPieceValues];
-    LoadAligned(static_cast<const float*>(op.norm.weight), op.k, piece, weights);
+    WithFloatType(op.norm.dtype, [&]<class W>(W) {
+      LoadAligned(static_cast<const W*>(op.norm.weight), op.k, piece, weights);
+    });
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < kNormPieces; ++i) {

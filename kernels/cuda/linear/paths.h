@@ -27,7 +27,7 @@ std::optional<int64_t> PreparedStreamScratch(const Products& op, const Context& 
 cudaError_t LaunchPreparedStream(const Products& op, Context& context, Scratch scratch);
 
 // Tiles, on Hopper.
-int WgmmaPreparedBlock(const Products& op, const Context& context);
+int RowBlocksOfOnePanel(const Products& op, const Context& context);  // Or 0, if it takes several.
 std::optional<int64_t> WgmmaScratch(const Products& op, const Context& context);
 cudaError_t LaunchWgmma(const Products& op, Context& context, Scratch scratch);
 

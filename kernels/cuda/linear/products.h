@@ -26,7 +26,11 @@ struct Products {
   // one x, and neither reads what the other writes.
   bool overtakes = false;
   bool is_overtaken = false;
-  int prepared_block = 0;  // The PreparedBlock() of the launch before, if that has the same x.
+  bool has_columns = false;  // The launch before has left its PreparedColumns in scratch.
+  // If launches of one x all take wgmma, they divide the GPU between them. The first converts x for
+  // all. These count the WgmmaRowBlocks() of those before this one, and of those after it.
+  int blocks_before = 0;
+  int blocks_after = 0;
 
   In x() const { return linears.front().x; }
   int64_t m() const { return linears.front().m; }
@@ -47,9 +51,11 @@ struct Products {
 // Whether it takes a kernel that multiplies tiles as they are stored.
 bool MultipliesTiles(const Linear& op, const Context& context);
 
-// If it leaves all of x converted at the start of scratch, how many tokens a block has there.
-// Otherwise 0.
-int PreparedBlock(const Products& op, const Context& context);
+// Whether it leaves PreparedColumns at the start of scratch.
+bool PreparesColumns(const Products& op, const Context& context);
+
+// If it takes wgmma in one launch, how many blocks of rows that has. Otherwise 0.
+int WgmmaRowBlocks(const Products& op, const Context& context);
 
 // Whether the path that it would take can take all its linears, apply its join, and apply each
 // norm.

@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/linear/operands.h"
+#include "kernels/cuda/ops/packet.cuh"
 #include "kernels/cuda/ptx.cuh"
 #include "kernels/row_math.h"
 
@@ -12,7 +13,7 @@ inline constexpr int kRmsThreads = 256;
 inline constexpr int kRmsWarps = kRmsThreads / kWarpSize;
 
 // Shared memory for one token's sums.
-struct RmsScratch {
+struct alignas(16) RmsScratch {
   double doubles[kRmsWarps];
   float floats[kRmsWarps];
 };
@@ -43,7 +44,8 @@ BALLAST_DEVICE T BlockSum(T value, T (&of_warps)[kRmsWarps]) {
 BALLAST_DEVICE RmsFactor FactorOf(const RmsNorm& norm, const float* row, int k, float squares,
                                   RmsScratch& scratch) {
   squares = BlockSum(squares, scratch.floats);
-  if (IsTrustworthy(squares, norm.epsilon)) return {rsqrtf(squares / k + norm.epsilon), 1};
+  if (IsTrustworthy(squares, norm.epsilon))
+    return {rsqrtf(__fdividef(squares, k) + norm.epsilon), 1};
 
   double exact = 0;
 #pragma unroll 1
@@ -65,25 +67,28 @@ BALLAST_DEVICE void Prefetch(const RmsNorm& norm, int k) {
 BALLAST_DEVICE void NormalizeInto(float* out, const RmsNorm& norm, const float* row, int k,
                                   RmsScratch& scratch) {
   constexpr int kFours = kStreamNormValues / 4 / kRmsThreads;
-  float4 x[kFours];
-  float4 w[kFours];
-#pragma unroll
-  for (int i = 0; i < kFours; ++i) {
-    const int four = threadIdx.x + i * kRmsThreads;
-    x[i] = 4 * four < k ? reinterpret_cast<const float4*>(row)[four] : float4{};
-    w[i] = 4 * four < k ? reinterpret_cast<const float4*>(norm.weight)[four] : float4{};
-  }
+  const auto load = [&](In array, Values<4>(&fours)[kFours]) {
+    Unrolled<kFours>([&](int i) {
+      const int column = 4 * (threadIdx.x + i * kRmsThreads);
+      fours[i] = column < k ? Packet<4>::Load(array, column) : Values<4>{};
+    });
+  };
+  Values<4> x[kFours];
+  Values<4> w[kFours];
+  load({row, DType::kF32}, x);
+  WithConstantDType(norm.dtype, [&](DType dtype) { load({norm.weight, dtype}, w); });
   float squares = 0;
-#pragma unroll
-  for (const float4& v : x) squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+  Unrolled<kFours>([&](int i) {
+    const float (&v)[4] = x[i].at;
+    squares += v[0] * v[0] + v[1] * v[1] + v[2] * v[2] + v[3] * v[3];
+  });
   const RmsFactor factor = FactorOf(norm, row, k, squares, scratch);
 #pragma unroll
   for (int i = 0; i < kFours; ++i) {
     const int four = threadIdx.x + i * kRmsThreads;
     if (4 * four >= k) break;
-    reinterpret_cast<float4*>(out)[four] = {
-        factor.Apply(x[i].x, w[i].x), factor.Apply(x[i].y, w[i].y), factor.Apply(x[i].z, w[i].z),
-        factor.Apply(x[i].w, w[i].w)};
+    const auto at = [&](int j) { return factor.Apply(x[i].at[j], w[i].at[j]); };
+    reinterpret_cast<float4*>(out)[four] = {at(0), at(1), at(2), at(3)};
   }
 }
 

@@ -73,12 +73,11 @@ class ShareWalk {
 
 // The sum of one row and token over the ways of k, in order.
 BALLAST_DEVICE float AddWays(const float* first, int ways, int way_floats) {
-  float parts[kStreamWarps];
+  float sum = 0;
 #pragma unroll
-  for (int way = 0; way < kStreamWarps; ++way) parts[way] = first[min(way, ways - 1) * way_floats];
-  float sum = parts[0];
-#pragma unroll
-  for (int way = 1; way < kStreamWarps; ++way) sum += way < ways ? parts[way] : 0;
+  for (int way = 0; way < kStreamWarps; ++way) {
+    if (way < ways) sum += first[way * way_floats];
+  }
   return sum;
 }
 
@@ -171,15 +170,38 @@ BALLAST_DEVICE void StreamBlock(const StreamOperands& op, const Task& task) {
 
   uint8_t* staging = stream_shared + op.staging_at + warp * Multiplier::StagingBytes(tokens.count);
   uint8_t* exponents = stream_shared + op.exponents_at;
-  // By way of k, and then by row tile.
+  // By row tile, and then by way of k.
   auto* sums = reinterpret_cast<float*>(stream_shared + op.sums_at);
   const int tile_floats = Multiplier::SumFloats(tokens.count);
-  const int way_floats = row_tiles * tile_floats;
+  const int row_floats = op.k_ways * tile_floats;
 #pragma unroll 1
-  for (int i = thread; i < op.k_ways * way_floats / 4; i += kStreamThreads) {
+  for (int i = thread; i < row_tiles * row_floats / 4; i += kStreamThreads) {
     reinterpret_cast<float4*>(sums)[i] = {};
   }
   if (holds_exponents) reinterpret_cast<uint4*>(exponents)[thread] = held;
+
+  // At the end, half a warp takes each tile of outputs and token. Nothing hides the latency of
+  // that, so a thread finds its first output now.
+  const Epilogue& epilogue = task.Output(products[paired]);
+  const int output_row = thread % kTileRows;
+  const int first_column =
+      static_cast<int>(first_row_tile) * kTileRows + output_row - task.Tiles(*products).skipped;
+  int token = 0;
+  int output_tile = thread / kTileRows;
+  int64_t index = 0;  // In y, or negative for a column that y lacks.
+  const auto locate = [&] {
+    for (; output_tile >= output_tiles && token < tokens.count; ++token)
+      output_tile -= output_tiles;
+    const int column = first_column + output_tile * kTileRows;
+    index = token < tokens.count && epilogue.Covers(column)
+                ? task.RowOfY(token) * epilogue.pitch + column
+                : -1;
+  };
+  const auto load_other = [&] {
+    return epilogue.other != nullptr && !paired && index >= 0 ? epilogue.other[index] : 0;
+  };
+  locate();
+  asm volatile("" : "+r"(token), "+r"(output_tile), "+l"(index));
   __syncthreads();
 
   // A launch that overtakes was started by one that had x already. It only drops stale lines of L1.
@@ -191,6 +213,7 @@ BALLAST_DEVICE void StreamBlock(const StreamOperands& op, const Task& task) {
   if (tiles_left <= op.lead) StartSuccessor();
   if (normalizes) tokens = TokenRows(NormalizeTokens(op, stream_shared), 0, tokens.count, columns);
   if (!has_tokens && tiles_left > 0) multiplier.Prefetch(tokens, share.first_k);
+  float other = load_other();
 #pragma unroll 1
   for (int k = share.first_k; tiles_left > 0; k += op.k_ways) {
     multiplier.Convert(tokens, k, staging);
@@ -202,41 +225,30 @@ BALLAST_DEVICE void StreamBlock(const StreamOperands& op, const Task& task) {
       const LaneSlabs<F> tile = ring.Front(slabs);
       const TileBytes next = walk.Next();
       multiplier.Accumulate(tile, exponents + row * kTileRows,
-                            sums + k_way * way_floats + row * tile_floats);
+                            sums + row * row_floats + k_way * tile_floats);
       ring.Replace(next, tiles_left-- > op.stages);
       if (tiles_left == op.lead) StartSuccessor();
       row += op.row_ways;
     } while (row < row_tiles);
   }
 
-  // Half a warp for each tile of outputs and token. What can be, is done before the warps meet.
-  const Epilogue& epilogue = task.Output(products[paired]);
-  const int row = thread % kTileRows;
-  int token = 0;
-  int tile = thread / kTileRows;
-  int64_t column = 0;
-  float other = 0;
-  const auto locate = [&] {
-    for (; tile >= output_tiles && token < tokens.count; ++token) tile -= output_tiles;
-    column = (first_row_tile + tile) * kTileRows + row - task.Tiles(*products).skipped;
-    if (epilogue.other != nullptr && !paired && token < tokens.count && epilogue.Covers(column)) {
-      other = epilogue.other[task.RowOfY(token) * epilogue.pitch + column];
+  const auto total = [&](int side) {
+    const int row_tile = (output_tile << paired) + side;
+    float sum = AddWays(sums + row_tile * row_floats + Multiplier::SumSlot(token, output_row),
+                        op.k_ways, tile_floats);
+    if constexpr (Multiplier::kUsesExponents) {
+      sum *= RowExponents(exponents + row_tile * kTileRows, output_row % 8).Factor(output_row / 8);
     }
+    return sum + task.Output(products[side]).Bias(first_column + output_tile * kTileRows);
   };
-  const auto total = [&](int row_tile) {
-    const float sum = AddWays(sums + row_tile * tile_floats + Multiplier::SumSlot(token, row),
-                              op.k_ways, way_floats);
-    return Multiplier::kUsesExponents
-               ? sum * RowExponents(exponents + row_tile * kTileRows, row % 8).Factor(row / 8)
-               : sum;
-  };
-  locate();
   __syncthreads();
 #pragma unroll 1
-  for (; token < tokens.count; tile += kStreamThreads / kTileRows, locate()) {
-    if (!epilogue.Covers(column)) continue;
-    if (paired) other = total(2 * tile) + task.Output(*products).Bias(column);
-    epilogue.Store(task.RowOfY(token), column, total((tile << paired) + paired), other);
+  while (token < tokens.count) {
+    if (index >= 0) epilogue.StoreAt(index, total(paired), paired ? total(0) : other);
+    output_tile += kStreamThreads / kTileRows;
+    if (output_tile >= (tokens.count - token) * output_tiles) break;
+    locate();
+    other = load_other();
   }
   if (op.overtakes) AwaitEarlierWrites();  // The next kernel waits for this one alone.
 }

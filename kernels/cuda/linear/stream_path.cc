@@ -137,12 +137,11 @@ cudaError_t LaunchPanel(const Products& op, const PreparedColumns* prepared, Con
   const StreamKernel& kernel = prepared != nullptr ? kernels.stream_prepared
                                : m <= kByteTokens  ? kernels.stream_bytes[m - 1]
                                                    : kernels.stream_halves;
-  StreamOperands operands = {
-      .products = op.Tiled(),
-      .x = prepared != nullptr ? In{prepared, DType::kF16} : op.x(),
-      .m = m,
-      .norm = prepared != nullptr ? RmsNorm{} : op.norm,
-      .overtakes = op.overtakes && (prepared == nullptr || op.prepared_block == kStreamTokens)};
+  StreamOperands operands = {.products = op.Tiled(),
+                             .x = prepared != nullptr ? In{prepared, DType::kF16} : op.x(),
+                             .m = m,
+                             .norm = prepared != nullptr ? RmsNorm{} : op.norm,
+                             .overtakes = op.overtakes && (prepared == nullptr || op.has_columns)};
   const int blocks = DealRows(op.shares(), MostRowTiles(kernel, m), context, operands);
   const Grid grid =
       PlanBlocks(kernels, kernel, Blocks(blocks, CeilDiv(m, kStreamTokens)), context, operands);
@@ -214,7 +213,7 @@ std::optional<int64_t> PreparedStreamScratch(const Products& op, const Context& 
 
 cudaError_t LaunchPreparedStream(const Products& op, Context& context, Scratch scratch) {
   auto* prepared = At<PreparedColumns>(scratch, 0);
-  if (op.prepared_block != kStreamTokens) {
+  if (!op.has_columns) {
     const int half = context.latest_shared_bytes();  // This product starts beside the last one.
     BALLAST_CUDA_TRY(PrepareColumns(
         {op.x(), static_cast<int>(op.m()), static_cast<int>(op.k()), op.norm, prepared}, context));

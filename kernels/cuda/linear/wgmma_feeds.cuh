@@ -40,6 +40,13 @@ class StageRing {
   BALLAST_DEVICE void AwaitEmpty() const { ptx::AwaitPhase(Empty(), cursor_.parity ^ 1); }
   BALLAST_DEVICE void Advance() { cursor_.Advance(count_); }
 
+  // At the stage before, which is only for releasing.
+  BALLAST_DEVICE StageRing Behind() const {
+    StageRing behind = *this;
+    behind.cursor_.stage = (cursor_.stage == 0 ? count_ : cursor_.stage) - 1;
+    return behind;
+  }
+
  private:
   uint8_t* stages_;
   int count_;
@@ -47,10 +54,10 @@ class StageRing {
   RingCursor cursor_;
 };
 
-// A warp gives back the stage that has this Empty() barrier. With ElectOne() here, ptxas would run
-// one wgmma at a time.
-BALLAST_DEVICE void Release(uint32_t empty) {
-  if (LaneIndex() == 0) ptx::Arrive(empty);
+// A warp gives back the stage that has this Empty() barrier. With ElectOne() here, or a branch
+// around it, ptxas would run one wgmma at a time.
+BALLAST_DEVICE void Release(uint32_t empty, bool is_done = true) {
+  if (LaneIndex() == (is_done ? 0 : kWarpSize)) ptx::Arrive(empty);
 }
 
 template <class Shape>
@@ -71,7 +78,7 @@ BALLAST_DEVICE void BringActivations(const WgmmaOperands& op, ActivationStages<S
     const int bytes = Shape::WidthOf(work.Tokens(op)) * kChunkRowBytes;  // Of a chunk.
     const uint8_t* source =
         op.x + (int64_t{work.token_block} * op.products.KTiles() + work.first_k) * kTileBytes;
-    if (turn == 0) AwaitEarlierWrites();
+    if (turn == 0 && !op.overtakes) AwaitEarlierWrites();
 #pragma unroll 1
     for (int left = (work.end_k - work.first_k) * (kTileBytes / kStageBytes); left > 0; --left) {
       const uint32_t stage = ptx::SharedAddress(ring.Stage());
@@ -92,7 +99,7 @@ BALLAST_DEVICE void BringActivations(const WgmmaOperands& op, ActivationStages<S
 }
 
 // A lone thread takes about as long to start a copy as a warp to multiply a quarter of a tile. So
-// two share the row tiles, and each starts its copies back to back.
+// two share the row tiles, or a pair of weights, and each starts its copies back to back.
 inline constexpr int kWeightBringers = 2;
 
 // Requests that only queue make everyone else's loads slow. So few stages are on their way at once,
@@ -109,8 +116,8 @@ BALLAST_DEVICE void BringWeights(const WgmmaOperands& op, int bringer, WeightSta
 #pragma unroll 1
   for (int turn = 0; WgmmaWork<Shape>::Exists(op, turn); ++turn) {
     const WgmmaWork<Shape> work(op, turn);
-    const TileRange weight = work.template Tiles<F>(op);
-    const int64_t first_row = work.first_row_tile + own;
+    const TileRange weight = work.template Tiles<F>(op, bringer & op.products.paired);
+    const int64_t first_row = work.first_row_tile + (op.products.paired ? 0 : own);
     const int rows = max(min(weight.row_tiles - static_cast<int>(first_row), kRows), 0);
     const uint8_t* top = weight.tiles + T::Offset(weight.row_slabs, first_row, work.first_k);
     int exponent_bytes = rows * kTileRows;

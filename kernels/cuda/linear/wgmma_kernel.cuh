@@ -3,11 +3,14 @@
 // wgmma_work.cuh says what a block takes, and wgmma_feeds.cuh how that arrives.
 //
 // Each multiplying warp has one row tile, and decodes 64 columns (a chunk) while the tensor cores
-// work on the 64 before. For a pair of weights, a thread reads its own first results back when it
-// stores the second. Where k is split, the blocks of a piece meet in the mailbox.
+// work on the 64 before. For a pair of weights, two neighbouring warps have the same rows of the
+// two, and trade sums. Where k is split, the blocks of a piece meet in the mailbox.
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <cstdint>
+#include <cstring>
 
 #include "kernels/cuda/linear/fragment_output.cuh"
 #include "kernels/cuda/linear/wgmma_feeds.cuh"
@@ -15,6 +18,17 @@
 namespace ballast::kernels::cuda {
 
 #ifdef BALLAST_HAS_WGMMA
+
+// A launch that overtakes was started by one that had them already. It only drops stale lines of
+// L1.
+BALLAST_DEVICE void AwaitActivations(const WgmmaOperands& op) {
+  if (op.overtakes) {
+    __threadfence();
+  } else {
+    AwaitEarlierWrites();
+  }
+  StartSuccessor();
+}
 
 // One multiplying warp.
 template <class F, class Shape>
@@ -24,8 +38,8 @@ class WgmmaWarp {
   using RowScales = typename Slab<F>::RowScales;
   static constexpr int kTokens = Shape::kTokens;
   static constexpr int kSums = kTokens / 2;
-  // The widest of the tall blocks has no registers to decode ahead, but has other warps to run.
-  static constexpr int kChunksAhead = Shape::kRouted && kTokens == 64 ? 0 : 1;
+  // A tall block has no registers to decode ahead, but has other warps to run.
+  static constexpr int kChunksAhead = Shape::kBlock.IsTall() ? 0 : 1;
   // The largest blocks wait for the tensor cores, however they decode.
   static constexpr bool kTriesNarrow =
       Slab<F>::kSubnormalCodes && kTokens <= (Shape::kRouted ? 64 : 128);
@@ -39,6 +53,7 @@ class WgmmaWarp {
                            ActivationStages<Shape> activations)
       : op_(op),
         warp_(warp),
+        slot_(SlotOf(warp)),
         weights_(weights),
         activations_(activations),
         place_(KeptPlace<F>()) {}
@@ -49,7 +64,7 @@ class WgmmaWarp {
       DeviceCodebook<F>::AwaitCopy(Shape::kRowTiles * kWarpSize);
     }
     Work work(op_, 0);
-    AwaitPredecessor();
+    AwaitActivations(op_);
     for (int turn = 1;; ++turn) {
       // Lane l keeps the factors of tokens l, l + 32, and so on.
       float token_factors[kBatches];
@@ -62,12 +77,15 @@ class WgmmaWarp {
       }
       weights_.AwaitFull();
       const uint8_t* of_block = weights_.Stage() + Shape::kRowTiles * T::kLiveBytes;
-      const RowExponents exponents(of_block + warp_ * kTileRows, place_.g);
+      const RowExponents exponents(of_block + slot_ * kTileRows, place_.g);
       const RowScales rows(exponents);
       float sums[kSums] = {};
       if constexpr (kTriesNarrow) {
         // The four warps of a wgmma take the same loop.
-        const RowExponents of_four(of_block + warp_ / 4 * 4 * kTileRows, LaneIndex());
+        const int thread = ThreadAfresh();
+        const RowExponents of_four(
+            of_block + SlotOf(thread / (4 * kWarpSize) * 4 + thread % kWarpSize / 8) * kTileRows,
+            thread % 8);
         if (__any_sync(kAllLanes, of_four.SayWide())) {
           Multiply</*kNarrow=*/false>(work, rows, sums);
         } else {
@@ -88,6 +106,20 @@ class WgmmaWarp {
   }
 
  private:
+  BALLAST_DEVICE int Paired() const { return op_.products.paired; }
+
+  // Keeps the compiler from working out, once for all pieces, what there are no registers to hold.
+  static BALLAST_DEVICE int ThreadAfresh() {
+    int thread = static_cast<int>(threadIdx.x);
+    asm volatile("" : "+r"(thread));
+    return thread;
+  }
+
+  // Which of a stage's row tiles a warp has.
+  BALLAST_DEVICE int SlotOf(int warp) const {
+    return (warp >> Paired()) + (warp & Paired()) * (Shape::kRowTiles / 2);
+  }
+
   // For a `width` of at most kWidth.
   template <int kWidth>
   BALLAST_DEVICE void MultiplyWidth(int width, const Work& work, const RowScales& rows,
@@ -110,7 +142,7 @@ class WgmmaWarp {
 #pragma unroll 1
     for (int k = work.first_k; k < work.end_k; ++k) {
       weights_.AwaitFull();
-      const LaneSlabs<F> tile = LoadSlabs(weights_.Stage() + warp_ * T::kLiveBytes, place_,
+      const LaneSlabs<F> tile = LoadSlabs(weights_.Stage() + slot_ * T::kLiveBytes, place_,
                                           T::Slabs(op_.products.RowSlabs(), k));
       uint64_t stage = 0;
 #pragma unroll
@@ -137,7 +169,8 @@ class WgmmaWarp {
         ptx::CommitWgmma();
         ptx::AwaitWgmma<kChunksAhead>();
         if (chunk == 0) {
-          Release(weights_.Empty());
+          // A pair trades its sums through the last stage.
+          Release(weights_.Empty(), /*is_done=*/k + Paired() < work.end_k);
           weights_.Advance();
         }
         if (in_stage == 0) {
@@ -194,7 +227,7 @@ class WgmmaWarp {
       Post(own + i * kWarpSize, {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]});
     }
 
-    const FragmentOutput output = OutputOf(work);
+    const FragmentOutput output = OutputOf(work, 0);
 #pragma unroll 1
     for (; own_turns != 0; own_turns &= own_turns - 1) {
       const int turn = __ffs(own_turns) - 1;
@@ -224,25 +257,78 @@ class WgmmaWarp {
     }
   }
 
+  // The two warps of a pair take the batches in turn. The first batches are spread over the four
+  // schedulers.
   BALLAST_DEVICE void Store(const Work& work, const float (&sums)[kSums]) const {
     const Group tokens = work.Tokens(op_);
     const int batches = CeilDiv(min(tokens.end - tokens.first, kTokens), kBatchTokens);
-    const FragmentOutput output = OutputOf(work);
+    const FragmentOutput output = OutputOf(work, Paired());
+    const unsigned thread = ThreadAfresh();
+    const int warp = static_cast<int>(thread / kWarpSize);
 #pragma unroll 1
-    for (int batch = 0; batch < batches; ++batch) {
+    for (int round = 0; round < batches; round += 1 + Paired()) {
+      const int batch = round + ((warp ^ warp / 4) & Paired());
       const int first = tokens.first + batch * kBatchTokens + LaneIndex() % 4 * 2;
       float others[kBatchSums] = {};
-      output.LoadOthers(first, others);
       float values[kBatchSums];
+      if (!Paired()) output.LoadOthers(first, others);
       Pick(sums, batch, values);
-      output.Store(first, values, others);
+      if (Paired()) {
+        Pick(sums, batch ^ 1, others);
+        Trade(thread, others);
+        PutGatesFirst(work, warp % 2 == 0, others, values);
+      }
+      if (batch < batches) output.Store(first, values, others);
+    }
+    __syncwarp();
+    if (Paired()) Release(weights_.Behind().Empty());
+  }
+
+  // With the other warp of the pair, through their tiles in the stage that they still hold.
+  BALLAST_DEVICE void Trade(unsigned thread, float (&values)[kBatchSums]) const {
+    constexpr int kFirstBarrier = 2;
+    const int warp = static_cast<int>(thread / kWarpSize);
+    constexpr int kFours =
+        std::min<int>(kBatchSums / 4, std::bit_floor(T::kLiveBytes / (kWarpSize * sizeof(float4))));
+    const auto place_of = [&](int owner) {
+      return reinterpret_cast<float4*>(weights_.Behind().Stage() + SlotOf(owner) * T::kLiveBytes) +
+             thread % kWarpSize;
+    };
+    const auto meet = [&] { ptx::SyncNamed(kFirstBarrier + warp / 2, 2 * kWarpSize); };
+#pragma unroll
+    for (int first = 0; first < kBatchSums; first += 4 * kFours) {
+      meet();
+#pragma unroll
+      for (int i = 0; i < kFours; ++i) {
+        const float* four = values + first + 4 * i;
+        place_of(warp)[i * kWarpSize] = {four[0], four[1], four[2], four[3]};
+      }
+      meet();
+#pragma unroll
+      for (int i = 0; i < kFours; ++i) {
+        const float4 four = place_of(warp ^ 1)[i * kWarpSize];
+        memcpy(values + first + 4 * i, &four, sizeof(four));
+      }
     }
   }
 
-  BALLAST_DEVICE FragmentOutput OutputOf(const Work& work) const {
+  // Makes `theirs` the first weight's results, with their bias, and `own` the second's sums.
+  BALLAST_DEVICE void PutGatesFirst(const Work& work, bool has_gates, float (&theirs)[kBatchSums],
+                                    float (&own)[kBatchSums]) const {
+#pragma unroll
+    for (int j = 0; j < kBatchSums; ++j) {
+      const float gate = has_gates ? own[j] : theirs[j];
+      own[j] = has_gates ? theirs[j] : own[j];
+      theirs[j] = gate;
+    }
+    if (op_.products.at[0].epilogue.bias.data != nullptr) OutputOf(work, 0).AddBias(theirs);
+  }
+
+  BALLAST_DEVICE FragmentOutput OutputOf(const Work& work, int of_pair) const {
     const Group tokens = work.Tokens(op_);
-    const Epilogue& epilogue = op_.products.at[work.product].epilogue;
-    const int64_t row = int64_t{work.first_row_tile + warp_} * kTileRows + LaneIndex() / 4;
+    const Epilogue& epilogue = op_.products.at[work.product + of_pair].epilogue;
+    const int64_t row =
+        int64_t{work.first_row_tile + (warp_ >> Paired())} * kTileRows + LaneIndex() / 4;
     const int64_t column = row - work.template Tiles<F>(op_).skipped;
     if constexpr (Shape::kRouted) {
       return {epilogue.OfMatrix(tokens.matrix), column, tokens.end};
@@ -253,6 +339,7 @@ class WgmmaWarp {
 
   const WgmmaOperands& op_;
   int warp_;
+  int slot_;
   WeightStages<F, Shape> weights_;
   ActivationStages<Shape> activations_;
   LanePlace<F> place_;
@@ -301,11 +388,12 @@ __global__ void __maxnreg__(Shape::kRegisters)
     }
     if (job == kWeightBringers && ptx::ElectOne()) BringActivations<Shape>(op, activations);
     __syncwarp();
-    AwaitPredecessor();
+    AwaitActivations(op);
     if (job > kWeightBringers && ptx::ElectOne()) {
       static_cast<volatile uint32_t&>(signals.started) = 1;
       if (!Shape::kRouted && op.splits > 1) shares.Claim(op);
     }
+    AwaitEarlierWrites();  // Even if it overtakes, since the next kernel waits for this one alone.
   }
 #else
   __trap();  // Never chosen for other architectures.

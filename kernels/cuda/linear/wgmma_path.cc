@@ -1,5 +1,6 @@
 // Plans launches of wgmma_kernel.cuh, and those that prepare their activations.
 #include <algorithm>
+#include <span>
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/linear/passes.h"
@@ -17,33 +18,37 @@ struct WgmmaPlan {
   int size;  // An index into kWgmmaTokens.
   int splits;
   int token_blocks;
-  int row_blocks;
-  bool prepares;  // Otherwise the launch before has left the activations as this one wants them.
+  int row_blocks;  // Of all the launches that divide the GPU.
   int factor_parts;
   int64_t factors_at;  // In scratch, after the activations.
   int64_t scratch_bytes;
 
   int Tokens() const { return kWgmmaTokens[size]; }
-  int64_t Pieces() const { return int64_t{token_blocks} * row_blocks * splits; }
+  int64_t Pieces(int of_row_blocks) const { return int64_t{token_blocks} * of_row_blocks * splits; }
+  int64_t Pieces() const { return Pieces(row_blocks); }
 };
 
 int64_t TokenBytes(const Products& op) {
   return ByteSize(DType::kF16, RoundUp(op.k(), kTileColumns));
 }
 
-int RowBlocks(const Linear& op) {
-  return static_cast<int>(CeilDiv(op.first_row % kTileRows + op.n, kWgmmaRowTiles * kTileRows));
+// Of the first so many shares.
+int RowBlocks(const Products& op, int shares) {
+  const int rows = WgmmaBlock{}.RowTiles(op.paired()) * kTileRows;
+  int64_t blocks = 0;
+  for (const Linear& linear : std::span(op.linears).first(shares)) {
+    blocks += CeilDiv(linear.first_row % kTileRows + linear.n, rows);
+  }
+  return static_cast<int>(blocks);
 }
 
 WgmmaPlan MakePlan(const Products& op, int size, int splits) {
   WgmmaPlan plan = {size, splits};
   plan.token_blocks = static_cast<int>(CeilDiv(op.m(), plan.Tokens()));
-  for (int i = 0; i < op.shares(); ++i) plan.row_blocks += RowBlocks(op.linears[i]);
+  plan.row_blocks = op.blocks_before + RowBlocks(op, op.shares()) + op.blocks_after;
   ScratchLayout layout;
   layout.Add(RoundUp(op.m(), plan.Tokens()) * TokenBytes(op));
-  plan.prepares = op.prepared_block != plan.Tokens();
-  const bool divides = plan.prepares && op.k() > kLongRow && op.norm.weight == nullptr;
-  plan.factor_parts = divides ? splits : 1;
+  plan.factor_parts = op.k() > kLongRow && op.norm.weight == nullptr ? splits : 1;
   plan.factors_at = layout.Add(ByteSize(DType::kF32, op.m() * plan.factor_parts));
   plan.scratch_bytes = layout.bytes();
   return plan;
@@ -62,34 +67,47 @@ int64_t PieceCost(int64_t tokens, int64_t k, int splits) {
 }
 
 int64_t Cost(const Products& op, const WgmmaPlan& plan, const Context& context) {
-  constexpr int64_t kPreparing = 4500;
   return CeilDiv(plan.Pieces(), context.multiprocessors()) *
-             PieceCost(plan.Tokens(), op.k(), plan.splits) +
-         (plan.prepares ? kPreparing : 0);
+         PieceCost(plan.Tokens(), op.k(), plan.splits);
 }
 
 // Each split takes a block of its own, and they are quick only if they all run at once.
-bool SplitsCanMeet(const WgmmaPlan& plan, const Context& context) {
-  return plan.Tokens() <= kMostSplitTokens && plan.Pieces() <= context.multiprocessors() &&
-         plan.Pieces() * WgmmaMailSlots(plan.Tokens()) <= Context::kMailSlots;
+bool SplitsCanMeet(int tokens, int64_t pieces, const Context& context) {
+  return tokens <= kMostSplitTokens && pieces <= context.multiprocessors() &&
+         pieces * WgmmaMailSlots(tokens) <= Context::kMailSlots;
+}
+
+int64_t MostSplits(const Products& op) {
+  return std::min<int64_t>(op.paired() ? 1 : kMostMembers, CeilDiv(op.k(), kTileColumns));
 }
 
 // For an op of at most PanelTokens(), which leaves room for the first plan tried.
 WgmmaPlan BestPlan(const Products& op, const Context& context) {
   WgmmaPlan best = MakePlan(op, 0, 1);
   int64_t least = Cost(op, best, context);
-  const int64_t most_splits =
-      std::min<int64_t>(op.paired() ? 1 : kMostMembers, CeilDiv(op.k(), kTileColumns));
   for (int size = 0; size < std::ssize(kWgmmaTokens); ++size) {
-    for (int splits = 1; splits <= most_splits; ++splits) {
+    for (int splits = 1; splits <= MostSplits(op); ++splits) {
       const WgmmaPlan plan = MakePlan(op, size, splits);
       if (plan.scratch_bytes > context.scratch_allowance()) break;
-      if (splits > 1 && !SplitsCanMeet(plan, context)) break;
+      if (splits > 1 && !SplitsCanMeet(plan.Tokens(), plan.Pieces(), context)) break;
       if (const int64_t cost = Cost(op, plan, context); cost < least) {
         least = cost;
         best = plan;
       }
     }
+  }
+  return best;
+}
+
+// The last of several launches starts late. It makes up for that with the blocks that are left.
+int OwnSplits(const Products& op, const WgmmaPlan& plan, const Context& context) {
+  if (op.blocks_before == 0 || op.blocks_after > 0 || plan.factor_parts > 1) return plan.splits;
+  int best = plan.splits;
+  for (WgmmaPlan more = plan; ++more.splits <= MostSplits(op);) {
+    const int64_t pieces = plan.Pieces(op.blocks_before) + more.Pieces(RowBlocks(op, op.shares()));
+    if (!SplitsCanMeet(plan.Tokens(), pieces, context)) break;
+    if (PieceCost(plan.Tokens(), op.k(), more.splits) < PieceCost(plan.Tokens(), op.k(), best))
+      best = more.splits;
   }
   return best;
 }
@@ -139,11 +157,11 @@ cudaError_t LaunchPieces(DType format, int size, int64_t pieces, WgmmaOperands o
 }
 
 cudaError_t LaunchPanel(const Products& op, Context& context, Scratch scratch) {
-  const WgmmaPlan plan = BestPlan(op, context);
+  WgmmaPlan plan = BestPlan(op, context);
   const int m = static_cast<int>(op.m());
   auto* factors = At<float>(scratch, plan.factors_at);
   TiledProducts products = op.Tiled();
-  if (plan.prepares) {
+  if (op.blocks_before == 0) {
     BALLAST_CUDA_TRY(Prepare({.x = op.x(),
                               .m = m,
                               .k = op.k(),
@@ -156,20 +174,26 @@ cudaError_t LaunchPanel(const Products& op, Context& context, Scratch scratch) {
                              context));
   }
 
-  for (int i = 0, block = 0; i < op.shares(); block += RowBlocks(op.linears[i++])) {
-    products.at[i].first_block = block;
-  }
-  const WgmmaOperands operands = {.products = products,
-                                  .x = At<uint8_t>(scratch, 0),
-                                  .token_factors = factors,
-                                  .factor_pitch = plan.factor_parts > 1 ? m : 0,
-                                  .m = m,
-                                  .row_blocks = plan.row_blocks,
-                                  .token_blocks = plan.token_blocks,
-                                  .splits = plan.splits,
-                                  .mailbox = context.mailbox(),
-                                  .rolls = context.counters()};
-  return LaunchPieces(op.linears.front().weight.dtype, plan.size, plan.Pieces(), operands, context);
+  for (int i = 0; i < op.shares(); ++i) products.at[i].first_block = RowBlocks(op, i);
+  const int row_blocks = RowBlocks(op, op.shares());
+  // Launches that run side by side have their own parts of the mailbox.
+  const int64_t pieces_before = plan.Pieces(op.blocks_before);
+  plan.splits = OwnSplits(op, plan, context);
+  const int64_t mail_before = plan.splits > 1 ? pieces_before : 0;
+  const WgmmaOperands operands = {
+      .products = products,
+      .x = At<uint8_t>(scratch, 0),
+      .token_factors = factors,
+      .factor_pitch = plan.factor_parts > 1 ? m : 0,
+      .m = m,
+      .row_blocks = row_blocks,
+      .token_blocks = plan.token_blocks,
+      .splits = plan.splits,
+      .overtakes = op.blocks_before > 0,
+      .mailbox = context.mailbox() + mail_before * WgmmaMailSlots(plan.Tokens()),
+      .rolls = context.counters() + mail_before};
+  return LaunchPieces(op.linears.front().weight.dtype, plan.size, plan.Pieces(row_blocks), operands,
+                      context);
 }
 
 }  // namespace
@@ -183,7 +207,8 @@ int WgmmaGroupSize(const RoutedProducts& op) {
 
 cudaError_t WgmmaRouted(const RoutedProducts& op, const SortedSlots& sorted,
                         const uint8_t* activations, const float* factors, Context& context) {
-  const int row_blocks = CeilDiv(op.RowTiles(), WgmmaBlock{sorted.group_size, true}.RowTiles());
+  const int row_blocks =
+      CeilDiv(op.RowTiles(), WgmmaBlock{sorted.group_size, true}.RowTiles(op.join.has_value()));
   const WgmmaOperands operands = {.products = op.Tiled(row_blocks),
                                   .x = activations,
                                   .token_factors = factors,
@@ -205,10 +230,8 @@ std::optional<int64_t> WgmmaScratch(const Products& op, const Context& context) 
   return bytes;
 }
 
-int WgmmaPreparedBlock(const Products& op, const Context& context) {
-  if (op.m() > PanelTokens(op, context)) return 0;
-  const WgmmaPlan plan = BestPlan(op, context);
-  return plan.factor_parts == 1 ? plan.Tokens() : 0;
+int RowBlocksOfOnePanel(const Products& op, const Context& context) {
+  return op.m() <= PanelTokens(op, context) ? RowBlocks(op, op.shares()) : 0;
 }
 
 cudaError_t LaunchWgmma(const Products& op, Context& context, Scratch scratch) {

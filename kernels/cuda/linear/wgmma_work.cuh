@@ -1,8 +1,9 @@
 // How the kernel of wgmma_kernel.cuh divides its work.
 //
 // A *piece* is some row tiles x a block of tokens x a range of k, and a block takes one after
-// another. For a pair of weights, it takes each piece twice. In a routed product a block of tokens
-// is a group, which has a matrix of its own. How many there are is known only on the device.
+// another. For a pair of weights, half of the row tiles are each one's. In a routed product a block
+// of tokens is a group, which has a matrix of its own. How many there are is known only on the
+// device.
 #pragma once
 
 #include <cstdint>
@@ -60,10 +61,10 @@ struct WgmmaWork {
     const auto fast = static_cast<int>(whole % together);
     const auto slow = static_cast<int>(whole / together);
     const int row_block = Shape::kRouted ? fast : slow;
-    const int owner = op.products.Owner(row_block);
     token_block = Shape::kRouted ? slow : fast;
-    product = owner + (turn & op.products.paired);
-    first_row_tile = (row_block - op.products.at[owner].first_block) * Shape::kRowTiles;
+    product = op.products.Owner(row_block);
+    first_row_tile = (row_block - op.products.at[product].first_block) *
+                     (Shape::kRowTiles >> op.products.paired);
     split = static_cast<int>(Piece(op, turn) % splits);
     first_k = static_cast<int>(split * k_tiles / splits);
     end_k = static_cast<int>((split + 1) * k_tiles / splits);
@@ -76,8 +77,8 @@ struct WgmmaWork {
   }
 
   template <class F>
-  BALLAST_DEVICE TileRange Tiles(const WgmmaOperands& op) const {
-    const TiledProducts::Product& own = op.products.at[product];
+  BALLAST_DEVICE TileRange Tiles(const WgmmaOperands& op, int of_pair = 0) const {
+    const TiledProducts::Product& own = op.products.at[product + of_pair];
     if constexpr (Shape::kRouted) {
       return own.TilesOfMatrix(op.routed.at[token_block].matrix, Tile<F>::kSlabBytes);
     } else {
@@ -86,7 +87,7 @@ struct WgmmaWork {
   }
 
   int token_block;
-  int product;
+  int product;         // Or the first of a pair.
   int first_row_tile;  // Within the product.
   int split;
   int first_k;  // In tiles.
@@ -94,7 +95,7 @@ struct WgmmaWork {
 
  private:
   static BALLAST_DEVICE unsigned Piece(const WgmmaOperands& op, int turn) {
-    return blockIdx.x + (turn >> op.products.paired) * gridDim.x;
+    return blockIdx.x + turn * gridDim.x;
   }
 };
 

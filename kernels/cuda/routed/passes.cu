@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kSortThreads)
 constexpr int kMixThreads = 128;
 // A thread takes so many of each at once, so that their loads overlap.
 constexpr int kMixColumns = 4;
-constexpr int kMixChoices = 4;
+constexpr int kMixChoices = 8;
 
 __global__ void __launch_bounds__(kMixThreads) MixTokens(const Mixture op) {
   AwaitPredecessor();
