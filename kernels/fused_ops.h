@@ -140,7 +140,22 @@ struct RotateAndAppend {
   }
 };
 
+// A layer's attention, from the Linears' results on. The appended tokens are the attention's
+// queries, and the last keys of their sequences. The norms' weights, and RoPE's positions and
+// tables, are read early: no op of the same run may write them.
+struct AppendAndAttend {
+  // If it rotates queries, their out is inner, and is the attention's q.
+  std::variant<AppendToCache, RotateAndAppend> append;
+  Attention attention;  // Over that cache, and whole, not a part.
+
+  template <class Visit>
+  void ForEachMember(Visit visit) const {
+    std::visit(visit, append);
+    visit(attention);
+  }
+};
+
 using Op = OpOr<Sample, LowRank, FusedLinears, AdaptedLinears, RoutedFeedForward, TopKAndSoftmax,
-                Router, RotateAndAppend>;
+                Router, RotateAndAppend, AppendAndAttend>;
 
 }  // namespace ballast::kernels

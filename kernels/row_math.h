@@ -109,6 +109,7 @@ class SoftmaxTerms {
 // RoPE's angles, in whole turns and float64: at position 100,000 a float is off by 0.004 radians.
 class RopeAngles {
  public:
+  RopeAngles() = default;
   explicit RopeAngles(const Rope& op)
       : first_(op.frequency_scale / (2 * std::numbers::pi)),
         log2_ratio_(op.frequencies.data != nullptr
@@ -127,8 +128,22 @@ class RopeAngles {
   }
 
  private:
-  double first_;
-  double log2_ratio_;
+  double first_ = 0;
+  double log2_ratio_ = 0;
+};
+
+// What a rotation does to one column of a pair.
+struct Turn {
+  float cosine;
+  float sine;  // Negated for the pair's first column.
+
+  BALLAST_HOST_DEVICE float operator()(float own, float other) const {
+#ifdef __CUDA_ARCH__
+    return fmaf(own, cosine, other * sine);  // The same bits in every kernel.
+#else
+    return own * cosine + other * sine;
+#endif
+  }
 };
 
 class Rotation {
@@ -148,8 +163,10 @@ class Rotation {
     cosine_ *= amplitude;
   }
 
-  BALLAST_HOST_DEVICE float First(float a, float b) const { return a * cosine_ - b * sine_; }
-  BALLAST_HOST_DEVICE float Second(float a, float b) const { return a * sine_ + b * cosine_; }
+  BALLAST_HOST_DEVICE Turn OfFirst() const { return {cosine_, -sine_}; }
+  BALLAST_HOST_DEVICE Turn OfSecond() const { return {cosine_, sine_}; }
+  BALLAST_HOST_DEVICE float First(float a, float b) const { return OfFirst()(a, b); }
+  BALLAST_HOST_DEVICE float Second(float a, float b) const { return OfSecond()(b, a); }
 
  private:
   float sine_;

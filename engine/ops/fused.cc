@@ -81,9 +81,8 @@ kernels::Op BindRouter(const Node& node, const Placement& place) {
   return fused;
 }
 
-// Its members are [[norm] rope] [norm] rope append: the queries' first, then the keys'.
-kernels::Op BindRotateAndAppend(const Node& node, const Placement& place) {
-  std::span<const Node> members = node.members;
+// Of [[norm] rope] [norm] rope append: the queries' first, then the keys'.
+kernels::RotateAndAppend RotationsOf(std::span<const Node> members, const Placement& place) {
   const auto take_last = [&]<class Kernel>(std::string_view op, std::optional<Kernel>& kernel) {
     if (members.empty() || !members.back().Is(op)) return;
     kernel = KernelOf<Kernel>(members.back(), place);
@@ -96,6 +95,23 @@ kernels::Op BindRotateAndAppend(const Node& node, const Placement& place) {
   take_last("normalize", fused.key_norm);
   take_last("rope", fused.queries);
   take_last("normalize", fused.query_norm);
+  return fused;
+}
+
+kernels::Op BindRotateAndAppend(const Node& node, const Placement& place) {
+  return RotationsOf(node.members, place);
+}
+
+// Its members are those, or an append alone, and then the attention.
+kernels::Op BindAppendAndAttend(const Node& node, const Placement& place) {
+  const auto before = std::span(node.members).first(node.members.size() - 1);
+  kernels::AppendAndAttend fused = {.attention =
+                                        KernelOf<kernels::Attention>(node.members.back(), place)};
+  if (before.size() == 1) {
+    fused.append = KernelOf<kernels::AppendToCache>(before.front(), place);
+  } else {
+    fused.append = RotationsOf(before, place);
+  }
   return fused;
 }
 
@@ -119,7 +135,8 @@ constexpr std::array kFusedOps = {
     OpDef{"routed_feed_forward", NoStatement, BatchOfMembers, CostOfMembers, BindRoutedFeedForward},
     OpDef{"top_k_and_softmax", NoStatement, BatchOfMembers, CostOfMembers, BindTopKAndSoftmax},
     OpDef{"router", NoStatement, BatchOfMembers, CostOfMembers, BindRouter},
-    OpDef{"rotate_and_append", NoStatement, BatchOfMembers, CostOfMembers, BindRotateAndAppend}};
+    OpDef{"rotate_and_append", NoStatement, BatchOfMembers, CostOfMembers, BindRotateAndAppend},
+    OpDef{"append_and_attend", NoStatement, BatchOfMembers, CostOfMembers, BindAppendAndAttend}};
 
 }  // namespace
 

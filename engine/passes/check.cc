@@ -50,7 +50,7 @@ Graph Simplify(Graph graph, bool will_fuse, int64_t most_constant_bytes) {
 
 Graph Fuse(Graph graph) {
   graph = FuseLinears(FuseRouters(FuseAdapters(std::move(graph))));
-  return FuseExperts(FuseMaps(FuseRotations(std::move(graph))));
+  return FuseExperts(FuseMaps(FuseAttention(std::move(graph))));
 }
 
 }  // namespace ballast

@@ -38,7 +38,9 @@ std::optional<int> Flow::WriterOfWhole(const View& view, std::string_view op) co
 }
 
 int Flow::LastWriter(const View& view) const {
-  return !view.present() || writers_[view.buffer].empty() ? -1 : writers_[view.buffer].back();
+  if (!view.present()) return -1;
+  const std::vector<int>& writers = writers_[graph_.Storage(view.buffer)];
+  return writers.empty() ? -1 : writers.back();
 }
 
 bool Flow::IsInnerFloat(const View& view, std::span<const int> readers) const {

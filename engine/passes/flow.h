@@ -20,7 +20,7 @@ class Flow {
   std::optional<int> Writer(const View& view) const;
   // Likewise, if it is such an op, and `view` is all of what it writes.
   std::optional<int> WriterOfWhole(const View& view, std::string_view op) const;
-  // The last node that writes to its buffer, or -1.
+  // The last node that writes to its buffer, or for a window to the whole, or -1.
   int LastWriter(const View& view) const;
   // In order, once for each input that is a view of its buffer.
   const std::vector<int>& Readers(const View& view) const { return readers_[view.buffer]; }

@@ -45,8 +45,9 @@ Graph FuseRouters(Graph graph);
 // feed.
 Graph FuseLinears(Graph graph);
 
-// [[norm] rope] [norm] rope append: the queries' and the keys' rotations, and the KV append.
-Graph FuseRotations(Graph graph);
+// [[[norm] rope] [norm] rope] append [attention]: the queries' and the keys' rotations, the KV
+// append, and the attention over that cache.
+Graph FuseAttention(Graph graph);
 
 // A chain of elementwise nodes becomes one.
 Graph FuseMaps(Graph graph);

@@ -48,12 +48,16 @@ std::vector<kernels::Adapter> AdaptersOf(const Graph& graph,
   return adapters;
 }
 
+std::span<const Node> MembersOrItself(const Node& node) {
+  return node.members.empty() ? std::span(&node, 1) : node.members;
+}
+
 // Whether a node needs the final value of something that was pooled.
 bool NeedsWholeSequences(const Graph& graph) {
   std::vector<bool> pooled(graph.buffers.size());
   const auto is_pooled = [&](const View& view) { return view.present() && pooled[view.buffer]; };
   for (const Node& fused : graph.nodes) {
-    for (const Node& node : fused.members.empty() ? std::span(&fused, 1) : fused.members) {
+    for (const Node& node : MembersOrItself(fused)) {
       const std::optional<int> input = node.op->batch(node).needs_final;
       if (input && is_pooled(node.inputs[*input])) return true;
       if (!node.Is("pool") && std::ranges::none_of(node.inputs, is_pooled)) continue;
@@ -67,10 +71,11 @@ void ApplyBatchRules(Executable& made) {
   const Graph& graph = made.graph;
   const auto is_open = [](const View& view) { return view.elements().open(); };
   made.cut = std::ranges::any_of(graph.inputs, is_open) ? Cut::kAnywhere : Cut::kNowhere;
-  for (const Node& node : graph.nodes) {
-    const BatchRule rule = node.op->batch(node);
-    made.cut = std::min(made.cut, rule.cut);
-    if (rule.admit != nullptr) made.admitting.push_back(&node);
+  for (const Node& fused : graph.nodes) {
+    made.cut = std::min(made.cut, fused.op->batch(fused).cut);
+    for (const Node& node : MembersOrItself(fused)) {
+      if (node.op->batch(node).admit != nullptr) made.admitting.push_back(&node);
+    }
   }
   if (NeedsWholeSequences(graph)) made.cut = std::min(made.cut, Cut::kBetweenSequences);
   made.mergeable = made.cut != Cut::kNowhere;

@@ -28,4 +28,9 @@ void Run(const RotateAndAppend& op, ThreadPool& pool) {
   op.ForEachMember([&](const auto& member) { Run(member, pool); });
 }
 
+template <>
+void Run(const AppendAndAttend& op, ThreadPool& pool) {
+  op.ForEachMember([&](const auto& member) { Run(member, pool); });
+}
+
 }  // namespace ballast::kernels::cpu

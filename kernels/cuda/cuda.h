@@ -38,6 +38,7 @@ int64_t ScratchBytes(const AdaptedLinears& op, const Context& context);
 int64_t ScratchBytes(const RoutedFeedForward& op, const Context& context);
 int64_t ScratchBytes(const TopKAndSoftmax& op, const Context& context);
 int64_t ScratchBytes(const Router& op, const Context& context);
+int64_t ScratchBytes(const AppendAndAttend& op, const Context& context);
 template <class OtherOp>
 int64_t ScratchBytes(const OtherOp& /*op*/, const Context& /*context*/) {
   return 0;

@@ -322,6 +322,26 @@ BALLAST_DEVICE void SyncCluster() {
           : "memory");
 }
 
+// The same in two halves, for the barriers alone.
+BALLAST_DEVICE void ArriveInCluster() {
+  asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;" ::
+                   : "memory");
+}
+
+BALLAST_DEVICE void AwaitCluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Stores 16 bytes at this address in block `rank` of the cluster. They count towards the bytes that
+// its `barrier` expects.
+BALLAST_DEVICE void SendTo(int rank, uint32_t target, float4 values, uint32_t barrier) {
+  asm volatile(
+      "{\n.reg .b32 there, signal;\nmapa.shared::cluster.u32 there, %0, %2;\n"
+      "mapa.shared::cluster.u32 signal, %1, %2;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [there], "
+      "{%3, %4, %5, %6}, [signal];\n}" ::"r"(target),
+      "r"(barrier), "r"(rank), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w)
+      : "memory");
+}
+
 // Arrives at the barrier that has this address in block `rank` of the cluster.
 BALLAST_DEVICE void ArriveIn(int rank, uint32_t barrier) {
   asm volatile(

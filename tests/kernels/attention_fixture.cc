@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "kernels/common.h"
+#include "kernels/quantized_cache.h"
 
 namespace ballast::kernels {
 namespace {
@@ -120,16 +121,27 @@ std::vector<double> ReferenceAttention(const AttentionProblem& problem) {
   return out;
 }
 
+Doubles AsCached(Doubles values, DType dtype) {
+  if (dtype != DType::kQ8_0) return Rounded(values, dtype);
+  for (size_t first = 0; first < values.size(); first += q8::kBlock) {
+    const auto block = std::span(values).subspan(first, q8::kBlock);
+    const double largest = std::max(std::ranges::max(block), -std::ranges::min(block));
+    const auto scale = static_cast<float>(q8::ScaleFor(static_cast<float>(largest)));
+    for (double& value : block) value = std::nearbyint(value / scale) * scale;
+  }
+  return values;
+}
+
 void AttentionFixture::Fill(AttentionProblem& problem) {
   const int64_t query_rows = int64_t{problem.QueryStarts().back()} * problem.heads;
   const int64_t key_rows = int64_t{problem.KeyStarts().back()} * problem.kv_heads;
   // A paged q may be rounded to the cache's type, so draw one that both types hold.
   const DType query_type =
       problem.layout == Layout::kPaged ? problem.paged_query_type : DType::kF32;
-  problem.q =
-      Widen(Encode(Random(query_rows * problem.head_size, problem.dtype), query_type), query_type);
-  problem.k = Random(key_rows * problem.head_size, problem.dtype);
-  problem.v = Random(key_rows * problem.value_size, problem.dtype);
+  const DType drawn = IsFloat(problem.dtype) ? problem.dtype : DType::kF16;
+  problem.q = Rounded(Random(query_rows * problem.head_size, drawn), query_type);
+  problem.k = AsCached(Random(key_rows * problem.head_size, drawn), problem.dtype);
+  problem.v = AsCached(Random(key_rows * problem.value_size, drawn), problem.dtype);
 }
 
 void AttentionFixture::AddMask(AttentionProblem& problem, DType type, std::array<bool, 4> varies) {
@@ -179,7 +191,8 @@ PagedCache AttentionFixture::FillCache(const AttentionProblem& problem,
   // Padding tokens hold NaN, and claim the first position.
   const auto padded = [&](std::vector<double> values, int size) {
     values.resize(values.size() + size_t{1} * problem.padding_rows * problem.kv_heads * size, kNaN);
-    return Input(values, random_() % 2 == 0 ? DType::kF32 : problem.dtype);
+    return Input(values,
+                 random_() % 2 == 0 || !IsFloat(problem.dtype) ? DType::kF32 : problem.dtype);
   };
   token_sequences.resize(token_sequences.size() + problem.padding_rows, -1);
   positions.resize(token_sequences.size(), 0);

@@ -8,7 +8,7 @@
 #include <ostream>
 #include <vector>
 
-#include "tests/kernels/kernel_test.h"
+#include "tests/kernels/op_test.h"
 
 namespace ballast::kernels {
 
@@ -51,7 +51,10 @@ std::ostream& operator<<(std::ostream& stream, const AttentionProblem& problem);
 // The definition, one score at a time: [tokens, heads, value_size].
 std::vector<double> ReferenceAttention(const AttentionProblem& problem);
 
-class AttentionFixture : public KernelTest {
+// What a cache of that type holds of them.
+Doubles AsCached(Doubles values, DType dtype);
+
+class AttentionFixture : public OpTest {
  protected:
   // Draws q, k and v.
   void Fill(AttentionProblem& problem);

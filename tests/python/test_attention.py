@@ -133,3 +133,14 @@ def test_mismatched_operands_are_refused(client, rng):
         client.attention(*[normal(rng, 5, 2, 16)] * 3, lengths=[2, 4])
     with fails("INVALID_ARGUMENT", "workspace"):
         client.attention(*[normal(rng, 5, 2, 16)] * 3, cache="c", position=0)
+
+
+def test_a_mask_must_cover_a_cache_that_has_grown(client, rng):
+    p = ballast.Program()
+    x = p.input("x", "f32", (ballast.TOKENS, 2, 64))
+    mask = p.constant(np.ones((1, 1, 1, 8), bool))
+    p.output(y=p.attention(p.rope(x), p.rope(-x), x, mask=mask, cache="kv"))
+    with client.workspace() as context:
+        context.run(p, {"x": normal(rng, 8, 2, 64)})
+        with fails("INVALID_ARGUMENT", "broadcast", 9):
+            context.run(p, {"x": normal(rng, 1, 2, 64)})

@@ -54,6 +54,28 @@ def test_the_fast_path_matches_the_plain_one(
         assert not {"rope", "elementwise"} & set(kernels(client, fast))
 
 
+@pytest.mark.parametrize("spread", [1, 3])
+@pytest.mark.parametrize("computed", [False, True])
+def test_a_step_turns_by_positions_that_are_given_or_computed(client, rng, computed, spread):
+    """A GPU works out its angles before the kernel before it has ended, if that is safe."""
+    p = ballast.Program()
+    q, k, v = (p.input(name, "f32", (ballast.TOKENS, 2, 64)) for name in "qkv")
+    at = p.input("at", "i32", (ballast.TOKENS,))
+    at = at * spread if computed else at
+    p.output(y=p.attention(p.rope(q, at), p.rope(k, at), v, causal=True, cache="kv"))
+
+    given = {name: rng.standard_normal((40, 2, 64), np.float32) for name in "qkv"}
+    given["at"] = np.arange(40, dtype=np.int32) * (1 if computed else spread)
+    with client.workspace() as context:
+        steps = [context.run(p, {n: a[i : i + 1] for n, a in given.items()}) for i in range(40)]
+
+    turns = np.exp(1j * np.outer(np.arange(40) * spread, 10000.0 ** -(np.arange(32) / 32)))
+    q, k = ((given[name].view(np.complex64) * turns[:, None]).view(np.float64) for name in "qk")
+    weights = np.tril(np.exp(np.einsum("qhd,khd->hqk", q, k) / 8))
+    want = np.einsum("hqk,khd->qhd", weights / weights.sum(2, keepdims=True), given["v"])
+    assert_within(np.concatenate([step["y"] for step in steps]), want, 2e-5)
+
+
 @pytest.mark.parametrize("late_weight", [False, True])
 def test_a_layer_norm_runs_with_the_linear_and_the_residual_before_it(client, rng, late_weight):
     """Unless its weight is computed after them."""

@@ -18,6 +18,10 @@ namespace ballast::kernels::cuda::attention {
 inline constexpr int kWarpRows = 16;
 inline constexpr int kStep = 16;  // Of a product along its inner dimension.
 
+// Weights are at most 1, which would waste half of F16's exponents; they are scaled by 2^this.
+template <class T>
+inline constexpr float kHeadroomOf = std::is_same_v<T, Half> ? 14 : 0;
+
 BALLAST_DEVICE constexpr int HalfOf(int index) { return index / 2 % 2; }
 BALLAST_DEVICE constexpr int ColumnOf(int index) { return index / 4 * 8 + index % 2; }
 BALLAST_DEVICE int LaneRow() { return Lane() / 4; }
@@ -31,8 +35,7 @@ class OnlineSoftmax {
   using Weights = uint32_t[kKeys / kStep][4];
   using Sums = float[kSize / 2];
 
-  // Weights are at most 1, which would waste half of F16's exponents; they are scaled by 2^this.
-  static constexpr float kHeadroom = std::is_same_v<T, Half> ? 14 : 0;
+  static constexpr float kHeadroom = kHeadroomOf<T>;
 
   BALLAST_DEVICE OnlineSoftmax(const Work& work, const RowTile& tile, int first_row)
       : work_(work),
@@ -175,11 +178,6 @@ class OnlineSoftmax {
   float totals_[2] = {};  // This lane's share.
   float decay_[2] = {};   // By which the last Weigh() devalued what came before it.
 };
-
-// The address of chunk 2 * step + c of a row, given that of its chunk c, which is 0 or 1.
-BALLAST_DEVICE uint32_t AtStep(uint32_t address, int step) {
-  return (address ^ (step % 4 * 2 * kChunkBytes)) + step / 4 * kAtomBytes;
-}
 
 template <int kCount>
 BALLAST_DEVICE auto& Fragment(float (&values)[kCount], int index) {

@@ -47,6 +47,17 @@ BALLAST_DEVICE uint32_t TileOffset(int size, unsigned row, unsigned chunk) {
          row % kAtomRows * 8 * kChunkBytes + (chunk ^ row) % 8 * kChunkBytes;
 }
 
+// The row that has the byte at `offset`.
+BALLAST_DEVICE int RowAt(int size, unsigned offset) {
+  return offset / TileBytes(kAtomRows, size) * kAtomRows +
+         offset % kAtomBytes / (kAtomBytes / kAtomRows);
+}
+
+// The address of chunk 2 * step + c of a row, given that of its chunk c, which is 0 or 1.
+BALLAST_DEVICE uint32_t AtStep(uint32_t address, int step) {
+  return (address ^ (step % 4 * 2 * kChunkBytes)) + step / 4 * kAtomBytes;
+}
+
 // Eight values from a 16-byte boundary, rounded to T.
 template <class T, class Source>
 BALLAST_DEVICE uint4 LoadChunk(const Source* source) {
@@ -178,9 +189,7 @@ BALLAST_DEVICE void CopyRows(const Work& work, const uint8_t* source, int size, 
 #pragma unroll
     for (int pass = 0; pass < TileBytes(kRows, kSize); pass += kThreads * kChunkBytes) {
       const unsigned offset = pass + thread * kChunkBytes;
-      const int row = offset / TileBytes(kAtomRows, kSize) * kAtomRows +
-                      offset % kAtomBytes / (kAtomBytes / kAtomRows);
-      ptx::CopyAsync(target + offset, source + offset, row < count);
+      ptx::CopyAsync(target + offset, source + offset, RowAt(kSize, offset) < count);
     }
     return;
   }

@@ -39,6 +39,7 @@ Graph Optimized(Statements statements, std::vector<std::string> more_outputs = {
   const auto program = MakeProgram({{"x", {DType::kF32, {kTokensAxis, 64}}},
                                     {"half", {DType::kF16, {kTokensAxis, 64}}},
                                     {"row", {DType::kF32, {64}}},
+                                    {"at", {DType::kI32, {kTokensAxis}}},
                                     {"gains", {DType::kF32, {32}}},
                                     {"q", {DType::kF32, {kTokensAxis, 2, 32}}},
                                     {"k", {DType::kF32, {kTokensAxis, 2, 32}}}},
@@ -64,13 +65,25 @@ TEST(Fusion, ATransformersChainsAreOneKernelEach) {
                        Add("x", "4")}),
               ElementsAre(1, 4));
   EXPECT_THAT(Kernels({Linear("x"), Add("0", "x")}), ElementsAre(0));
-  EXPECT_THAT(Kernels({Rope("q"), Rope("k"), CachedAttention("0", "1", "k")}), ElementsAre(2, 2));
+  EXPECT_THAT(Kernels({Rope("q"), Rope("k"), CachedAttention("0", "1", "k")}), ElementsAre(2));
 }
 
 TEST(Fusion, HeadNormsJoinTheRotationThatFollowsThem) {
   EXPECT_THAT(
       Kernels({HeadNorm("q"), HeadNorm("k"), Rope("0"), Rope("1"), CachedAttention("2", "3", "k")}),
-      ElementsAre(4, 4));
+      ElementsAre(4));
+}
+
+// A GPU's fused attention reads them before the kernel that computes them has ended.
+TEST(Fusion, ComputedPositionsKeepAttentionApartFromItsAppend) {
+  const auto kernels = [](const std::string& positions) {
+    const auto rope = [&](std::string x) {
+      return ops::With(Rope(std::move(x)), "positions", V(positions));
+    };
+    return Kernels({Add("at", "at"), rope("q"), rope("k"), CachedAttention("1", "2", "k")});
+  };
+  EXPECT_THAT(kernels("at"), ElementsAre(3));
+  EXPECT_THAT(kernels("0"), ElementsAre(0, 3, 3));
 }
 
 TEST(Fusion, GoesByDataFlowAndNotByPosition) {
@@ -79,7 +92,7 @@ TEST(Fusion, GoesByDataFlowAndNotByPosition) {
               {"2"}),
       ElementsAre(2, 1));
   EXPECT_THAT(Kernels({Rope("k"), On("softmax", "q"), Rope("q"), CachedAttention("2", "0", "1")}),
-              ElementsAre(1, 3, 3));
+              ElementsAre(1, 3));
 }
 
 TEST(Fusion, AMatrixThatHoldsSeveralProjectionsReachesTheSameKernels) {
@@ -115,19 +128,17 @@ TEST(Fusion, AValueThatIsNeededElsewhereIsStillWritten) {
   EXPECT_THAT(Kernels({Linear("x", "a"), Linear("x", "b"), SwiGlu("0", "1")}, {"0"}),
               ElementsAre(0, 2));
   EXPECT_THAT(Kernels({Add("x", "row"), Add("0", "x")}, {"0"}), ElementsAre(0, 1));
-  EXPECT_THAT(Kernels({Rope("q"), CachedAttention("0", "0", "k")}), ElementsAre(0, 1, 1));
+  EXPECT_THAT(Kernels({Rope("q"), CachedAttention("0", "0", "k")}), ElementsAre(0, 1));
   EXPECT_THAT(Kernels({Rope("q"), Rope("0"), CachedAttention("1", "0", "k")}),
-              ElementsAre(0, 1, 2, 2));
+              ElementsAre(0, 1, 2));
 }
 
 TEST(Fusion, AKernelThatNeedsAnothersResultRunsAfterIt) {
   EXPECT_THAT(Kernels({Linear("x"), Linear("0")}), ElementsAre(0, 1));
   EXPECT_THAT(Kernels({Linear("row"), ops::With(Linear("row"), "bias", V("0"))}),
               ElementsAre(0, 1));
-  EXPECT_THAT(Kernels({Rope("k"), Rope("0"), CachedAttention("q", "1", "k")}),
-              ElementsAre(0, 2, 2));
-  EXPECT_THAT(Kernels({Rope("q"), Rope("k"), CachedAttention("q", "1", "0")}),
-              ElementsAre(0, 2, 2));
+  EXPECT_THAT(Kernels({Rope("k"), Rope("0"), CachedAttention("q", "1", "k")}), ElementsAre(0, 2));
+  EXPECT_THAT(Kernels({Rope("q"), Rope("k"), CachedAttention("q", "1", "0")}), ElementsAre(0, 2));
 }
 
 TEST(Fusion, LeavesBroadcastsAlone) {
@@ -169,7 +180,7 @@ TEST(Graph, IsPlainData) {
   EXPECT_TRUE(make("b") == make("b"));
   EXPECT_FALSE(make("b") == make("a"));
   EXPECT_EQ(Optimized({Linear("x")}).ToString(),
-            "%7 = linear(%0 q4_0[64,64], %1 f32[tokens,64], none) first_row=0 -> f32[tokens,64]\n");
+            "%8 = linear(%0 q4_0[64,64], %1 f32[tokens,64], none) first_row=0 -> f32[tokens,64]\n");
 }
 
 }  // namespace
