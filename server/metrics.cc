@@ -134,6 +134,8 @@ void SampleDevice(const DeviceStats& device, Sampler& out) {
   out.Add("ballast_cache_load_seconds_total", "Time spent writing weights to the device.",
           device.cache.load_seconds);
   out.Add("ballast_graph_replays_total", "Batches run from a graph.", device.run.graph_replays);
+  out.Add("ballast_early_batches_total", "Batches launched while the one before them ran.",
+          device.run.early_batches);
   out.Add("ballast_copied_bytes_total", "Bytes copied between the host and the device.",
           {copied("to_device", "weights", device.cache.bytes_to_device),
            copied("from_device", "weights", device.cache.bytes_from_device),

@@ -16,6 +16,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/base/caller.h"
 #include "engine/base/status.h"
 #include "engine/base/tensor.h"
 #include "kernels/fused_ops.h"
@@ -127,6 +128,8 @@ class Backend {
   // Likewise, but only for what lies before the last of the first `marks`, which are then
   // forgotten.
   virtual absl::StatusOr<std::vector<double>> FinishMarks(size_t marks) = 0;
+  // Waits as that does, but at most `until` then. Returns whether the device got there.
+  virtual absl::StatusOr<bool> Reaches(size_t marks, Clock::time_point until) = 0;
 };
 
 class ProfilerRange {

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "engine/backends/backend.h"
-#include "engine/base/caller.h"
 #include "kernels/cpu/thread_pool.h"
 
 namespace ballast {
@@ -46,6 +45,9 @@ class CpuBackend : public Backend {
     absl::StatusOr<std::vector<double>> intervals = Finish();
     marks_ = std::move(later);
     return intervals;
+  }
+  absl::StatusOr<bool> Reaches(size_t /*marks*/, Clock::time_point /*until*/) override {
+    return true;
   }
 
  private:

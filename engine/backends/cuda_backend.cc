@@ -11,7 +11,6 @@
 #include "engine/backends/cuda_handles.h"
 #include "engine/backends/cuda_lanes.h"
 #include "engine/backends/cuda_pool.h"
-#include "engine/base/caller.h"
 #include "kernels/cuda/cuda.h"
 #include "kernels/cuda/errand.h"
 #include "kernels/cuda/packing.h"
@@ -171,6 +170,12 @@ class CudaBackend final : public Backend {
     return intervals;
   }
 
+  absl::StatusOr<bool> Reaches(size_t marks, Clock::time_point until) override {
+    bool reached = false;
+    BALLAST_RETURN_IF_ERROR(Try("computing", [&] { return PollMarks(marks, until, reached); }));
+    return reached;
+  }
+
  private:
   // Every CUDA call goes through here, since the current device is the calling thread's.
   template <class Call>
@@ -191,6 +196,7 @@ class CudaBackend final : public Backend {
   cudaError_t RecordEvent();
   cudaError_t Synchronize(std::vector<double>& intervals);
   cudaError_t AwaitMarks(size_t marks, std::vector<double>& intervals);
+  cudaError_t PollMarks(size_t marks, Clock::time_point until, bool& reached);
   cudaError_t ReadMarks(size_t marks, std::vector<double>& intervals);
 
   const int ordinal_;
@@ -325,6 +331,16 @@ cudaError_t CudaBackend::AwaitMarks(size_t marks, std::vector<double>& intervals
   }
   marks_ -= marks;
   return cudaSuccess;
+}
+
+cudaError_t CudaBackend::PollMarks(size_t marks, Clock::time_point until, bool& reached) {
+  BALLAST_CUDA_TRY(pool_.GrowAhead());
+  cudaError_t state = cudaSuccess;
+  do {
+    state = cudaEventQuery(events_[marks - 1].get());
+  } while (state == cudaErrorNotReady && Clock::now() < until);
+  reached = state == cudaSuccess;
+  return state == cudaErrorNotReady ? cudaSuccess : state;
 }
 
 cudaError_t CudaBackend::ReadMarks(size_t marks, std::vector<double>& intervals) {

@@ -13,11 +13,10 @@ constexpr int64_t kSmallestPooled = int64_t{128} << 10;
 constexpr int64_t kLargestPooled = int64_t{64} << 20;
 constexpr int64_t kMaxIdleBytes = int64_t{256} << 20;
 
-bool IsPooled(int64_t bytes) { return bytes >= kSmallestPooled && bytes <= kLargestPooled; }
-
 int64_t CapacityFor(int64_t bytes) {
-  return IsPooled(bytes) ? static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(bytes)))
-                         : bytes;
+  return HostPool::IsPooled(bytes)
+             ? static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(bytes)))
+             : bytes;
 }
 
 }  // namespace
@@ -25,6 +24,10 @@ int64_t CapacityFor(int64_t bytes) {
 void HostBuffer::Release::operator()(std::byte* data) const {
   if (lent) return pool->Refund(CapacityFor(size), holder);
   pool->Return(data, CapacityFor(size), holder);
+}
+
+bool HostPool::IsPooled(int64_t bytes) {
+  return bytes >= kSmallestPooled && bytes <= kLargestPooled;
 }
 
 HostPool::~HostPool() {

@@ -68,6 +68,7 @@ class HostPool {
   absl::Status Pin(std::span<std::byte> memory) { return backend_.PinHost(memory); }
   void Unpin(std::span<std::byte> memory) { backend_.UnpinHost(memory); }
 
+  static bool IsPooled(int64_t bytes);  // Other buffers are from the heap.
   int64_t limit_bytes() const { return limit_bytes_; }
   int64_t bytes_in_use() const;
 

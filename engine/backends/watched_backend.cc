@@ -80,6 +80,10 @@ class WatchedBackend final : public Backend {
     const Watch watch(*this, "computing");
     return real_->FinishMarks(marks);
   }
+  absl::StatusOr<bool> Reaches(size_t marks, Clock::time_point until) override {
+    const Watch watch(*this, "computing");
+    return real_->Reaches(marks, until);
+  }
 
   // These never wait for the device.
   PoolUsage pool_usage() override { return real_->pool_usage(); }

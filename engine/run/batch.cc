@@ -54,6 +54,10 @@ Batch::Batch(std::span<const Slice> slices, Casting casting, bool pad)
   }
 }
 
+std::string Batch::Name() const {
+  return Cat("batch: ", slices_.size(), " requests, ", tokens_, " tokens");
+}
+
 std::span<const Slice> Batch::SlicesOf(int party) const {
   return slices().subspan(starts_[party], starts_[party + 1] - starts_[party]);
 }

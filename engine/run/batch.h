@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "engine/run/arena.h"
@@ -35,6 +36,7 @@ class Batch {
   const PartyShapes& shapes() const { return shapes_; }
   int64_t tokens() const { return tokens_; }  // Without the padding.
   bool padded() const { return padded_; }
+  std::string Name() const;  // For a profiler.
 
   // Fills a host copy of them, for one of the graph's sets of parties, whose shape is `shape`.
   // They are for the step so far `ahead` of the jobs' current one.

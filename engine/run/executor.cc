@@ -5,12 +5,10 @@
 #include <new>
 #include <numeric>
 
-#include "engine/run/transfer.h"
-
 namespace ballast {
 namespace {
 
-constexpr int64_t kMirrorBytes = int64_t{8} << 20;
+constexpr int64_t kMirrorBytes = int64_t{16} << 20;  // Half for each of two batches.
 constexpr int64_t kSharedBytes = kMirrorBytes + sizeof(kernels::IndexFault);
 
 // Fewer kernels are launched about as fast as a graph of them.
@@ -78,13 +76,13 @@ Executor::Executor(Backend& backend, DeviceMemory& memory, HostPool& host_pool,
 Executor::~Executor() { backend_.FreeHost(shared_, kSharedBytes); }
 
 // Other callers wait on this thread, so nothing may unwind past it.
-template <class Work>
-absl::Status Executor::Guarded(Work work) {
+absl::Status Executor::Guarded(absl::FunctionRef<absl::Status()> work) {
   try {
     return work();
   } catch (const std::bad_alloc&) {
     backend_.Finish().IgnoreError();
     fault() = {};
+    next_.reset();
     plans_.Clear();
     return absl::ResourceExhaustedError("the host ran out of memory");
   }
@@ -104,14 +102,22 @@ void Executor::Constants::Add(const Batch& batch) {
   for (size_t i = 0; i < shapes.size(); ++i) parties[i] = parties[i] || shapes[i].has_value();
 }
 
-std::vector<absl::Status> Executor::Run(std::span<const Slice> slices,
-                                        std::function<bool()> others_wait) {
-  others_wait_ = std::move(others_wait);
+bool Executor::Pads(std::span<const Slice> slices) const {
   const Executable& program = *slices.front().job->executable();
-  const bool pad = backend_.info().pads_batches && options_.graphs && program.mergeable &&
-                   program.graph.nodes.size() - program.graph.folded >= kMinGraphSteps;
+  return backend_.info().pads_batches && options_.graphs && program.mergeable &&
+         program.graph.nodes.size() - program.graph.folded >= kMinGraphSteps;
+}
+
+// A plan's first run also loads its kernels' code, so it makes a poor sample.
+bool Executor::IsTimed(const Batch& batch, const LaunchPlan& plan) const {
+  return batch.slices().front().job->request().profile || plan.ops.size() == 1 ||
+         (seconds_until_sample_ <= 0 && plan.runs > 0);
+}
+
+std::vector<absl::Status> Executor::Run(std::span<const Slice> slices, Line line) {
+  line_ = std::move(line);
   std::vector<absl::Status> statuses(slices.size());
-  RunOrDivide(slices, pad, statuses);
+  if (!RunOverlapping(slices)) RunOrDivide(slices, Pads(slices), statuses);
   for (size_t i = 0; i < slices.size(); ++i) {
     if (statuses[i].ok()) statuses[i] = EndStep(*slices[i].job);
   }
@@ -154,17 +160,15 @@ absl::Status Executor::RunTurn(Job& job) {
 RunStats Executor::stats() const {
   return {.bytes_to_device = bytes_to_device_,
           .bytes_from_device = bytes_from_device_,
-          .graph_replays = graph_replays_};
+          .graph_replays = graph_replays_,
+          .early_batches = early_batches_};
 }
 
 absl::Status Executor::RunBatch(const Batch& batch) {
   BALLAST_ASSIGN_OR_RETURN(LaunchPlan * plan, PlanFor(batch));
   Constants constants = std::exchange(constants_, {});  // A batch that fails may have spoilt them.
-  // A plan's first run also loads its kernels' code, so it makes a poor sample.
   const Stretch all = {.end = plan->ops.size(),
-                       .timed = batch.slices().front().job->request().profile ||
-                                plan->ops.size() == 1 ||
-                                (seconds_until_sample_ <= 0 && plan->runs > 0),
+                       .timed = IsTimed(batch, *plan),
                        .has_constants = constants.Serve(batch)};
   if (!all.timed && all.has_constants && MayRunAhead(batch)) {
     BALLAST_ASSIGN_OR_RETURN(const bool ran, RunAhead(batch, *plan));
@@ -214,15 +218,12 @@ absl::Status Executor::ContinueLongSlice(LongSlice& run) {
 // Returns the seconds of each kernel if it is timed, and otherwise of them all.
 absl::StatusOr<std::vector<double>> Executor::RunStretch(const Batch& batch, LaunchPlan& plan,
                                                          const Stretch& stretch) {
-  const ProfilerRange range(
-      backend_, Cat("batch: ", batch.slices().size(), " requests, ", batch.tokens(), " tokens"));
+  const ProfilerRange range(backend_, batch.Name());
   const bool ends = stretch.end == plan.ops.size();
   Transfer transfer(batch, plan, backend_, mirror(), host_pool_);
   const absl::Status enqueued = [&] {
     if (stretch.first == 0 && !stretch.has_constants) {
-      BALLAST_RETURN_IF_ERROR(transfer.SendLiterals());
-      for (const kernels::Op& op : plan.folded)
-        BALLAST_RETURN_IF_ERROR(backend_.Launch(op, scratch()));
+      BALLAST_RETURN_IF_ERROR(EnqueueConstants(transfer, plan));
     }
     if (batch.routine()->tabled.empty()) {  // Kernels read tables before they wait for a kernel.
       BALLAST_ASSIGN_OR_RETURN(const bool whole, EnqueueErrand(transfer, plan, stretch));
@@ -239,12 +240,22 @@ absl::StatusOr<std::vector<double>> Executor::RunStretch(const Batch& batch, Lau
   status.Update(TakeFault(batch));
   BALLAST_RETURN_IF_ERROR(status);
 
-  if (ends) {
-    transfer.Deliver();
-    bytes_to_device_ += transfer.bytes_sent();
-    bytes_from_device_ += transfer.bytes_fetched();
-  }
+  if (ends) Deliver(transfer);
   return intervals;
+}
+
+absl::Status Executor::EnqueueConstants(Transfer& transfer, const LaunchPlan& plan) {
+  BALLAST_RETURN_IF_ERROR(transfer.SendLiterals());
+  for (const kernels::Op& op : plan.folded) BALLAST_RETURN_IF_ERROR(backend_.Launch(op, scratch()));
+  return absl::OkStatus();
+}
+
+// All of a batch that has been sent, with its kMarksOfABatch.
+absl::Status Executor::EnqueueMarked(const Batch& batch, LaunchPlan& plan, Transfer& transfer) {
+  BALLAST_RETURN_IF_ERROR(backend_.Mark());
+  BALLAST_RETURN_IF_ERROR(EnqueueKernels(batch, plan, {.end = plan.ops.size()}));
+  BALLAST_RETURN_IF_ERROR(transfer.Fetch());
+  return backend_.Mark();
 }
 
 // Whether the batch is short and small enough to go as one recording, copies and marks included.
@@ -287,6 +298,12 @@ absl::Status Executor::EnqueueKernels(const Batch& batch, LaunchPlan& plan,
     if (stretch.timed) BALLAST_RETURN_IF_ERROR(backend_.Mark());
   }
   return stretch.timed ? absl::OkStatus() : backend_.Mark();
+}
+
+void Executor::Deliver(const Transfer& transfer) {
+  transfer.Deliver();
+  bytes_to_device_ += transfer.bytes_sent();
+  bytes_from_device_ += transfer.bytes_fetched();
 }
 
 absl::Status Executor::TakeFault(const Batch& batch) {
@@ -394,6 +411,10 @@ int64_t Executor::kept_bytes() const {
 }
 
 std::span<std::byte> Executor::mirror() const { return {shared_, kMirrorBytes}; }
+
+std::span<std::byte> Executor::mirror(size_t half) const {
+  return mirror().subspan(half * kMirrorBytes / 2, kMirrorBytes / 2);
+}
 
 kernels::IndexFault& Executor::fault() const {
   return *std::launder(reinterpret_cast<kernels::IndexFault*>(shared_ + kMirrorBytes));

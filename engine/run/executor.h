@@ -1,4 +1,4 @@
-// Runs batches on one device, one at a time. It owns the device's scratch memory and its plans.
+// Runs batches on one device, in order. It owns the device's scratch memory and its plans.
 #pragma once
 
 #include <atomic>
@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "engine/backends/device_memory.h"
 #include "engine/backends/host_pool.h"
 #include "engine/base/lru_cache.h"
@@ -17,10 +18,9 @@
 #include "engine/run/launch_plan.h"
 #include "engine/run/mixer.h"
 #include "engine/run/options.h"
+#include "engine/run/transfer.h"
 
 namespace ballast {
-
-class Transfer;
 
 class Executor {
  public:
@@ -31,10 +31,18 @@ class Executor {
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
 
+  // How a batch under way learns of the requests that wait.
+  struct Line {
+    // Jobs that repeat take many steps, for as long as it is empty.
+    std::function<bool()> is_empty;
+    // Asked once at most, shortly before the batch ends. If it gives any slices, they may be
+    // launched at once, and the next call must be Run() of those.
+    std::function<std::span<const Slice>()> take_next;
+  };
+
   // Runs slices that Mixer::Cast() takes, and returns each one's own status: if they fail together,
   // each half is run again, down to the one at fault.
-  // Jobs that repeat may take many steps, for as long as no `others_wait`.
-  std::vector<absl::Status> Run(std::span<const Slice> slices, std::function<bool()> others_wait);
+  std::vector<absl::Status> Run(std::span<const Slice> slices, Line line);
 
   // Runs a job that needs more than one turn, for one. It may do nothing, if it must wait for the
   // memory of another such job.
@@ -64,10 +72,33 @@ class Executor {
     void Add(const Batch& batch);
   };
 
-  template <class Work>
-  absl::Status Guarded(Work work);
+  // A batch that the device has been given, and that another may follow before it ends.
+  struct Flight {
+    Flight(Batch own, LaunchPlan& plan, size_t half, Executor& executor)
+        : batch(std::move(own)),
+          plan(plan),
+          half(half),
+          transfer(batch, plan, executor.backend_, executor.mirror(half), executor.host_pool_) {}
+
+    const Batch batch;
+    LaunchPlan& plan;
+    const size_t half;  // Of the mirror.
+    Transfer transfer;
+    Clock::time_point start = Clock::now();
+  };
+
+  // A batch that may be followed has a mark before its kernels, after them, and after its results.
+  static constexpr size_t kMarksOfABatch = 3;
+
+  absl::Status Guarded(absl::FunctionRef<absl::Status()> work);
+  bool Pads(std::span<const Slice> slices) const;
+  bool IsTimed(const Batch& batch, const LaunchPlan& plan) const;
   void RunOrDivide(std::span<const Slice> slices, bool pad, std::span<absl::Status> statuses);
   absl::Status RunBatch(const Batch& batch);
+  // False if the slices are left to be run in the plain way.
+  bool RunOverlapping(std::span<const Slice> slices);
+  absl::Status TakeOff(std::span<const Slice> slices, size_t half, std::unique_ptr<Flight>& flight);
+  absl::Status Land(Flight& flight);
   bool MayRunAhead(const Batch& batch) const;
   // False if the jobs' current step is left to be run in the plain way.
   absl::StatusOr<bool> RunAhead(const Batch& batch, LaunchPlan& plan);
@@ -75,9 +106,12 @@ class Executor {
   absl::Status ContinueLongSlice(LongSlice& run);
   absl::StatusOr<std::vector<double>> RunStretch(const Batch& batch, LaunchPlan& plan,
                                                  const Stretch& stretch);
+  absl::Status EnqueueConstants(Transfer& transfer, const LaunchPlan& plan);
+  absl::Status EnqueueMarked(const Batch& batch, LaunchPlan& plan, Transfer& transfer);
   absl::StatusOr<bool> EnqueueErrand(const Transfer& transfer, LaunchPlan& plan,
                                      const Stretch& stretch);
   absl::Status EnqueueKernels(const Batch& batch, LaunchPlan& plan, const Stretch& stretch);
+  void Deliver(const Transfer& transfer);
   absl::Status TakeFault(const Batch& batch);
   void Report(const Batch& batch, const LaunchPlan& plan, bool timed,
               std::span<const double> kernels, Seconds elapsed);
@@ -91,6 +125,7 @@ class Executor {
 
   int64_t kept_bytes() const;  // The most that the arena, or the scratch, keeps between batches.
   std::span<std::byte> mirror() const;
+  std::span<std::byte> mirror(size_t half) const;
   kernels::IndexFault& fault() const;
   std::span<std::byte> scratch() const;
 
@@ -108,11 +143,13 @@ class Executor {
   Mixer mixer_;
 
   double seconds_until_sample_ = 0;
-  std::function<bool()> others_wait_;  // During Run().
+  Line line_;                     // During Run().
+  std::unique_ptr<Flight> next_;  // The next Run()'s batch, if that is under way already.
 
   std::atomic<int64_t> bytes_to_device_ = 0;
   std::atomic<int64_t> bytes_from_device_ = 0;
   std::atomic<int64_t> graph_replays_ = 0;
+  std::atomic<int64_t> early_batches_ = 0;
 };
 
 }  // namespace ballast

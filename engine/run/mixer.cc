@@ -10,6 +10,15 @@ constexpr size_t kMostMixes = 8;  // As a rule there is one for each model in us
 // An absent party launches nothing, but its steps may keep others' from being fused.
 constexpr int64_t kBatchesToForget = 256;
 
+Casting AsOneParty(std::span<const Slice> slices) {
+  return {slices.front().job->executable()->routine, std::vector<int>(slices.size())};
+}
+
+auto Nearest(auto& mixes, const auto& roles) {
+  return std::ranges::max_element(mixes, {},
+                                  [&](const auto& mix) { return mix.CountKnown(roles); });
+}
+
 }  // namespace
 
 bool Mixer::Mix::IsRecent(const Party& party) const {
@@ -21,7 +30,21 @@ bool Mixer::Mix::IsDueToShrink() const {
          !std::ranges::all_of(parties, [&](const auto& item) { return IsRecent(item.second); });
 }
 
-Casting Mixer::Cast(std::span<const Slice> slices) {
+int64_t Mixer::Mix::CountKnown(std::span<const Role> roles) const {
+  return std::ranges::count_if(roles, [&](const Role& role) { return parties.contains(role); });
+}
+
+bool Mixer::Mix::Serves(std::span<const Role> roles) const {
+  return CountKnown(roles) == std::ssize(roles) && !IsDueToShrink();
+}
+
+Casting Mixer::Mix::Cast(std::span<const Role> roles) const {
+  Casting casting = {routine};
+  for (const Role& role : roles) casting.parties.push_back(parties.at(role).place);
+  return casting;
+}
+
+std::vector<Mixer::Role> Mixer::RolesOf(std::span<const Slice> slices) {
   std::vector<Role> roles;
   roles.reserve(slices.size());
   std::map<uint64_t, int> requests;
@@ -29,29 +52,31 @@ Casting Mixer::Cast(std::span<const Slice> slices) {
     const Routine& routine = *slice.job->executable()->routine;
     roles.emplace_back(routine.serial, routine.has_fixed_inputs ? requests[routine.serial]++ : 0);
   }
-  if (std::ranges::count(roles, roles.front()) == std::ssize(roles)) {
-    return {slices.front().job->executable()->routine, std::vector<int>(slices.size())};
-  }
+  if (std::ranges::count(roles, roles.front()) == std::ssize(roles)) roles.clear();
+  return roles;
+}
 
+Casting Mixer::Cast(std::span<const Slice> slices) {
+  const std::vector<Role> roles = RolesOf(slices);
+  if (roles.empty()) return AsOneParty(slices);
   Mix& mix = MixFor(slices, roles);
-  Casting casting = {mix.routine};
   ++mix.batches;
-  for (const Role& role : roles) {
-    Mix::Party& party = mix.parties.at(role);
-    party.last_batch = mix.batches;
-    casting.parties.push_back(party.place);
-  }
-  return casting;
+  for (const Role& role : roles) mix.parties.at(role).last_batch = mix.batches;
+  return mix.Cast(roles);
+}
+
+std::optional<Casting> Mixer::Foresee(std::span<const Slice> slices) const {
+  const std::vector<Role> roles = RolesOf(slices);
+  if (roles.empty()) return AsOneParty(slices);
+  const auto nearest = Nearest(mixes_, roles);
+  if (nearest == mixes_.end() || !nearest->Serves(roles)) return std::nullopt;
+  return nearest->Cast(roles);
 }
 
 Mixer::Mix& Mixer::MixFor(std::span<const Slice> slices, std::span<const Role> roles) {
-  const auto count_roles = [&](const Mix& mix) {
-    return std::ranges::count_if(roles,
-                                 [&](const Role& role) { return mix.parties.contains(role); });
-  };
-  const auto nearest = std::ranges::max_element(mixes_, {}, count_roles);
-  const int64_t known = nearest == mixes_.end() ? 0 : count_roles(*nearest);
-  if (known == std::ssize(roles) && !nearest->IsDueToShrink()) {
+  const auto nearest = Nearest(mixes_, roles);
+  const int64_t known = nearest == mixes_.end() ? 0 : nearest->CountKnown(roles);
+  if (known > 0 && nearest->Serves(roles)) {
     mixes_.splice(mixes_.begin(), mixes_, nearest);
     return mixes_.front();
   }

@@ -7,6 +7,7 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -32,6 +33,9 @@ class Mixer {
   // The slices have one routine, which takes them as one party, or else they all have outlines.
   Casting Cast(std::span<const Slice> slices);
 
+  // What Cast() would give, unless that would merge. It does not count as a batch.
+  std::optional<Casting> Foresee(std::span<const Slice> slices) const;
+
  private:
   // A routine's serial, and if each of its requests is a party, which of them this is.
   using Role = std::pair<uint64_t, int>;
@@ -49,8 +53,12 @@ class Mixer {
 
     bool IsRecent(const Party& party) const;
     bool IsDueToShrink() const;
+    int64_t CountKnown(std::span<const Role> roles) const;
+    bool Serves(std::span<const Role> roles) const;
+    Casting Cast(std::span<const Role> roles) const;
   };
 
+  static std::vector<Role> RolesOf(std::span<const Slice> slices);  // None if they are one party.
   Mix& MixFor(std::span<const Slice> slices, std::span<const Role> roles);
   Mix MakeMix(const Roles& roles) const;
 

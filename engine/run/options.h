@@ -35,6 +35,7 @@ struct RunStats {
   int64_t bytes_to_device = 0;
   int64_t bytes_from_device = 0;
   int64_t graph_replays = 0;
+  int64_t early_batches = 0;  // Enqueued while the one before them ran.
 };
 
 }  // namespace ballast

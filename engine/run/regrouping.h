@@ -3,11 +3,15 @@
 // Clients that decode come straight back. If the device started on whoever was first, they would
 // split into two groups that take turns for ever, and each turn would read all the weights. So
 // where several were decoding, the next batch of that program waits for them, for half the time
-// that the last one took, or while they are still streaming in, up to the whole. Not thread-safe.
+// that the last one took, or while they are still streaming in, up to the whole.
+//
+// Two groups keep the device busy, though. They are better if waiting takes longer than reading the
+// weights again, which is about what the program's quickest batch took. Not thread-safe.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 
 #include "engine/base/caller.h"
 
@@ -16,20 +20,27 @@ namespace ballast {
 class Regrouping {
  public:
   static constexpr Clock::duration kLongestWait = std::chrono::milliseconds(8);
-  // After a wait for which nobody came back, so many batches do not wait.
+  // So many batches do not wait, after a wait for which nobody came back, or after kDearWaits in a
+  // row that took too long.
   static constexpr int kPause = 32;
+  static constexpr int kDearWaits = 3;
 
   struct Ended {
     uint64_t program = 0;
     int64_t answered = 0;  // Requests that appended to a KV cache.
     bool others_wait = false;
     Clock::duration elapsed{};
+    bool is_whole = true;  // `elapsed` is all that a good step took.
   };
 
   void BatchEnded(const Ended& batch, Clock::time_point now) {
-    pause_ = waited_ && missing_ == answered_ ? kPause : std::max(pause_ - 1, 0);
-    waited_ = false;
+    pause_ = PauseAfterBatch();
+    dear_waits_ = pause_ == 0 ? DearWaits() : 0;
+    waited_.reset();
+    if (batch.program != program_) quickest_ = Clock::duration::max();
+    if (batch.is_whole) quickest_ = std::min(quickest_, batch.elapsed);
     program_ = batch.program;
+    ended_ = now;
     const bool had_company = batch.answered > 1 || batch.others_wait;
     answered_ = missing_ = had_company && pause_ == 0 ? batch.answered : 0;
     const Clock::duration longest = std::min(batch.elapsed, kLongestWait);
@@ -47,20 +58,33 @@ class Regrouping {
   // For the program that is first in line. If so, ask again at until() at the latest.
   bool ShouldWait(uint64_t program, Clock::time_point now) {
     const bool wait = program == program_ && missing_ > 0 && now < until_;
-    waited_ = waited_ || wait;
+    if (wait || waited_) waited_ = now - ended_;
     return wait;
   }
 
   Clock::time_point until() const { return until_; }
 
+  // While a batch runs: false if the one after it is sure not to wait.
+  bool MayWaitNext() const { return PauseAfterBatch() == 0; }
+
  private:
+  int DearWaits() const { return waited_ && *waited_ > quickest_ ? dear_waits_ + 1 : 0; }
+
+  int PauseAfterBatch() const {
+    const bool in_vain = waited_ && missing_ == answered_;
+    return in_vain || DearWaits() >= kDearWaits ? kPause : std::max(pause_ - 1, 0);
+  }
+
   uint64_t program_ = 0;
   int64_t answered_ = 0;
   int64_t missing_ = 0;
+  Clock::duration quickest_ = Clock::duration::max();
+  Clock::time_point ended_;
   Clock::time_point until_;
   Clock::time_point latest_;
-  Clock::duration lull_{};  // A longer one between arrivals ends the stream.
-  bool waited_ = false;
+  Clock::duration lull_{};                 // A longer one between arrivals ends the stream.
+  std::optional<Clock::duration> waited_;  // Since the last batch ended, if it has waited.
+  int dear_waits_ = 0;
   int pause_ = 0;
 };
 

@@ -12,12 +12,9 @@
 #include <atomic>
 
 #include "engine/run/executor.h"
-#include "engine/run/transfer.h"
 
 namespace ballast {
 namespace {
-
-constexpr size_t kMarksOfAStep = 3;  // Before its kernels, after them, and after its results' copy.
 
 struct DeviceCopy {
   std::byte* target;
@@ -60,13 +57,12 @@ bool Executor::MayRunAhead(const Batch& batch) const {
     return slice.job->goes_on() && slice.job->position() + 2 <= keys;
   };
   return std::ranges::all_of(batch.slices(), goes_on) && seconds_until_sample_ > 0 &&
-         !others_wait_();
+         line_.is_empty();
 }
 
 absl::StatusOr<bool> Executor::RunAhead(const Batch& batch, LaunchPlan& plan) {
-  const size_t half = mirror().size() / 2;
-  std::array transfers = {Transfer(batch, plan, backend_, mirror().first(half), host_pool_),
-                          Transfer(batch, plan, backend_, mirror().last(half), host_pool_)};
+  std::array transfers = {Transfer(batch, plan, backend_, mirror(0), host_pool_),
+                          Transfer(batch, plan, backend_, mirror(1), host_pool_)};
   if (!transfers.front().IsAllMirrored()) return false;
   const std::vector<DeviceCopy> feeds = FeedsOf(batch, transfers.front());
 
@@ -76,11 +72,8 @@ absl::StatusOr<bool> Executor::RunAhead(const Batch& batch, LaunchPlan& plan) {
     for (const DeviceCopy& copy : std::span(feeds).first(ahead > 0 ? feeds.size() : 0)) {
       BALLAST_RETURN_IF_ERROR(backend_.Copy(copy.target, copy.source, copy.bytes));
     }
-    BALLAST_RETURN_IF_ERROR(backend_.Mark());
-    BALLAST_RETURN_IF_ERROR(
-        EnqueueKernels(batch, plan, {.end = plan.ops.size(), .has_constants = true}));
-    BALLAST_RETURN_IF_ERROR(transfer.Fetch());
-    return backend_.Mark();
+    early_batches_ += ahead;
+    return EnqueueMarked(batch, plan, transfer);
   };
   const auto run = [&]() -> absl::Status {
     Clock::time_point start = Clock::now();
@@ -89,13 +82,10 @@ absl::StatusOr<bool> Executor::RunAhead(const Batch& batch, LaunchPlan& plan) {
       const bool is_followed = MayRunAhead(batch);
       if (is_followed) BALLAST_RETURN_IF_ERROR(enqueue(transfers[(step + 1) % 2], 1));
       BALLAST_ASSIGN_OR_RETURN(const std::vector<double> intervals,
-                               backend_.FinishMarks(kMarksOfAStep));
+                               backend_.FinishMarks(kMarksOfABatch));
       if (std::atomic_ref(fault().raised).load() != 0) return absl::OkStatus();
 
-      const Transfer& transfer = transfers[step % 2];
-      transfer.Deliver();
-      bytes_to_device_ += transfer.bytes_sent();
-      bytes_from_device_ += transfer.bytes_fetched();
+      Deliver(transfers[step % 2]);
       const Clock::time_point now = Clock::now();
       Report(batch, plan, /*timed=*/false, std::span(intervals).first(1),
              now - std::exchange(start, now));

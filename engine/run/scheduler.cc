@@ -1,5 +1,6 @@
 #include "engine/run/scheduler.h"
 
+#include <algorithm>
 #include <array>
 
 #include "engine/run/batch_maker.h"
@@ -56,10 +57,14 @@ void Scheduler::Await(const std::shared_ptr<Call>& call, Lock lock) {
       continue;
     }
     Clock::time_point until = next_check;
+    if (!busy_ && next_) {
+      RunAndHandOver(*std::exchange(next_, std::nullopt), *call, lock);
+      continue;
+    }
     if (!busy_) {
       const auto [line, start] = NextLine(now);
       if (start <= now) {
-        RunNextBatch(*line, *call, lock);
+        RunAndHandOver(TakeBatch(*line), *call, lock);
         continue;
       }
       if (timekeeper_ == nullptr || timekeeper_ == call.get() || start < alarm_) {
@@ -72,6 +77,11 @@ void Scheduler::Await(const std::shared_ptr<Call>& call, Lock lock) {
     if (call->answered) return;
     lock.lock();
   }
+}
+
+void Scheduler::Answer(Call& call) {
+  call.answered = true;
+  call.bell.Ring();
 }
 
 bool Scheduler::Finish(Ticket& ticket, absl::Status status) {
@@ -116,7 +126,7 @@ std::pair<Scheduler::Queue*, Clock::time_point> Scheduler::NextLine(Clock::time_
 }
 
 const std::shared_ptr<Scheduler::Ticket>& Scheduler::Successor() const {
-  return (quick_.empty() ? slow_ : quick_).front();
+  return next_ ? next_->tickets.front() : (quick_.empty() ? slow_ : quick_).front();
 }
 
 void Scheduler::CheckCallers(const std::shared_ptr<Call>& call, Lock& lock) {
@@ -134,83 +144,105 @@ void Scheduler::CheckCallers(const std::shared_ptr<Call>& call, Lock& lock) {
     if (!Finish(ticket, wanted)) continue;
     if (timekeeper_ == call.get()) timekeeper_ = nullptr;
     // It may have been woken to take over.
-    if (!busy_ && waiting() > 0) Successor()->call->bell.Ring();
+    if (!busy_ && (next_ || waiting() > 0)) Successor()->call->bell.Ring();
   }
 }
 
-void Scheduler::RunNextBatch(Queue& line, const Call& own, Lock& lock) {
-  std::vector<Slice> slices;
-  Tickets done;
-  const Tickets batch = TakeBatch(line, slices, done);
+void Scheduler::RunAndHandOver(const Taken& batch, const Call& own, Lock& lock) {
   timekeeper_ = nullptr;
-
-  if (!batch.empty()) {
-    busy_ = true;
-    lock.unlock();
-    const Clock::time_point start = Clock::now();
-    Job& first = *batch.front()->job;
-    const int64_t steps_before = first.steps_taken();
-    std::vector<absl::Status> statuses =
-        TakesTurns(first) ? std::vector{executor_.RunTurn(first)}
-                          : executor_.Run(slices, [this] { return queue_depth() > 0; });
-    const Clock::duration elapsed = Clock::now() - start;
-    const int64_t steps = std::max<int64_t>(first.steps_taken() - steps_before, 1);
-    lock.lock();
-    busy_ = false;
-
-    const bool shares = batching_ && SharesBatches(first);
-    last_ = first.executable()->routine;
-    Regrouping::Ended ended = {
-        .program = last_->serial, .others_wait = !quick_.empty(), .elapsed = elapsed / steps};
-    for (size_t i = 0; i < batch.size(); ++i) {
-      Ticket& ticket = *batch[i];
-      ticket.running = false;
-      ticket.time_running += elapsed;
-      statuses[i].Update(ticket.abandoned);
-      const bool needs_input = ticket.job->request().await_input && !ticket.job->long_slice();
-      if (statuses[i].ok() && !ticket.job->finished() && !needs_input) {
-        ended.others_wait = ended.others_wait || ticket.job->steps_taken() > 0;
-        Enqueue(batch[i]);
-      } else {
-        ended.answered += shares && !ticket.job->pages().empty() && statuses[i].ok() ? 1 : 0;
-        if (Finish(ticket, std::move(statuses[i]))) done.push_back(batch[i]);
-      }
-    }
-    regrouping_.BatchEnded(ended, start + elapsed);
-    pacing_.BatchEnded(/*slow=*/&line == &slow_, elapsed, start + elapsed);
-  }
-
-  const auto successor = own.unfinished == 0 && waiting() > 0 ? Successor() : nullptr;
+  const Tickets done = batch.tickets.empty() ? Tickets() : RunBatch(batch, lock);
+  const auto successor = own.unfinished == 0 && (next_ || waiting() > 0) ? Successor() : nullptr;
   lock.unlock();
-  if (successor) successor->call->bell.Ring();  // First, since the device is idle until it wakes.
-  for (const std::shared_ptr<Ticket>& ticket : done) {
-    ticket->call->answered = true;
-    ticket->call->bell.Ring();
-  }
+  if (successor) successor->call->bell.Ring();  // First, since the device may idle until it wakes.
+  for (const std::shared_ptr<Ticket>& ticket : done) Answer(*ticket->call);
   lock.lock();
 }
 
-// Jobs whose deadlines have passed are failed, and added to `done`.
-Scheduler::Tickets Scheduler::TakeBatch(Queue& line, std::vector<Slice>& slices, Tickets& done) {
+// Returns a ticket of each call that has nothing left to wait for.
+Scheduler::Tickets Scheduler::RunBatch(const Taken& batch, Lock& lock) {
+  Job& first = *batch.tickets.front()->job;
+  last_ = first.executable()->routine;
+  busy_ = true;
+  lock.unlock();
+  const Clock::time_point start = Clock::now();
+  const int64_t steps_before = first.steps_taken();
+  std::vector<absl::Status> statuses =
+      TakesTurns(first)
+          ? std::vector{executor_.RunTurn(first)}
+          : executor_.Run(batch.slices, {.is_empty = [&] { return queue_depth() == 0; },
+                                         .take_next = [&] { return TakeNextEarly(batch); }});
+  const Clock::duration elapsed = Clock::now() - start;
+  const int64_t steps = std::max<int64_t>(first.steps_taken() - steps_before, 1);
+  lock.lock();
+  busy_ = false;
+
+  Tickets done;
+  Regrouping::Ended ended = {
+      .program = last_->serial, .others_wait = !quick_.empty(), .elapsed = elapsed / steps};
+  for (size_t i = 0; i < batch.tickets.size(); ++i) {
+    Ticket& ticket = *batch.tickets[i];
+    ticket.running = false;
+    ticket.time_running += elapsed;
+    statuses[i].Update(ticket.abandoned);
+    const bool needs_input = ticket.job->request().await_input && !ticket.job->long_slice();
+    if (statuses[i].ok() && !ticket.job->finished() && !needs_input) {
+      ended.others_wait = ended.others_wait || ticket.job->steps_taken() > 0;
+      Enqueue(batch.tickets[i]);
+    } else {
+      ended.answered += statuses[i].ok() && ComesBack(*ticket.job) ? 1 : 0;
+      if (Finish(ticket, std::move(statuses[i]))) done.push_back(batch.tickets[i]);
+    }
+  }
+  ended.is_whole = ended.answered > 0 && !batch.early && !TakesTurns(first);
+  if (next_) ended.answered = 0;
+  regrouping_.BatchEnded(ended, start + elapsed);
+  pacing_.BatchEnded(batch.slow, elapsed, start + elapsed);
+  return done;
+}
+
+// Whether its client is likely to be decoding, and could join a later batch with its next step.
+bool Scheduler::ComesBack(const Job& job) const {
+  return batching_ && SharesBatches(job) && !job.pages().empty();
+}
+
+// Jobs whose deadlines have passed are failed.
+Scheduler::Taken Scheduler::TakeBatch(Queue& line) {
   const Clock::time_point now = Clock::now();
-  Tickets batch;
-  BatchMaker maker(slices, turn_seconds_);
+  Taken batch = {.slow = &line == &slow_};
+  BatchMaker maker(batch.slices, turn_seconds_);
   line.TakeTurn([&](const std::shared_ptr<Ticket>& ticket) {
     Job& job = *ticket->job;
     if (now >= job.request().caller.deadline) {
       if (Finish(*ticket, absl::DeadlineExceededError("the deadline passed while it was queued"))) {
-        done.push_back(ticket);
+        Answer(*ticket->call);
       }
       return Queue::Verdict::kTake;
     }
     if (!maker.Fits(job)) return Queue::Verdict::kLeave;
     ticket->running = true;
-    batch.push_back(ticket);
+    batch.tickets.push_back(ticket);
     if (TakesTurns(job)) return Queue::Verdict::kTakeAndStop;
     maker.Add(job);
     return batching_ && maker.has_room() ? Queue::Verdict::kTake : Queue::Verdict::kTakeAndStop;
   });
   return batch;
+}
+
+// Not if the running batch's jobs, or their clients' next ones, would have been part of it.
+std::span<const Slice> Scheduler::TakeNextEarly(const Taken& running) {
+  const std::scoped_lock lock(mutex_);
+  if (running.slow || !slow_.empty() || quick_.empty()) return {};
+  const bool regroups = regrouping_.MayWaitNext() && GroupOf(*quick_.front()->job) == last_->serial;
+  const auto may_join = [&](const Slice& slice) {
+    const Job& job = *slice.job;
+    return job.finished() ? regroups && ComesBack(job)
+                          : job.tokens_left() < job.executable()->batch_tokens;
+  };
+  if (std::ranges::any_of(running.slices, may_join)) return {};
+  Taken next = TakeBatch(quick_);
+  if (next.tickets.empty()) return {};
+  next.early = true;
+  return next_.emplace(std::move(next)).slices;
 }
 
 }  // namespace ballast

@@ -7,6 +7,9 @@
 // Clients are served in turn. A batch is a slice of the first job in line, joined by every waiting
 // job that shares its backbone and fits in whole. A job with more to do gets in line again. So does
 // one whose slice takes longer than a turn, after each turn. Slow jobs have a line of their own.
+//
+// Unless it is worth waiting for a batch's own jobs, the next is taken shortly before that one
+// ends.
 #pragma once
 
 #include <atomic>
@@ -62,9 +65,16 @@ class Scheduler {
     std::atomic<bool> answered = false;  // So that it need not take the lock to leave.
   };
   using Tickets = std::vector<std::shared_ptr<Ticket>>;
+  struct Taken {
+    Tickets tickets;
+    std::vector<Slice> slices;
+    bool slow = false;
+    bool early = false;
+  };
   using Queue = FairQueue<std::shared_ptr<Ticket>>;
   using Lock = std::unique_lock<std::mutex>;
 
+  static void Answer(Call& call);
   static bool Finish(Ticket& ticket, absl::Status status);  // Whether it was its call's last.
   bool TakesTurns(const Job& job) const { return job.own_seconds() > turn_seconds_; }
   bool IsSlow(const Job& job) const;
@@ -77,8 +87,11 @@ class Scheduler {
   void Await(const std::shared_ptr<Call>& call, Lock lock);
   void Enqueue(const std::shared_ptr<Ticket>& ticket);
   void CheckCallers(const std::shared_ptr<Call>& call, Lock& lock);
-  void RunNextBatch(Queue& line, const Call& own, Lock& lock);
-  Tickets TakeBatch(Queue& line, std::vector<Slice>& slices, Tickets& done);
+  void RunAndHandOver(const Taken& batch, const Call& own, Lock& lock);
+  Tickets RunBatch(const Taken& batch, Lock& lock);
+  Taken TakeBatch(Queue& line);
+  std::span<const Slice> TakeNextEarly(const Taken& running);
+  bool ComesBack(const Job& job) const;
 
   Executor& executor_;
   const size_t max_queue_;
@@ -89,9 +102,10 @@ class Scheduler {
   Queue quick_;
   Queue slow_;
   bool busy_ = false;
+  std::optional<Taken> next_;  // It may be on the device already, so nothing goes before it.
   Pacing pacing_;
   Regrouping regrouping_;
-  std::shared_ptr<const Routine> last_;  // That of the last batch's first job.
+  std::shared_ptr<const Routine> last_;  // That of the latest batch's first job.
   // While the device idles on purpose, the one that wakes when time is up, and that time.
   const Call* timekeeper_ = nullptr;
   Clock::time_point alarm_;

@@ -82,6 +82,12 @@ void Transfer::Deliver() const {
   }
 }
 
+bool Transfer::FetchesToTheHeap() const {
+  return std::ranges::any_of(outputs_, [this](const Batch::Piece& piece) {
+    return piece.on_host && !Mirrored(piece) && !HostPool::IsPooled(piece.bytes);
+  });
+}
+
 bool Transfer::IsAllMirrored() const {
   const auto mirrored = [this](const Batch::Piece& piece) { return Mirrored(piece); };
   return gathered_ && std::ranges::all_of(inputs_, mirrored) &&

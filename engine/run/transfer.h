@@ -37,6 +37,8 @@ class Transfer {
   // After Backend::Finish(): completes the jobs' outputs.
   void Deliver() const;
 
+  // Whether Fetch() would wait for the batch to end, as a copy to the heap does.
+  bool FetchesToTheHeap() const;
   // Whether the device touches no job's own tensor.
   bool IsAllMirrored() const;
   // Of each piece of a job's tensors, by where that is in the job.

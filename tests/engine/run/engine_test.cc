@@ -44,6 +44,11 @@ class ControlledBackend : public Backend {
   absl::StatusOr<std::vector<double>> FinishMarks(size_t marks) override {
     return real_->FinishMarks(marks);
   }
+  absl::StatusOr<bool> Reaches(size_t marks, Clock::time_point until) override {
+    ++controls_.at_due_gate;
+    const std::scoped_lock lock(controls_.due_gate);
+    return controls_.lingers ? false : real_->Reaches(marks, until);
+  }
   void Free(std::byte* data, int64_t bytes) override { real_->Free(data, bytes); }
   void FreeHost(std::byte* data, int64_t bytes) override { real_->FreeHost(data, bytes); }
   PoolUsage pool_usage() override { return real_->pool_usage(); }

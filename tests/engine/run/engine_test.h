@@ -21,8 +21,11 @@ namespace ballast {
 
 // Shared between a test and its backend.
 struct Controls {
-  std::mutex gate;                        // While it is locked, a batch cannot finish.
-  std::atomic<int> at_gate = 0;           // Batches that have reached it.
+  std::mutex gate;                    // While it is locked, a batch cannot finish.
+  std::atomic<int> at_gate = 0;       // Batches that have reached it.
+  std::atomic<bool> lingers = false;  // Batches are still running when they are due to end,
+  std::mutex due_gate;                // and while this is locked, that time does not come.
+  std::atomic<int> at_due_gate = 0;
   std::atomic<int> launches = 0;          // Of kernels, outside graphs.
   std::atomic<int> allocations = 0;       // Of device and pinned memory.
   std::atomic<int> failing_finishes = 0;  // How many batches fail, after all their writes.

@@ -120,6 +120,28 @@ TEST(Regrouping, ClientsThatComeBackLateAreSeldomWaitedFor) {
   EXPECT_EQ(waits, 3);
 }
 
+TEST(Regrouping, NobodyIsWaitedForLongerThanAnotherBatchWouldTake) {
+  const auto waits_if_back_after = [](Clock::duration away) {
+    Regrouping regrouping;
+    regrouping.BatchEnded({kProgram, 1, false, 1ms}, kStart);
+    regrouping.BatchEnded({kProgram, 1, false, 5us, /*is_whole=*/false}, kStart);
+    int waits = 0;
+    for (int batch = 1; batch <= Regrouping::kPause; ++batch) {
+      const Clock::time_point now = kStart + batch * 10ms;
+      const bool may_wait = regrouping.MayWaitNext();
+      regrouping.BatchEnded({kProgram, 2, false, 6ms}, now);
+      regrouping.Arrived(kProgram, now);
+      EXPECT_EQ(regrouping.ShouldWait(kProgram, now), may_wait);
+      waits += may_wait ? 1 : 0;
+      regrouping.Arrived(kProgram, now + away);
+      EXPECT_FALSE(regrouping.ShouldWait(kProgram, now + away));
+    }
+    return waits;
+  };
+  EXPECT_EQ(waits_if_back_after(900us), Regrouping::kPause);
+  EXPECT_EQ(waits_if_back_after(1100us), Regrouping::kDearWaits);
+}
+
 TEST(Pacing, SlowWorkAloneNeverWaits) {
   Pacing pacing;
   pacing.BatchEnded(/*slow=*/true, 200ms, kStart + 200ms);
