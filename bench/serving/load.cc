@@ -1,6 +1,7 @@
 // The C++ clients of bench/serving/run.py. Each scenario prints its samples in seconds, one a line.
 //
 //   ballast_load ADDRESS decode PROGRAMS CLIENTS KEYS STEPS   each step; then all of them
+//   ballast_load ADDRESS think PROGRAMS CLIENTS KEYS STEPS US  likewise, with a pause after each
 //   ballast_load ADDRESS prefill PROGRAMS TOKENS REPEATS      each prefill
 //   ballast_load ADDRESS gap PROGRAMS KEYS TOKENS             each step beside a prefill
 //   ballast_load ADDRESS linear WEIGHT M K REPEATS            each round trip
@@ -22,6 +23,7 @@
 #include <random>
 #include <sstream>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "ballast/client.h"
@@ -158,7 +160,7 @@ void HoldUntilEndOfInput() {
 }
 
 Samples Decode(const std::string& address, std::span<const StoredProgram> programs, int clients,
-               int keys, int steps, bool hold) {
+               int keys, int steps, bool hold, std::chrono::microseconds pause = {}) {
   std::latch prefilled(clients);
   std::latch warm(clients + 1);
   std::latch done(clients + 1);
@@ -170,10 +172,14 @@ Samples Decode(const std::string& address, std::span<const StoredProgram> progra
       Decoder decoder(address, programs[i % programs.size()]);
       decoder.Prefill(keys);
       prefilled.arrive_and_wait();
-      Repeat(kWarmUps * 8, [&] { decoder.Step(); });  // Batches of each size must recur.
+      const auto step = [&] {
+        decoder.Step();
+        std::this_thread::sleep_for(pause);
+      };
+      Repeat(kWarmUps * 8, step);  // Batches of each size must recur.
       decoder.Truncate(keys);
       warm.arrive_and_wait();
-      Samples samples = Repeat(steps, [&] { decoder.Step(); });
+      Samples samples = Repeat(steps, step);
       done.arrive_and_wait();
       released.wait();
       return samples;
@@ -250,6 +256,10 @@ absl::StatusOr<Samples> Run(const std::vector<std::string>& words) {
   const auto programs = [&] { return StoreAll(words[0], words[2]); };
   if (is("decode", 6) || is("hold", 6)) {
     return Decode(words[0], programs(), number(3), number(4), number(5), is("hold", 6));
+  }
+  if (is("think", 7)) {
+    return Decode(words[0], programs(), number(3), number(4), number(5), /*hold=*/false,
+                  std::chrono::microseconds(number(6)));
   }
   if (is("prefill", 5)) return Prefill(words[0], programs().at(0), number(3), number(4));
   if (is("gap", 5)) return Gap(words[0], programs().at(0), number(3), number(4));

@@ -17,6 +17,7 @@ import ballast
 
 _PYTHON_WARM_UPS = 32
 _RELOADS = 4
+_THINKING_US = 2000
 
 
 def decode(
@@ -41,6 +42,8 @@ def model(served: Served, sizes: Sizes, figures: Figures) -> None:
     times = np.diff([time.perf_counter() for _ in text])[_PYTHON_WARM_UPS:]
     figures.add("decode_python_tok_s", len(times) / times.sum(), times)
     figures.add("decode_64_tok_s", *decode(served, program, 64, sizes.keys, sizes.steps // 2))
+    *steps, total = served.times("think", program, 64, sizes.keys, sizes.steps // 2, _THINKING_US)
+    figures.add("decode_64_thinking_tok_s", len(steps) / total, steps)
 
     figures.add("prefill_tok_s", *prefill(served, program, sizes))
     gaps = served.times("gap", program, sizes.keys, sizes.long_prefill)
