@@ -12,7 +12,8 @@ namespace {
 // A stretch holds its weights and pages, and others may be waiting for those. All loops' stretches
 // end at the same moments, so that their batch is made anew once for all of them.
 constexpr Clock::duration kStretchTime = std::chrono::milliseconds(250);
-constexpr int64_t kStretchSteps = 128;  // It takes the pages for all of them at its start.
+constexpr int64_t kStretchSteps = 128;
+constexpr int64_t kFirstStretchSteps = 16;
 constexpr int64_t kMostUnsentBytes = int64_t{4} << 20;
 
 int64_t BytesOf(const wire::Outcome& outcome) {
@@ -52,6 +53,13 @@ bool Loop::AwaitRoom() {
   return !stopped_;
 }
 
+// A stretch takes the pages for all its steps at its start, and the device waits while those that
+// it did not need are given back. So it asks for only a few more than it is likely to take.
+int64_t Loop::StepsWithin(Seconds time) const {
+  if (!step_time_) return kFirstStretchSteps;
+  return static_cast<int64_t>(std::min<double>(1.25 * (time / *step_time_) + 3, kStretchSteps));
+}
+
 void Loop::RunStretch() {
   const Clock::time_point now = Clock::now();
   Clock::time_point until = now + kStretchTime - now.time_since_epoch() % kStretchTime;
@@ -60,18 +68,21 @@ void Loop::RunStretch() {
     until = std::min(until, After(now, *plan_.timeout / 8));
     deadline = std::min(deadline, After(now, *plan_.timeout));
   }
+  const int64_t most_steps = StepsWithin(until - now);
   std::vector<Repeat> repeats;
   for (size_t i = 0; i < requests_.size(); ++i) {
     const int index = indices_[i];
     requests_[i].may_wait = i == 0;
     requests_[i].caller.deadline = deadline;
     members_[index].steps_of_stretch = 0;
-    repeats.push_back({.most_steps = std::min(members_[index].steps_left, kStretchSteps),
+    repeats.push_back({.most_steps = std::min(members_[index].steps_left, most_steps),
                        .until = until,
                        .feed = plan_.feed,
                        .take = [this, index](const Reply& reply) { return Take(index, reply); }});
   }
   const std::vector<absl::StatusOr<Reply>> results = engine_.RunTogether(requests_, repeats);
+  const int64_t steps = members_[indices_.front()].steps_of_stretch;
+  if (steps > 1) step_time_ = (Clock::now() - now) / steps;
 
   std::vector<Request> ran = std::exchange(requests_, {});
   const std::vector<int> ran_indices = std::exchange(indices_, {});

@@ -47,6 +47,7 @@ class Loop {
   };
 
   bool AwaitRoom();
+  int64_t StepsWithin(Seconds time) const;
   void RunStretch();
   bool Take(int index, const Reply& reply);
   absl::Status Advance(const Member& member, Request& request);
@@ -60,8 +61,9 @@ class Loop {
   const wire::StepPlan& plan_;
   const Clock::time_point deadline_;
   const Caller caller_;
-  std::vector<Request> requests_;  // The runner's, of the members that go on.
-  std::vector<int> indices_;       // Theirs.
+  std::vector<Request> requests_;     // The runner's, of the members that go on.
+  std::vector<int> indices_;          // Theirs.
+  std::optional<Seconds> step_time_;  // In the runner's latest stretch of several steps.
   std::atomic<bool> is_winding_down_ = false;
   std::atomic<bool> stopped_ = false;
 
