@@ -36,12 +36,7 @@ def rate(model: CausalLM, sizes: Sizes, count: int, steps: int) -> tuple[float, 
         if index == count - 1
     ]
     times, tokens = np.array(marks[_WARM_UP_STEPS : _WARM_UP_STEPS + steps + 1]).T
-    # Either end is the nearby mark at which this thread was least behind the server.
-    gaps = np.diff(times)
-    behind = times - np.arange(len(times)) * np.median(gaps)
-    near = 1 + steps // 8
-    first, last = behind[:near].argmin(), behind[-near:].argmin() - near
-    return (tokens[last] - tokens[first]) / (times[last] - times[first]), gaps.tolist()
+    return (tokens[-1] - tokens[0]) / (times[-1] - times[0]), np.diff(times).tolist()
 
 
 def checking(served: Served, sizes: Sizes, figures: Figures) -> None:

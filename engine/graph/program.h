@@ -20,6 +20,8 @@ namespace ballast {
 inline constexpr int64_t kTokensAxis = -1;
 inline constexpr int64_t kSequencesAxis = -2;
 
+using WeightVersions = std::map<std::string, std::string>;  // By the weights' names.
+
 // The type of an input or an output, as a client sees it.
 struct ValueType {
   DType dtype = DType::kF32;
@@ -64,7 +66,7 @@ class Program {
     std::vector<Statement> statements;
     std::vector<std::string> outputs;
     std::vector<SizeRule> sizes;
-    std::map<std::string, std::string> weight_versions;
+    WeightVersions weight_versions;
     int64_t max_length = 0;
   };
 
@@ -77,9 +79,7 @@ class Program {
   const std::vector<Statement>& statements() const { return listing_.statements; }
   const std::vector<std::string>& outputs() const { return listing_.outputs; }
   const std::vector<SizeRule>& sizes() const { return listing_.sizes; }
-  const std::map<std::string, std::string>& weight_versions() const {
-    return listing_.weight_versions;
-  }
+  const WeightVersions& weight_versions() const { return listing_.weight_versions; }
   int64_t max_length() const { return listing_.max_length; }
 
   // Every weight that it names: sorted, once each.

@@ -25,11 +25,11 @@ absl::Status CheckVersions(const Program& program, std::span<const WeightLease> 
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::string> DigestOf(std::span<const std::string> versions) {
+absl::StatusOr<std::string> DigestOf(std::span<const WeightLease> leases) {
   constexpr size_t kDigits = 16;
-  if (versions.empty()) return "";
+  if (leases.empty()) return "";
   Sha256 digest;
-  for (const std::string& version : versions) digest.Add(std::as_bytes(std::span(version)));
+  for (const WeightLease& lease : leases) digest.Add(std::as_bytes(std::span(lease.version())));
   BALLAST_ASSIGN_OR_RETURN(const std::string digits, digest.Finish());
   return digits.substr(0, kDigits);
 }
@@ -164,11 +164,13 @@ absl::StatusOr<std::shared_ptr<const Executable>> Executable::Make(
   static std::atomic<uint64_t> serials = 0;
   std::shared_ptr<Executable> made(
       new Executable{.serial = ++serials, .routine = routines.For(std::move(outline))});
-  for (const WeightLease& lease : leases) {
-    made->versions.push_back(lease.version());
-    made->residencies.push_back(lease.residency());
+  WeightVersions versions;
+  for (size_t i = 0; i < leases.size(); ++i) {
+    versions[program->weights()[i]] = leases[i].version();
+    made->residencies.push_back(leases[i].residency());
   }
-  BALLAST_ASSIGN_OR_RETURN(made->weights_version, DigestOf(made->versions));
+  made->versions = std::make_shared<const WeightVersions>(std::move(versions));
+  BALLAST_ASSIGN_OR_RETURN(made->weights_version, DigestOf(leases));
   made->recipe = std::move(recipe);
   made->adapters = std::move(adapters);
   ApplyBatchRules(*made);
@@ -205,8 +207,8 @@ absl::Status Executable::DescribeFault(const kernels::IndexFault& fault) const {
 }
 
 int64_t Executable::bytes() const {
-  constexpr int64_t kBytesPerWeight = 128;
-  return program->bytes() + std::ssize(versions) * kBytesPerWeight;
+  constexpr int64_t kBytesPerWeight = 256;
+  return program->bytes() + std::ssize(*versions) * kBytesPerWeight;
 }
 
 }  // namespace ballast

@@ -65,9 +65,9 @@ struct Executable {
   int64_t batch_tokens = 1;  // Fewer than the options allow, if its values are large.
   Estimate estimate;
 
-  std::vector<kernels::Adapter> adapters;  // Data for its routine.
-  std::vector<std::string> versions;
-  std::string weights_version;  // A digest of those. Empty without weights.
+  std::vector<kernels::Adapter> adapters;          // Data for its routine.
+  std::shared_ptr<const WeightVersions> versions;  // Workspaces that it fills share them.
+  std::string weights_version;                     // A digest of those. Empty without weights.
   CacheRecipe recipe;
   std::vector<uint64_t> residencies;
 };

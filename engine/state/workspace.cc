@@ -6,6 +6,19 @@
 #include "kernels/common.h"
 
 namespace ballast {
+namespace {
+
+// As a rule it is one of the two, which saves copying hundreds of names for each new text.
+std::shared_ptr<const WeightVersions> Union(const std::shared_ptr<const WeightVersions>& known,
+                                            const std::shared_ptr<const WeightVersions>& more) {
+  if (known == nullptr) return more;
+  if (std::ranges::includes(*known, *more)) return known;
+  auto all = std::make_shared<WeightVersions>(*known);
+  all->insert(more->begin(), more->end());
+  return all;
+}
+
+}  // namespace
 
 using kernels::kPageTokens;
 
@@ -142,12 +155,11 @@ absl::Status Workspace::CheckAppender(const Executable& appender) const {
         Cat("the program's ", appender.graph.cache.layers.size(), " cache(s) differ from the ",
             filler_.layout.layers.size(), " that the workspace holds, in name, dtype or shape"));
   }
-  const std::vector<std::string>& names = appender.program->weights();
-  for (size_t i = 0; i < names.size(); ++i) {
-    const auto known = filler_.versions.find(names[i]);
-    if (known != filler_.versions.end() && known->second != appender.versions[i]) {
-      return Error(Reason::kWeightReplaced, names[i],
-                   Cat("weight ", Quote(names[i]),
+  for (const auto& [name, version] : *appender.versions) {
+    const auto known = filler_.versions->find(name);
+    if (known != filler_.versions->end() && known->second != version) {
+      return Error(Reason::kWeightReplaced, name,
+                   Cat("weight ", Quote(name),
                        " was replaced after the workspace's caches were filled: truncate it to 0"));
     }
   }
@@ -218,9 +230,7 @@ void Workspace::Commit(Change change) {
   const Executable& appender = *change.appender;
   if (std::exchange(filler_.last_appender, appender.serial) == appender.serial) return;
   filler_.layout = appender.graph.cache;
-  for (size_t i = 0; i < appender.versions.size(); ++i) {
-    filler_.versions[appender.program->weights()[i]] = appender.versions[i];
-  }
+  filler_.versions = Union(filler_.versions, appender.versions);
 }
 
 absl::Status Workspace::Truncate(std::optional<int64_t> length,

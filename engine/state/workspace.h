@@ -8,6 +8,7 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -114,7 +115,7 @@ class Workspace {
   // What filled the caches. It is forgotten when they are emptied.
   struct Filler {
     CacheLayout layout;
-    std::map<std::string, std::string> versions;
+    std::shared_ptr<const WeightVersions> versions;  // Of all that have appended.
     uint64_t last_appender = 0;
   };
   Filler filler_;
