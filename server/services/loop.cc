@@ -11,7 +11,7 @@ namespace {
 
 // A stretch holds its weights and pages, and others may be waiting for those. All loops' stretches
 // end at the same moments, so that their batch is made anew once for all of them.
-constexpr Clock::duration kStretchTime = std::chrono::milliseconds(250);
+constexpr Clock::duration kStretchTime = std::chrono::milliseconds(500);
 constexpr int64_t kStretchSteps = 128;
 constexpr int64_t kFirstStretchSteps = 16;
 constexpr int64_t kMostUnsentBytes = int64_t{4} << 20;

@@ -32,7 +32,7 @@ Guess: TypeAlias = Callable[[Sequence[Text], Sequence[int]], list[list[int]]]
 
 MOST_TEXTS = 256  # In a round. A larger batch is hardly faster for each, and takes more memory.
 # A loop is as long as the text so far, within these. That much is wasted if a caller stops reading.
-_LEAST_STEPS, _MOST_STEPS = 64, 512
+_LEAST_STEPS, _MOST_STEPS = 256, 512
 _STEPS_WHILE_TEXTS_WAIT = 16  # Those can take a finished text's place only in a new round.
 
 
