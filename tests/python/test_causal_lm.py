@@ -220,7 +220,7 @@ def test_changed_file_is_loaded_again_and_voids_old_caches(client, model, path):
 
 
 def test_open_model_never_speaks_with_other_weights(client, model, path):
-    text = model.generate(PROMPT)
+    text = model.generate(PROMPT, 300)  # More than the server may write before it is asked again.
     next(text)
     Decoder(seed=1).write(path.with_suffix(".new")).replace(path)
     CausalLM(client, path)

@@ -201,8 +201,8 @@ def test_texts_carry_on_after_their_server_restarts(start_server, path, prompts)
     server, way = start_server(), {"n": 2, "temperature": 1, "seed": 3, "stop": ()}
     with ballast.Client(server.address) as client:
         model = CausalLM(client, path, cache_dtype="f32", chunk_tokens=8)
-        want = [text.tokens for text in model.generate(prompts, 70, **way)]
-        texts = model.generate(prompts, 70, **way)
+        want = [text.tokens for text in model.generate(prompts, 260, **way)]
+        texts = model.generate(prompts, 260, **way)  # More than one loop writes.
         for count, _ in enumerate(texts.stream()):
             if count in (0, 60):
                 server.stop(signal.SIGKILL)
