@@ -6,7 +6,9 @@
 // that the last one took, or while they are still streaming in, up to the whole.
 //
 // Two groups keep the device busy, though. They are better if waiting takes longer than reading the
-// weights again, which is about what the program's quickest batch took. Not thread-safe.
+// weights again. That is at least the time of the program's quickest batch, but a large batch reads
+// more than that one, above all in a mixture. So it counts as half of the last batch, if that is
+// longer. Not thread-safe.
 #pragma once
 
 #include <algorithm>
@@ -39,6 +41,7 @@ class Regrouping {
     waited_.reset();
     if (batch.program != program_) quickest_ = Clock::duration::max();
     if (batch.is_whole) quickest_ = std::min(quickest_, batch.elapsed);
+    second_reading_ = std::max(quickest_, batch.elapsed / 2);
     program_ = batch.program;
     ended_ = now;
     const bool had_company = batch.answered > 1 || batch.others_wait;
@@ -68,7 +71,7 @@ class Regrouping {
   bool MayWaitNext() const { return PauseAfterBatch() == 0; }
 
  private:
-  int DearWaits() const { return waited_ && *waited_ > quickest_ ? dear_waits_ + 1 : 0; }
+  int DearWaits() const { return waited_ && *waited_ > second_reading_ ? dear_waits_ + 1 : 0; }
 
   int PauseAfterBatch() const {
     const bool in_vain = waited_ && missing_ == answered_;
@@ -79,6 +82,7 @@ class Regrouping {
   int64_t answered_ = 0;
   int64_t missing_ = 0;
   Clock::duration quickest_ = Clock::duration::max();
+  Clock::duration second_reading_{};
   Clock::time_point ended_;
   Clock::time_point until_;
   Clock::time_point latest_;

@@ -120,26 +120,36 @@ TEST(Regrouping, ClientsThatComeBackLateAreSeldomWaitedFor) {
   EXPECT_EQ(waits, 3);
 }
 
-TEST(Regrouping, NobodyIsWaitedForLongerThanAnotherBatchWouldTake) {
-  const auto waits_if_back_after = [](Clock::duration away) {
-    Regrouping regrouping;
-    regrouping.BatchEnded({kProgram, 1, false, 1ms}, kStart);
-    regrouping.BatchEnded({kProgram, 1, false, 5us, /*is_whole=*/false}, kStart);
-    int waits = 0;
-    for (int batch = 1; batch <= Regrouping::kPause; ++batch) {
-      const Clock::time_point now = kStart + batch * 10ms;
-      const bool may_wait = regrouping.MayWaitNext();
-      regrouping.BatchEnded({kProgram, 2, false, 6ms}, now);
-      regrouping.Arrived(kProgram, now);
-      EXPECT_EQ(regrouping.ShouldWait(kProgram, now), may_wait);
-      waits += may_wait ? 1 : 0;
-      regrouping.Arrived(kProgram, now + away);
-      EXPECT_FALSE(regrouping.ShouldWait(kProgram, now + away));
+// How many of kPause batches wait for clients, of which the last is away for so long.
+int Waits(Clock::duration quickest_batch, Clock::duration batch_time, Clock::duration away) {
+  constexpr int kClients = 64;
+  Regrouping regrouping;
+  regrouping.BatchEnded({kProgram, 1, false, quickest_batch}, kStart);
+  regrouping.BatchEnded({kProgram, 1, false, 5us, /*is_whole=*/false}, kStart);
+  int waits = 0;
+  for (int batch = 1; batch <= Regrouping::kPause; ++batch) {
+    const Clock::time_point now = kStart + batch * 20ms;
+    const bool may_wait = regrouping.MayWaitNext();
+    regrouping.BatchEnded({kProgram, kClients, false, batch_time}, now);
+    for (int back = 1; back <= kClients; ++back) {
+      const Clock::time_point then = now + away * back / kClients;
+      regrouping.Arrived(kProgram, then);
+      EXPECT_EQ(regrouping.ShouldWait(kProgram, then), may_wait && back < kClients);
     }
-    return waits;
-  };
-  EXPECT_EQ(waits_if_back_after(900us), Regrouping::kPause);
-  EXPECT_EQ(waits_if_back_after(1100us), Regrouping::kDearWaits);
+    waits += may_wait ? 1 : 0;
+  }
+  return waits;
+}
+
+TEST(Regrouping, NobodyIsWaitedForLongerThanAnotherBatchWouldTake) {
+  EXPECT_EQ(Waits(/*quickest_batch=*/4ms, /*batch_time=*/6ms, /*away=*/3900us), Regrouping::kPause);
+  EXPECT_EQ(Waits(4ms, 6ms, /*away=*/4100us), Regrouping::kDearWaits);
+}
+
+// In a mixture, one token reads a few experts and half of a large batch reads nearly all.
+TEST(Regrouping, AQuickBatchOfOneDoesNotSplitALargeOne) {
+  EXPECT_EQ(Waits(/*quickest_batch=*/1500us, /*batch_time=*/9ms, /*away=*/2ms), Regrouping::kPause);
+  EXPECT_EQ(Waits(1500us, 9ms, /*away=*/5ms), Regrouping::kDearWaits);
 }
 
 TEST(Pacing, SlowWorkAloneNeverWaits) {
