@@ -245,7 +245,7 @@ def product(cells: list[Cell]) -> str:
 # For a table's name: its file, and what makes it.
 _TABLES: dict[str, tuple[str, Callable[[list[Cell]], str]]] = {
     "linear": ("linear", linear),
-    "layouts": ("linear", layouts),
+    "layouts": ("linear-layouts", layouts),
     "other shapes": ("linear-shapes", speed_ups),
     "other GPUs": ("linear-80", speed_ups),
     "attention": ("attention", attention),
