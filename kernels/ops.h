@@ -329,6 +329,7 @@ struct Pool {
   int64_t sequences = 0;
   int64_t columns = 0;
   Out out;
+  bool is_picked = false;  // x has only that one row of each sequence, even of an empty one.
 };
 
 inline constexpr int kMaxTopK = 1024;

@@ -50,10 +50,15 @@ struct PooledRows {
   BALLAST_HOST_DEVICE PooledRows(const Pool& op, int64_t sequence)
       : begin(op.starts[sequence]), end(op.starts[sequence + 1]) {
     if (begin == end) return;  // The sum of nothing is the zero that is wanted.
+    if (op.is_picked) {
+      begin = sequence;
+      end = sequence + 1;
+    }
     if (op.pooling == Pooling::kFirst) end = begin + 1;
     if (op.pooling == Pooling::kLast) begin = end - 1;
     if (op.pooling == Pooling::kMean) reducer = {Reduction::kMean};
-    if (op.pooling == Pooling::kMax) reducer = {Reduction::kMax};
+    // A lone row is its own maximum, which keeps the sign of a zero.
+    if (op.pooling == Pooling::kMax || end - begin == 1) reducer = {Reduction::kMax};
   }
 
   BALLAST_HOST_DEVICE float Finish(double total) const {

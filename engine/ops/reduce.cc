@@ -1,4 +1,6 @@
 // Ops that sum up, or choose, along an axis.
+#include "engine/ops/reduce.h"
+
 #include <algorithm>
 #include <array>
 #include <set>
@@ -137,7 +139,8 @@ kernels::Op BindPool(const Node& node, const Placement& place) {
                        .starts = place.tables.query_starts,
                        .sequences = place.shape.sequences,
                        .columns = Volume(std::span(x.shape).subspan(1)).count,
-                       .out = place.out(node.outputs[0])};
+                       .out = place.out(node.outputs[0]),
+                       .is_picked = x.elements().axis == Axis::kSequences};
 }
 
 absl::StatusOr<View> ReadCandidates(Builder& builder, int64_t k) {
@@ -189,6 +192,11 @@ constexpr std::array kReduceOps = {OpDef{"reduce", InferReduce, RowByRow, OnePas
                                    OpDef{"top_k", InferTopK, RowByRow, OnePass, BindSelection}};
 
 }  // namespace
+
+bool PoolsOneRow(const Node& node) {
+  return node.Is("pool") && (PoolingOf(node) == kernels::Pooling::kFirst ||
+                             PoolingOf(node) == kernels::Pooling::kLast);
+}
 
 std::span<const OpDef> ReduceOps() { return kReduceOps; }
 

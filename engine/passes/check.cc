@@ -44,7 +44,7 @@ absl::StatusOr<Graph> Check(const Program& program, const Signature& signature) 
 
 Graph Simplify(Graph graph, bool will_fuse, int64_t most_constant_bytes) {
   graph = DropDead(MergeRepeats(std::move(graph)));
-  if (will_fuse) graph = MergeRepeats(SplitLinears(FindAdapters(std::move(graph))));
+  if (will_fuse) graph = PoolEarly(MergeRepeats(SplitLinears(FindAdapters(std::move(graph)))));
   return FoldConstants(std::move(graph), most_constant_bytes);
 }
 

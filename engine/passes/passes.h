@@ -34,6 +34,9 @@ Graph DropDead(Graph graph);
 // A Linear whose result is read only in bands of columns becomes a Linear for each band.
 Graph SplitLinears(Graph graph);
 
+// Where only one row of each sequence is pooled, the row-wise nodes before that run on those rows.
+Graph PoolEarly(Graph graph);
+
 // Moves cheap nodes that depend on weights and literals alone to the front, where they need not run
 // for each batch. Their results take at most `most_bytes`.
 Graph FoldConstants(Graph graph, int64_t most_bytes);

@@ -1,4 +1,5 @@
 // Pool and TopK.
+#include <cmath>
 #include <numeric>
 
 #include "tests/kernels/op_test.h"
@@ -37,6 +38,20 @@ TEST_P(PoolTest, MatchesFloat64) {
       const Pool op = {pooling, Input(x, dtype), Upload(starts), 6, columns};
       ExpectResult(op, Reference(op, x, starts), columns);
     }
+  }
+}
+
+TEST_P(PoolTest, RowsThatArePickedAlreadyStayUnlessTheirSequenceIsEmpty) {
+  for (const Pooling pooling : {Pooling::kFirst, Pooling::kLast}) {
+    const Pool op = {.pooling = pooling,
+                     .x = Input(Doubles{1, -0.0, kNan, 4, 5, kNan}),
+                     .starts = Upload<int32_t>({0, 7, 7, 9}),
+                     .sequences = 3,
+                     .columns = 2,
+                     .is_picked = true};
+    const Doubles got = Result(op, 6);
+    EXPECT_TRUE(Near(got, {1, 0, 0, 0, 5, kNan}));
+    EXPECT_TRUE(std::signbit(got[1]));
   }
 }
 

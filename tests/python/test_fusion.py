@@ -93,6 +93,26 @@ def test_a_layer_norm_runs_with_the_linear_and_the_residual_before_it(client, rn
     assert_within(got["y"], centred / np.sqrt(want.var(1, keepdims=True) + 1e-5) * scale, EXACT)
 
 
+@pytest.mark.parametrize(("kind", "row"), [("first", 0), ("last", -1)])
+def test_only_the_pooled_rows_go_through_the_last_layer(client, rng, kind, row):
+    """One sequence is longer than a batch, and an empty one still gives zeros."""
+    lengths = [3, 0, 700, 1, 0]
+    x, w, bias = (rng.standard_normal(s, np.float32) for s in ((sum(lengths), 64), (64, 64), (64,)))
+    client.upload("w", w)
+    p = ballast.Program()
+    given = p.input("x", "f32", (ballast.TOKENS, 64))
+    total = given + p.linear(given, "w", p.constant(bias))
+    halves = total.reshape(ballast.TOKENS, 2, 32)
+    p.output(y=p.pool(kind, p.normalize("rms", halves, 1e-5)[:, 1] * halves[:, 0]))
+    got = client.run(p, {"x": x}, lengths=lengths)["y"]
+
+    first, second = np.split(x + x.astype(np.float64) @ w.T + bias, 2, axis=1)
+    rows = first * second / np.sqrt((second**2).mean(1, keepdims=True) + 1e-5)
+    parts = np.split(rows, np.cumsum(lengths)[:-1])
+    assert_within(got[[0, 2, 3]], np.stack([part[row] for part in parts if len(part)]), EXACT)
+    assert not got[[1, 4]].any()
+
+
 class TorchLlama:
     """In F32, on weights that the `gguf` package decodes."""
 

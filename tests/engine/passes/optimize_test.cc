@@ -183,5 +183,43 @@ TEST(Graph, IsPlainData) {
             "%8 = linear(%0 q4_0[64,64], %1 f32[tokens,64], none) first_row=0 -> f32[tokens,64]\n");
 }
 
+// The axis of each Linear's rows, in order.
+std::vector<Axis> RowsOfLinears(Statements statements, std::vector<std::string> more_outputs = {}) {
+  std::vector<Axis> axes;
+  for (const Node& fused : Optimized(std::move(statements), std::move(more_outputs)).nodes) {
+    for (const Node& node : fused.members.empty() ? std::span(&fused, 1) : fused.members) {
+      if (node.Is("linear")) axes.push_back(node.outputs[0].rows().axis);
+    }
+  }
+  return axes;
+}
+
+TEST(PoolEarly, WhatFollowsTheLastAttentionRunsOnOneRowOfEachSequence) {
+  using enum Axis;
+  const auto layer = [](ops::Kind pooling) {
+    return Statements{Linear("x", "qkv"),
+                      On("reshape", "0", {{"shape", ops::List{-1, 2, 32}}}),
+                      CachedAttention("1", "1", "1"),
+                      On("reshape", "2", {{"shape", ops::List{-1, 64}}}),
+                      Linear("3", "output"),
+                      Add("x", "4"),
+                      Norm("5"),
+                      Linear("6", "up"),
+                      Add("5", "7"),
+                      On("pool", "8", {{"kind", pooling}})};
+  };
+  EXPECT_THAT(RowsOfLinears(layer(ops::kLast)), ElementsAre(kTokens, kSequences, kSequences));
+  EXPECT_THAT(RowsOfLinears(layer(ops::kFirst)), ElementsAre(kTokens, kSequences, kSequences));
+  EXPECT_THAT(Kernels(layer(ops::kLast)), ElementsAre(0, 2, 9, 9, 4, 7, 9));
+  EXPECT_THAT(RowsOfLinears(layer(ops::kMean)), ElementsAre(kTokens, kTokens, kTokens));
+  EXPECT_THAT(RowsOfLinears(layer(ops::kLast), {"5"}), ElementsAre(kTokens, kTokens, kSequences));
+}
+
+TEST(PoolEarly, LeavesIndicesAndCheapNodesAlone) {
+  const Statement last = On("pool", "1", {{"kind", ops::kLast}});
+  EXPECT_THAT(Kernels({ops::Gather("table", "at"), Linear("0"), last}), ElementsAre(0, 2, 1, 2));
+  EXPECT_THAT(Kernels({Norm("x"), On("softmax", "0"), last}), ElementsAre(0, 1, 2));
+}
+
 }  // namespace
 }  // namespace ballast
