@@ -22,10 +22,13 @@ class Builder;
 enum class Cut : uint8_t { kNowhere, kBetweenSequences, kAnywhere };
 
 struct BatchRule {
+  using Admit = absl::Status(const Node& node, const BatchShape& request);
+
   Cut cut;
   bool reads_tables;  // It needs the SequenceTables.
-  // Optional: what can be checked only against a request's own shape.
-  absl::Status (*admit)(const Node& node, const BatchShape& request) = nullptr;
+  // Optional: what can be checked only against a request's own shape. Nodes that differ only in
+  // their buffers and their cache get the same answer.
+  Admit* admit = nullptr;
   // Pooling part of a sequence gives a provisional row, which a later slice replaces. This input,
   // if any, must not be made from one.
   std::optional<int> needs_final;

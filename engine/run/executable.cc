@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <set>
 
 #include "engine/ops/routed.h"
 #include "engine/ops/sample.h"
@@ -67,14 +68,25 @@ bool NeedsWholeSequences(const Graph& graph) {
   return false;
 }
 
+// The same for nodes that differ only in their buffers and their cache.
+std::string FormOf(Node node) {
+  for (View& input : node.inputs) input.buffer = std::min(input.buffer, 0);
+  if (node.attributes.Has("cache")) node.attributes.Set("cache", std::string());
+  return node.ToString();
+}
+
 void ApplyBatchRules(Executable& made) {
   const Graph& graph = made.graph;
   const auto is_open = [](const View& view) { return view.elements().open(); };
   made.cut = std::ranges::any_of(graph.inputs, is_open) ? Cut::kAnywhere : Cut::kNowhere;
+  std::set<std::string> forms;
   for (const Node& fused : graph.nodes) {
     made.cut = std::min(made.cut, fused.op->batch(fused).cut);
     for (const Node& node : MembersOrItself(fused)) {
-      if (node.op->batch(node).admit != nullptr) made.admitting.push_back(&node);
+      BatchRule::Admit* admit = node.op->batch(node).admit;
+      if (admit != nullptr && forms.insert(FormOf(node)).second) {
+        made.admitting.emplace_back(&node, admit);
+      }
     }
   }
   if (NeedsWholeSequences(graph)) made.cut = std::min(made.cut, Cut::kBetweenSequences);
@@ -187,8 +199,8 @@ bool Executable::Matches(std::span<const WeightLease> leases) const {
 }
 
 absl::Status Executable::Admit(const BatchShape& request) const {
-  for (const Node* node : admitting) {
-    const absl::Status status = node->op->batch(*node).admit(*node, request);
+  for (const auto& [node, admit] : admitting) {
+    const absl::Status status = admit(*node, request);
     if (!status.ok()) return InContext(program->Label(node->origin), status);
   }
   return absl::OkStatus();

@@ -8,6 +8,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "engine/backends/backend.h"
@@ -61,7 +62,8 @@ struct Executable {
 
   Cut cut = Cut::kAnywhere;
   bool mergeable = false;  // Requests may share a batch.
-  std::vector<const Node*> admitting;
+  // Of a model's many layers that ask the same, only the first.
+  std::vector<std::pair<const Node*, BatchRule::Admit*>> admitting;
   int64_t batch_tokens = 1;  // Fewer than the options allow, if its values are large.
   Estimate estimate;
 
