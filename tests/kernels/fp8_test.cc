@@ -71,23 +71,27 @@ class Fp8Test : public WeightTest {
 
   // Adds the norm, and gives what it makes of x. First x is moved to where that is far from any
   // tie, so that the norm's own rounding cannot change which E4M3 is nearest.
-  Doubles AddNorm(FusedLinears& op, DType weight_type, int64_t m, Doubles x) {
+  Doubles AddNorm(FusedLinears& op, DType weight_type, DType type, int64_t m, Doubles x) {
     const int64_t k = std::ssize(x) / m;
     Doubles weight = Random(k, weight_type);
-    std::ranges::replace(weight, 0.0, 1.0);
+    std::ranges::replace_if(weight, [](double value) { return std::abs(value) < 0.01; }, 1.0);
     Doubles normalized = x;
     for (int64_t start = 0; start < m * k; start += k) {
       RoundToken({&normalized[start], static_cast<size_t>(k)});
       double squares = 0;
       for (int64_t i = start; i < start + k; ++i) {
         x[i] = normalized[i] * (1 + 0.003 * std::sin(i)) / weight[i - start];
+        x[i] = Rounded({x[i]}, type).front();
         squares += x[i] * x[i];
       }
       const double root = std::sqrt(squares / static_cast<double>(k) + 1e-5);
-      for (int64_t i = start; i < start + k; ++i) normalized[i] = x[i] * weight[i - start] / root;
+      for (int64_t i = start; i < start + k; ++i) {
+        normalized[i] = x[i] * weight[i - start] / root;
+      }
     }
-    op.norm = {Norm::kRms, Input(x), m, k, 1e-5F, Input(weight, weight_type), {}, Output(m * k)};
-    return normalized;
+    op.norm = {Norm::kRms, Input(x, type),     m, k, 1e-5F, Input(weight, weight_type),
+               {},         Output(m * k, type)};
+    return Rounded(normalized, type);
   }
 
   Doubles Expected(const Linear& op, const Weights& weights, Doubles x, const Doubles& bias) const {
@@ -126,8 +130,8 @@ class Fp8Test : public WeightTest {
   Problem Pose(const Fp8Chain& chain, int64_t m, Doubles x) {
     Problem problem;
     FusedLinears& op = problem.op;
-    if (chain.norm) x = AddNorm(op, *chain.norm, m, x);
-    const In input = chain.norm ? In{op.norm->out.data} : Input(x, chain.input);
+    if (chain.norm) x = AddNorm(op, *chain.norm, chain.input, m, x);
+    const In input = chain.norm ? In{op.norm->out.data, chain.input} : Input(x, chain.input);
     for (const auto& [weights, first_row, rows, fp8_activations] : chain.members) {
       const int64_t n = rows < 0 ? weights->matrix.rows : rows;
       const Doubles bias = Random(chain.biases ? n : 0);
@@ -184,6 +188,13 @@ TEST_P(Fp8Test, TheNormTheGateAndTheResidualStillApply) {
   ExpectContract({{{&q}}, {}, Function::kAdd, true}, 131);
 }
 
+TEST_P(Fp8Test, ANormOfSixteenBitsIsRoundedToThemFirst) {
+  const Weights weights = Fp8Weights(70, 256);
+  for (const DType type : {kF16, kBF16}) {
+    for (const int64_t m : {3, 131}) ExpectContract({{{&weights}}, type, {}, false, type}, m);
+  }
+}
+
 TEST_P(Fp8Test, ALinearWithoutTheOptionStaysExactBesideOneWithIt) {
   const Weights weights = Fp8Weights(70, 256);
   const Fp8Chain::Member exact = {.weights = &weights, .fp8_activations = false};
@@ -227,8 +238,10 @@ TEST_P(Fp8Test, AGpuTakesRowsOfAnyLength) {
   if (!OnGpu()) GTEST_SKIP();
   for (const int64_t k : {128, 4096, 4224, 8320, 16512}) {
     const Weights weights = Fp8Weights(16, k);
-    ExpectContract({{{&weights}}}, kFewestRounded);
-    ExpectContract({{{&weights}}, kBF16}, kFewestRounded);
+    for (const DType type : {kF32, kBF16}) {
+      ExpectContract({.members = {{&weights}}, .input = type}, kFewestRounded);
+      ExpectContract({.members = {{&weights}}, .norm = kBF16, .input = type}, kFewestRounded);
+    }
   }
 }
 

@@ -19,7 +19,7 @@ struct RoundOperands {
   In x;
   int m;
   int k;         // Whole steps.
-  RmsNorm norm;  // Optional.
+  RmsNorm norm;  // Optional. Its results are rounded to the type of x.
   uint32_t* out;
   float* factors;  // What each token was divided by.
 };

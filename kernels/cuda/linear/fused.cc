@@ -39,8 +39,8 @@ void TakeInJoin(Launches& launches, const Context& context) {
 void TakeInNorm(Launches& launches, const Context& context) {
   if (!launches.norm) return;
   const Normalize& norm = *launches.norm;
-  if (norm.norm != Norm::kRms || norm.x.dtype != DType::kF32 || norm.weight.data == nullptr ||
-      norm.bias.data != nullptr) {
+  if (norm.norm != Norm::kRms || norm.weight.data == nullptr || norm.bias.data != nullptr ||
+      (norm.x.dtype != DType::kF32 && norm.x.dtype != norm.out.dtype)) {
     return;
   }
   std::vector<Products> normalizing = launches.products;

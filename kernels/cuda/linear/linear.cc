@@ -37,6 +37,15 @@ bool HasFewValues(const Products& op, const Context& context) {
   return op.norm.weight == nullptr && op.m() * op.k() <= most;
 }
 
+// Than wgmma. Every streaming block reads all of x, so long rows of many tokens hold it up, unless
+// the weights take longer still.
+bool StreamsFaster(const Products& op, const Context& context) {
+  constexpr int64_t kMostValues = 1 << 16;
+  constexpr int64_t kLeastBits = 6;
+  const int64_t bits = 8 * ByteSize(op.linears.front().weight.dtype, op.k()) / op.k();
+  return StreamsInOneWave(op, context) && (op.m() * op.k() <= kMostValues || bits >= kLeastBits);
+}
+
 std::optional<Choice> Needing(Path path, std::optional<int64_t> scratch_bytes) {
   return scratch_bytes ? std::optional(Choice{path, *scratch_bytes}) : std::nullopt;
 }
@@ -48,7 +57,7 @@ std::optional<Choice> ChooseForTiles(const Products& op, const Context& context)
   constexpr int64_t kMostMmaTokens = 512;
   if (const auto scratch = Fp8Scratch(op, context)) return Choice{Path::kFp8, *scratch};
   if (op.m() <= kByteTokens) return std::nullopt;
-  if (op.m() <= kStreamTokens && (!context.has_wgmma() || StreamsInOneWave(op, context))) {
+  if (op.m() <= kStreamTokens && (!context.has_wgmma() || StreamsFaster(op, context))) {
     if (HasFewValues(op, context)) return std::nullopt;
     return Needing(Path::kPreparedStream, PreparedStreamScratch(op, context));
   }
@@ -118,6 +127,7 @@ bool CanJoin(const Products& op, const Context& context) {
 bool CanNormalize(const Products& op, const Context& context) {
   const Path path = Choose(op, context).path;
   if (path == Path::kFp8) return op.k() <= kRoundNormColumns;
+  if (op.x().dtype != DType::kF32) return false;
   if (path == Path::kPreparedStream || path == Path::kWgmma ||
       (path == Path::kPieces && IsTiled(op.linears.front().weight))) {
     return op.k() <= kPrepareNormColumns;

@@ -97,7 +97,7 @@ struct Epilogue {
   }
 };
 
-// x / sqrt(mean(x^2) + epsilon) * weight, of F32 activations. Absent when `weight` is null.
+// x / sqrt(mean(x^2) + epsilon) * weight. Absent when `weight` is null.
 struct RmsNorm {
   const void* weight = nullptr;
   float epsilon = 0;

@@ -41,7 +41,8 @@ BALLAST_DEVICE T BlockSum(T value, T (&of_warps)[kRmsWarps]) {
 }
 
 // Every thread calls it with the sum of the squares of its own part of `row`.
-BALLAST_DEVICE RmsFactor FactorOf(const RmsNorm& norm, const float* row, int k, float squares,
+template <class X>
+BALLAST_DEVICE RmsFactor FactorOf(const RmsNorm& norm, const X* row, int k, float squares,
                                   RmsScratch& scratch) {
   squares = BlockSum(squares, scratch.floats);
   if (IsTrustworthy(squares, norm.epsilon))
@@ -49,7 +50,10 @@ BALLAST_DEVICE RmsFactor FactorOf(const RmsNorm& norm, const float* row, int k, 
 
   double exact = 0;
 #pragma unroll 1
-  for (int i = threadIdx.x; i < k; i += kRmsThreads) exact += double{row[i]} * row[i];
+  for (int i = threadIdx.x; i < k; i += kRmsThreads) {
+    const double value = static_cast<float>(row[i]);
+    exact += value * value;
+  }
   const auto root =
       static_cast<float>(sqrt(rsqrt(BlockSum(exact, scratch.doubles) / k + norm.epsilon)));
   return {root, root};
