@@ -115,6 +115,10 @@ class Backend {
   }
   virtual absl::Status Replay(const Recording& recording) = 0;
 
+  // For a caller that is about to wait for the device, for `spare` or longer. It gets ready to
+  // allocate as much again as it has lately.
+  virtual absl::Status GrowAhead(Seconds /*spare*/) { return absl::OkStatus(); }
+
   // Notes the time at which the device gets here.
   virtual absl::Status Mark() = 0;
 

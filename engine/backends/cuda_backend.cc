@@ -151,6 +151,10 @@ class CudaBackend final : public Backend {
                [&] { return cudaGraphLaunch(graph.executable.get(), context_->stream()); });
   }
 
+  absl::Status GrowAhead(Seconds spare) override {
+    return Try("growing its pool", [&] { return pool_.GrowAhead(spare); });
+  }
+
   absl::Status Mark() override {
     return Try("recording an event", [&] { return RecordEvent(); });
   }
@@ -316,9 +320,7 @@ cudaError_t CudaBackend::RecordEvent() {
 cudaError_t CudaBackend::Synchronize(std::vector<double>& intervals) {
   const size_t marks = std::exchange(marks_, 0);
   if (std::exchange(on_errand_, false)) return AwaitErrand(intervals);
-  const cudaError_t grown = pool_.GrowAhead();
   BALLAST_CUDA_TRY(cudaStreamSynchronize(context_->stream()));
-  BALLAST_CUDA_TRY(grown);
   return ReadMarks(marks, intervals);
 }
 
@@ -334,7 +336,6 @@ cudaError_t CudaBackend::AwaitMarks(size_t marks, std::vector<double>& intervals
 }
 
 cudaError_t CudaBackend::PollMarks(size_t marks, Clock::time_point until, bool& reached) {
-  BALLAST_CUDA_TRY(pool_.GrowAhead());
   cudaError_t state = cudaSuccess;
   do {
     state = cudaEventQuery(events_[marks - 1].get());

@@ -43,10 +43,12 @@ cudaError_t CudaPool::Free(void* data) {
   return cudaMemPoolTrimTo(pool_.get(), used + max_idle_bytes_ / 2);
 }
 
-cudaError_t CudaPool::GrowAhead() {
+cudaError_t CudaPool::GrowAhead(Seconds spare) {
   constexpr int64_t kLeast = int64_t{16} << 20;  // Less needs a chunk too seldom to matter.
-  constexpr int64_t kMost = int64_t{128} << 20;  // More could take longer than the batch.
-  const int64_t bytes = std::min({lately_allocated_.exchange(0), kMost, max_idle_bytes_ / 4});
+  constexpr double kBytesPerMillisecond = 128 << 20;
+  const auto in_time =
+      static_cast<int64_t>(std::max(1e3 * spare.count(), 1.0) * kBytesPerMillisecond);
+  const int64_t bytes = std::min({lately_allocated_.exchange(0), in_time, max_idle_bytes_ / 2});
   if (bytes < kLeast) return cudaSuccess;
   const std::scoped_lock lock(mutex_);
   const int64_t reserved = reserved_bytes();

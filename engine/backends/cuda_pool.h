@@ -22,9 +22,9 @@ class CudaPool {
   cudaError_t Allocate(int64_t bytes, void*& data);
   cudaError_t Free(void* data);
 
-  // Gets ready to allocate as much again as since the last call. Growing takes about a millisecond
-  // for each chunk, and every new prompt needs some, so call it while the GPU computes.
-  cudaError_t GrowAhead();
+  // Gets ready to allocate as much again as since the last call, or what it can in `spare`. Growing
+  // is slow, and every new prompt needs some, so call it while the GPU computes.
+  cudaError_t GrowAhead(Seconds spare);
 
   int64_t used_bytes() const { return Attribute(cudaMemPoolAttrUsedMemCurrent); }
   int64_t reserved_bytes() const { return Attribute(cudaMemPoolAttrReservedMemCurrent); }

@@ -24,6 +24,10 @@ class WatchedBackend final : public Backend {
     const Watch watch(*this, "freeing memory");
     real_->Free(data, bytes);
   }
+  absl::Status GrowAhead(Seconds spare) override {
+    const Watch watch(*this, "allocating memory");
+    return real_->GrowAhead(spare);
+  }
   absl::StatusOr<std::byte*> AllocateHost(int64_t bytes) override {
     const Watch watch(*this, "pinning host memory");
     return real_->AllocateHost(bytes);

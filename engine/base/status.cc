@@ -15,6 +15,8 @@ namespace {
 // The payload is the reason's byte, then the subject.
 constexpr const char* kPayload = "ballast/reason";
 
+const absl::Status kHostOutOfMemory = absl::ResourceExhaustedError("the host ran out of memory");
+
 absl::StatusCode CodeFor(Reason reason) {
   switch (reason) {
     case Reason::kWeightNotFound:
@@ -56,6 +58,8 @@ std::string SubjectOf(const absl::Status& status) {
   const auto payload = status.GetPayload(kPayload);
   return payload ? std::string(*payload).substr(1) : "";
 }
+
+absl::Status HostOutOfMemory() { return kHostOutOfMemory; }
 
 absl::Status InContext(std::string_view context, const absl::Status& status) {
   if (status.ok()) return status;

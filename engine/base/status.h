@@ -48,6 +48,9 @@ absl::Status Error(Reason reason, std::string_view subject, std::string_view mes
 Reason ReasonOf(const absl::Status& status);
 std::string SubjectOf(const absl::Status& status);
 
+// What a std::bad_alloc becomes. It allocates nothing.
+absl::Status HostOutOfMemory();
+
 // `status` with "context: " before its message.
 absl::Status InContext(std::string_view context, const absl::Status& status);
 

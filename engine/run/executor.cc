@@ -84,7 +84,7 @@ absl::Status Executor::Guarded(absl::FunctionRef<absl::Status()> work) {
     fault() = {};
     next_.reset();
     plans_.Clear();
-    return absl::ResourceExhaustedError("the host ran out of memory");
+    return HostOutOfMemory();
   }
 }
 
@@ -114,14 +114,12 @@ bool Executor::IsTimed(const Batch& batch, const LaunchPlan& plan) const {
          (seconds_until_sample_ <= 0 && plan.runs > 0);
 }
 
-std::vector<absl::Status> Executor::Run(std::span<const Slice> slices, Line line) {
+void Executor::Run(std::span<const Slice> slices, Line line, std::span<absl::Status> statuses) {
   line_ = std::move(line);
-  std::vector<absl::Status> statuses(slices.size());
   if (!RunOverlapping(slices)) RunOrDivide(slices, Pads(slices), statuses);
   for (size_t i = 0; i < slices.size(); ++i) {
     if (statuses[i].ok()) statuses[i] = EndStep(*slices[i].job);
   }
-  return statuses;
 }
 
 absl::Status Executor::EndStep(Job& job) {
@@ -232,7 +230,8 @@ absl::StatusOr<std::vector<double>> Executor::RunStretch(const Batch& batch, Lau
     if (stretch.first == 0) BALLAST_RETURN_IF_ERROR(transfer.Send());
     BALLAST_RETURN_IF_ERROR(backend_.Mark());
     BALLAST_RETURN_IF_ERROR(EnqueueKernels(batch, plan, stretch));
-    return ends ? transfer.Fetch() : absl::OkStatus();
+    BALLAST_RETURN_IF_ERROR(ends ? transfer.Fetch() : absl::OkStatus());
+    return backend_.GrowAhead(plan.latest_time);
   }();
   absl::StatusOr<std::vector<double>> intervals = backend_.Finish();
   absl::Status status = intervals.status();
@@ -256,6 +255,21 @@ absl::Status Executor::EnqueueMarked(const Batch& batch, LaunchPlan& plan, Trans
   BALLAST_RETURN_IF_ERROR(EnqueueKernels(batch, plan, {.end = plan.ops.size()}));
   BALLAST_RETURN_IF_ERROR(transfer.Fetch());
   return backend_.Mark();
+}
+
+// Waits for the oldest batch that was enqueued so, and delivers it, unless it met a bad index. It
+// began at `start`, which becomes the start of the batch after it.
+absl::StatusOr<bool> Executor::ReceiveMarked(const Batch& batch, LaunchPlan& plan,
+                                             const Transfer& transfer, Clock::time_point& start) {
+  BALLAST_ASSIGN_OR_RETURN(const std::vector<double> intervals,
+                           backend_.FinishMarks(kMarksOfABatch));
+  if (std::atomic_ref(fault().raised).load() != 0) return false;
+  Deliver(transfer);
+  plan.latest_time = Seconds(intervals.front());
+  const Clock::time_point now = Clock::now();
+  Report(batch, plan, /*timed=*/false, std::span(intervals).first(1),
+         now - std::exchange(start, now));
+  return true;
 }
 
 // Whether the batch is short and small enough to go as one recording, copies and marks included.

@@ -40,9 +40,9 @@ class Executor {
     std::function<std::span<const Slice>()> take_next;
   };
 
-  // Runs slices that Mixer::Cast() takes, and returns each one's own status: if they fail together,
-  // each half is run again, down to the one at fault.
-  std::vector<absl::Status> Run(std::span<const Slice> slices, Line line);
+  // Runs slices that Mixer::Cast() takes, and sets the status of each that fails: if they fail
+  // together, each half is run again, down to the one at fault.
+  void Run(std::span<const Slice> slices, Line line, std::span<absl::Status> statuses);
 
   // Runs a job that needs more than one turn, for one. It may do nothing, if it must wait for the
   // memory of another such job.
@@ -108,6 +108,8 @@ class Executor {
                                                  const Stretch& stretch);
   absl::Status EnqueueConstants(Transfer& transfer, const LaunchPlan& plan);
   absl::Status EnqueueMarked(const Batch& batch, LaunchPlan& plan, Transfer& transfer);
+  absl::StatusOr<bool> ReceiveMarked(const Batch& batch, LaunchPlan& plan, const Transfer& transfer,
+                                     Clock::time_point& start);
   absl::StatusOr<bool> EnqueueErrand(const Transfer& transfer, LaunchPlan& plan,
                                      const Stretch& stretch);
   absl::Status EnqueueKernels(const Batch& batch, LaunchPlan& plan, const Stretch& stretch);

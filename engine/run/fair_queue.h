@@ -14,13 +14,17 @@ class FairQueue {
  public:
   enum class Verdict : uint8_t { kLeave, kTake, kTakeAndStop };
 
-  // Client 0 is nobody in particular: each of its places counts as another client's.
+  // Client 0 is nobody in particular: each of its places counts as another client's. If it throws,
+  // nothing has changed.
   void Push(T value, uint64_t client) {
-    const auto known = by_id_.find(client);
-    const auto place =
-        known != by_id_.end() ? known->second : clients_.insert(clients_.end(), {client, {}});
-    if (client != 0) by_id_.emplace(client, place);
-    place->values.push_back(std::move(value));
+    if (const auto known = by_id_.find(client); known != by_id_.end()) {
+      known->second->values.push_back(std::move(value));
+    } else {
+      std::list<Client> newcomer(1, {client, {}});
+      newcomer.front().values.push_back(std::move(value));
+      if (client != 0) by_id_.emplace(client, newcomer.begin());
+      clients_.splice(clients_.end(), newcomer);
+    }
     ++size_;
   }
 

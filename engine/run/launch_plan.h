@@ -41,7 +41,7 @@ struct LaunchPlan {
   std::vector<Source> sources;  // Of each op.
 
   int64_t runs = 0;
-  Clock::duration latest_time{};  // Of its kernels, when another batch could last follow them.
+  Seconds latest_time{};  // Of its kernels, when another batch could last follow them.
   std::unique_ptr<Backend::Recording> recording;
   std::unique_ptr<Backend::Recording> errand;  // With the copies.
 };

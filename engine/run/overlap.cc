@@ -8,7 +8,6 @@
 // graph go this way: they need no memory, and take no time to enqueue. If anything goes wrong, both
 // are run again in the plain way, which finds whose fault it was.
 #include <algorithm>
-#include <atomic>
 #include <optional>
 
 #include "engine/run/executor.h"
@@ -60,21 +59,17 @@ absl::Status Executor::TakeOff(std::span<const Slice> slices, size_t half,
 
 absl::Status Executor::Land(Flight& flight) {
   constexpr std::chrono::microseconds kLead{250};  // Enough to take a batch and enqueue it.
-  BALLAST_ASSIGN_OR_RETURN(
-      const bool has_ended,
-      backend_.Reaches(kMarksOfABatch, flight.start + flight.plan.latest_time - kLead));
+  BALLAST_RETURN_IF_ERROR(backend_.GrowAhead(flight.plan.latest_time));
+  const auto expected = std::chrono::duration_cast<Clock::duration>(flight.plan.latest_time);
+  BALLAST_ASSIGN_OR_RETURN(const bool has_ended,
+                           backend_.Reaches(kMarksOfABatch, flight.start + expected - kLead));
   if (!has_ended) BALLAST_RETURN_IF_ERROR(TakeOff(line_.take_next(), 1 - flight.half, next_));
 
-  BALLAST_ASSIGN_OR_RETURN(const std::vector<double> intervals,
-                           backend_.FinishMarks(kMarksOfABatch));
-  if (std::atomic_ref(fault().raised).load() != 0) return absl::AbortedError("an index is bad");
-  Deliver(flight.transfer);
-  const Clock::time_point now = Clock::now();
-  flight.plan.latest_time = std::chrono::duration_cast<Clock::duration>(Seconds(intervals.front()));
-  Report(flight.batch, flight.plan, /*timed=*/false, std::span(intervals).first(1),
-         now - flight.start);
+  BALLAST_ASSIGN_OR_RETURN(const bool delivered,
+                           ReceiveMarked(flight.batch, flight.plan, flight.transfer, flight.start));
+  if (!delivered) return absl::AbortedError("an index is bad");
   if (next_ != nullptr) {
-    next_->start = now;
+    next_->start = flight.start;
     ++early_batches_;
   }
   return absl::OkStatus();

@@ -9,7 +9,6 @@
 // still has.
 #include <algorithm>
 #include <array>
-#include <atomic>
 
 #include "engine/run/executor.h"
 
@@ -81,15 +80,10 @@ absl::StatusOr<bool> Executor::RunAhead(const Batch& batch, LaunchPlan& plan) {
     for (size_t step = 0;; ++step) {
       const bool is_followed = MayRunAhead(batch);
       if (is_followed) BALLAST_RETURN_IF_ERROR(enqueue(transfers[(step + 1) % 2], 1));
-      BALLAST_ASSIGN_OR_RETURN(const std::vector<double> intervals,
-                               backend_.FinishMarks(kMarksOfABatch));
-      if (std::atomic_ref(fault().raised).load() != 0) return absl::OkStatus();
-
-      Deliver(transfers[step % 2]);
-      const Clock::time_point now = Clock::now();
-      Report(batch, plan, /*timed=*/false, std::span(intervals).first(1),
-             now - std::exchange(start, now));
-      if (!is_followed) return absl::OkStatus();
+      BALLAST_RETURN_IF_ERROR(backend_.GrowAhead(plan.latest_time));
+      BALLAST_ASSIGN_OR_RETURN(const bool delivered,
+                               ReceiveMarked(batch, plan, transfers[step % 2], start));
+      if (!delivered || !is_followed) return absl::OkStatus();
       for (const Slice& slice : batch.slices()) {
         slice.job->EndStep();
         if (!slice.job->finished()) slice.job->TakeSlice(1);

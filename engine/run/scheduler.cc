@@ -2,10 +2,20 @@
 
 #include <algorithm>
 #include <array>
-
-#include "engine/run/batch_maker.h"
+#include <new>
 
 namespace ballast {
+namespace {
+
+absl::Status OrOutOfMemory(absl::FunctionRef<absl::Status()> work) {
+  try {
+    return work();
+  } catch (const std::bad_alloc&) {
+    return HostOutOfMemory();
+  }
+}
+
+}  // namespace
 
 absl::Status Scheduler::Run(Job& job) {
   do {
@@ -23,21 +33,24 @@ std::vector<absl::Status> Scheduler::Run(std::span<Job* const> jobs) {
     call->tickets.push_back({.call = call.get(), .job = job, .slow = IsSlow(*job)});
   }
   call->unfinished = jobs.size();
+  std::vector<absl::Status> statuses;
+  statuses.reserve(jobs.size());
 
   Lock lock(mutex_);
   for (Ticket& ticket : call->tickets) {
-    if (!ticket.job->started() && waiting() >= max_queue_) {
-      Finish(ticket,
-             Error(Reason::kOverloaded, "",
-                   Cat(waiting(), " requests are waiting, and --max_queue is ", max_queue_)));
-      continue;
+    const absl::Status queued = OrOutOfMemory([&] {
+      if (ticket.job->started() || waiting() < max_queue_) return Enqueue({call, &ticket});
+      return Error(Reason::kOverloaded, "",
+                   Cat(waiting(), " requests are waiting, and --max_queue is ", max_queue_));
+    });
+    if (queued.ok()) {
+      regrouping_.Arrived(GroupOf(*ticket.job), arrival);
+    } else {
+      Finish(ticket, queued);
     }
-    Enqueue({call, &ticket});
-    regrouping_.Arrived(GroupOf(*ticket.job), arrival);
   }
   Await(call, std::move(lock));
 
-  std::vector<absl::Status> statuses;
   const Clock::duration elapsed = Clock::now() - arrival;
   for (Ticket& ticket : call->tickets) {
     ticket.job->reply().timing.queue_seconds += Seconds(elapsed - ticket.time_running).count();
@@ -112,8 +125,11 @@ uint64_t Scheduler::GroupOf(const Job& job) const {
   return mixes ? last_->serial : routine.serial;
 }
 
-void Scheduler::Enqueue(const std::shared_ptr<Ticket>& ticket) {
-  LineOf(*ticket).Push(ticket, ticket->job->request().caller.client);
+absl::Status Scheduler::Enqueue(const std::shared_ptr<Ticket>& ticket) {
+  return OrOutOfMemory([&] {
+    LineOf(*ticket).Push(ticket, ticket->job->request().caller.client);
+    return absl::OkStatus();
+  });
 }
 
 std::pair<Scheduler::Queue*, Clock::time_point> Scheduler::NextLine(Clock::time_point now) {
@@ -133,7 +149,7 @@ void Scheduler::CheckCallers(const std::shared_ptr<Call>& call, Lock& lock) {
   for (Ticket& ticket : call->tickets) {
     if (ticket.result) continue;
     lock.unlock();
-    const absl::Status wanted = ticket.job->request().caller.Check();
+    const absl::Status wanted = OrOutOfMemory([&] { return ticket.job->request().caller.Check(); });
     lock.lock();
     if (wanted.ok() || ticket.result) continue;
     if (ticket.running) {
@@ -148,9 +164,9 @@ void Scheduler::CheckCallers(const std::shared_ptr<Call>& call, Lock& lock) {
   }
 }
 
-void Scheduler::RunAndHandOver(const Taken& batch, const Call& own, Lock& lock) {
+void Scheduler::RunAndHandOver(Taken batch, const Call& own, Lock& lock) {
   timekeeper_ = nullptr;
-  const Tickets done = batch.tickets.empty() ? Tickets() : RunBatch(batch, lock);
+  const Tickets done = batch.tickets.empty() ? Tickets() : RunBatch(std::move(batch), lock);
   const auto successor = own.unfinished == 0 && (next_ || waiting() > 0) ? Successor() : nullptr;
   lock.unlock();
   if (successor) successor->call->bell.Ring();  // First, since the device may idle until it wakes.
@@ -159,45 +175,51 @@ void Scheduler::RunAndHandOver(const Taken& batch, const Call& own, Lock& lock) 
 }
 
 // Returns a ticket of each call that has nothing left to wait for.
-Scheduler::Tickets Scheduler::RunBatch(const Taken& batch, Lock& lock) {
+Scheduler::Tickets Scheduler::RunBatch(Taken batch, Lock& lock) {
   Job& first = *batch.tickets.front()->job;
   last_ = first.executable()->routine;
   busy_ = true;
   lock.unlock();
   const Clock::time_point start = Clock::now();
   const int64_t steps_before = first.steps_taken();
-  std::vector<absl::Status> statuses =
-      TakesTurns(first)
-          ? std::vector{executor_.RunTurn(first)}
-          : executor_.Run(batch.slices, {.is_empty = [&] { return queue_depth() == 0; },
-                                         .take_next = [&] { return TakeNextEarly(batch); }});
+  if (TakesTurns(first)) {
+    batch.statuses.front() = executor_.RunTurn(first);
+  } else {
+    executor_.Run(batch.slices,
+                  {.is_empty = [&] { return queue_depth() == 0; },
+                   .take_next = [&] { return TakeNextEarly(batch); }},
+                  batch.statuses);
+  }
   const Clock::duration elapsed = Clock::now() - start;
   const int64_t steps = std::max<int64_t>(first.steps_taken() - steps_before, 1);
   lock.lock();
   busy_ = false;
 
-  Tickets done;
   Regrouping::Ended ended = {
       .program = last_->serial, .others_wait = !quick_.empty(), .elapsed = elapsed / steps};
   for (size_t i = 0; i < batch.tickets.size(); ++i) {
     Ticket& ticket = *batch.tickets[i];
+    absl::Status& status = batch.statuses[i];
     ticket.running = false;
     ticket.time_running += elapsed;
-    statuses[i].Update(ticket.abandoned);
+    status.Update(ticket.abandoned);
     const bool needs_input = ticket.job->request().await_input && !ticket.job->long_slice();
-    if (statuses[i].ok() && !ticket.job->finished() && !needs_input) {
+    const bool goes_on = status.ok() && !ticket.job->finished() && !needs_input;
+    if (goes_on) status = Enqueue(batch.tickets[i]);
+    if (goes_on && status.ok()) {
       ended.others_wait = ended.others_wait || ticket.job->steps_taken() > 0;
-      Enqueue(batch.tickets[i]);
+      batch.tickets[i].reset();
     } else {
-      ended.answered += statuses[i].ok() && ComesBack(*ticket.job) ? 1 : 0;
-      if (Finish(ticket, std::move(statuses[i]))) done.push_back(batch.tickets[i]);
+      ended.answered += status.ok() && ComesBack(*ticket.job) ? 1 : 0;
+      if (!Finish(ticket, std::move(status))) batch.tickets[i].reset();
     }
   }
   ended.is_whole = ended.answered > 0 && !batch.early && !TakesTurns(first);
   if (next_) ended.answered = 0;
   regrouping_.BatchEnded(ended, start + elapsed);
   pacing_.BatchEnded(batch.slow, elapsed, start + elapsed);
-  return done;
+  std::erase(batch.tickets, nullptr);
+  return std::move(batch.tickets);
 }
 
 // Whether its client is likely to be decoding, and could join a later batch with its next step.
@@ -210,22 +232,34 @@ Scheduler::Taken Scheduler::TakeBatch(Queue& line) {
   const Clock::time_point now = Clock::now();
   Taken batch = {.slow = &line == &slow_};
   BatchMaker maker(batch.slices, turn_seconds_);
+  const size_t most = line.size();
   line.TakeTurn([&](const std::shared_ptr<Ticket>& ticket) {
-    Job& job = *ticket->job;
-    if (now >= job.request().caller.deadline) {
-      if (Finish(*ticket, absl::DeadlineExceededError("the deadline passed while it was queued"))) {
-        Answer(*ticket->call);
+    Queue::Verdict verdict = Queue::Verdict::kTake;
+    const absl::Status status = OrOutOfMemory([&] {
+      if (now >= ticket->job->request().caller.deadline) {
+        return absl::DeadlineExceededError("the deadline passed while it was queued");
       }
-      return Queue::Verdict::kTake;
-    }
-    if (!maker.Fits(job)) return Queue::Verdict::kLeave;
-    ticket->running = true;
-    batch.tickets.push_back(ticket);
-    if (TakesTurns(job)) return Queue::Verdict::kTakeAndStop;
-    maker.Add(job);
-    return batching_ && maker.has_room() ? Queue::Verdict::kTake : Queue::Verdict::kTakeAndStop;
+      batch.tickets.reserve(most);
+      batch.statuses.reserve(most);
+      verdict = Offer(ticket, maker, batch);
+      return absl::OkStatus();
+    });
+    if (!status.ok() && Finish(*ticket, status)) Answer(*ticket->call);
+    return verdict;
   });
   return batch;
+}
+
+Scheduler::Queue::Verdict Scheduler::Offer(const std::shared_ptr<Ticket>& ticket, BatchMaker& maker,
+                                           Taken& batch) {
+  Job& job = *ticket->job;
+  if (!maker.Fits(job)) return Queue::Verdict::kLeave;
+  if (!TakesTurns(job)) maker.Add(job);
+  ticket->running = true;
+  batch.tickets.push_back(ticket);
+  batch.statuses.emplace_back();
+  const bool has_room = !TakesTurns(job) && batching_ && maker.has_room();
+  return has_room ? Queue::Verdict::kTake : Queue::Verdict::kTakeAndStop;
 }
 
 // Not if the running batch's jobs, or their clients' next ones, would have been part of it.

@@ -10,6 +10,9 @@
 //
 // Unless it is worth waiting for a batch's own jobs, the next is taken shortly before that one
 // ends.
+//
+// Nothing may unwind past a job that is in line or in a batch. If the host has no memory for one,
+// that job fails.
 #pragma once
 
 #include <atomic>
@@ -22,6 +25,7 @@
 #include <vector>
 
 #include "engine/base/bell.h"
+#include "engine/run/batch_maker.h"
 #include "engine/run/executor.h"
 #include "engine/run/fair_queue.h"
 #include "engine/run/job.h"
@@ -68,6 +72,7 @@ class Scheduler {
   struct Taken {
     Tickets tickets;
     std::vector<Slice> slices;
+    std::vector<absl::Status> statuses;
     bool slow = false;
     bool early = false;
   };
@@ -85,11 +90,12 @@ class Scheduler {
   std::pair<Queue*, Clock::time_point> NextLine(Clock::time_point now);
   const std::shared_ptr<Ticket>& Successor() const;
   void Await(const std::shared_ptr<Call>& call, Lock lock);
-  void Enqueue(const std::shared_ptr<Ticket>& ticket);
+  absl::Status Enqueue(const std::shared_ptr<Ticket>& ticket);
   void CheckCallers(const std::shared_ptr<Call>& call, Lock& lock);
-  void RunAndHandOver(const Taken& batch, const Call& own, Lock& lock);
-  Tickets RunBatch(const Taken& batch, Lock& lock);
+  void RunAndHandOver(Taken batch, const Call& own, Lock& lock);
+  Tickets RunBatch(Taken batch, Lock& lock);
   Taken TakeBatch(Queue& line);
+  Queue::Verdict Offer(const std::shared_ptr<Ticket>& ticket, BatchMaker& maker, Taken& batch);
   std::span<const Slice> TakeNextEarly(const Taken& running);
   bool ComesBack(const Job& job) const;
 

@@ -100,14 +100,15 @@ absl::StatusOr<WorkspaceTable::Loan> WorkspaceTable::Borrow(std::string_view id,
     if (const std::shared_ptr<Entry>& entry = found->second; !entry->lent) {
       entry->NoteUser(caller);
       entry->workspace.ChargeTo(caller.client);
-      entry->lent = true;
-      return Loan(&entry->workspace, [this, entry](Workspace* workspace) {
+      Loan loan(&entry->workspace, [this, entry](Workspace* workspace) {
         const std::scoped_lock returning(mutex_);
         entry->lent = false;
         entry->last_used = Clock::now();
         entry->length = workspace->length();
         returned_.notify_all();
       });
+      entry->lent = true;  // Only now, since making the loan may throw.
+      return loan;
     }
     if (!may_wait) return Error(Reason::kOverloaded, id, "another call is using the workspace");
     returned_.wait_for(lock, Caller::kPollInterval);
