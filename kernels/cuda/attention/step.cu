@@ -80,6 +80,19 @@ std::optional<Operands> OperandsOf(const AppendAndAttend& fused) {
                   .scale_over_cap = op.scale / op.soft_cap};
 }
 
+// The tensor cores' kernels would round rotated queries as they read them. That may as well be done
+// as they are written, in half the bytes.
+AppendAndAttend WithNarrowQueries(AppendAndAttend fused) {
+  Attention& op = fused.attention;
+  auto* rotation = std::get_if<RotateAndAppend>(&fused.append);
+  if (rotation != nullptr && rotation->queries && op.q.dtype == DType::kF32 &&
+      TileSize(op.cache.dtype, op.head_size, op.value_size) > 0) {
+    rotation->queries->out.dtype = op.q.dtype =
+        op.cache.dtype == DType::kBF16 ? DType::kBF16 : DType::kF16;
+  }
+  return fused;
+}
+
 }  // namespace
 }  // namespace attention::step
 
@@ -91,11 +104,11 @@ template <>
 cudaError_t Launch(const AppendAndAttend& op, Context& context, Scratch scratch) {
   using namespace attention::step;
   auto operands = context.architecture() >= 90 ? OperandsOf(op) : std::nullopt;
-  if (!operands) return LaunchMembers(op, context, scratch);
+  if (!operands) return LaunchMembers(WithNarrowQueries(op), context, scratch);
   const std::optional<Plan> plan = op.attention.cache.dtype == DType::kF16
                                        ? PlanOf<Half>(*operands, context)
                                        : PlanOf<BFloat16>(*operands, context);
-  if (!plan) return LaunchMembers(op, context, scratch);
+  if (!plan) return LaunchMembers(WithNarrowQueries(op), context, scratch);
   return LaunchKernel(plan->kernel, plan->grid, context, *operands);
 }
 

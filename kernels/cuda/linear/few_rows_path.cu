@@ -72,9 +72,26 @@ BALLAST_DEVICE void MultiplyTerms(const FloatRun<W> (&w)[2 * kSize],
   }
 }
 
+// Every fourth run of every eighth row, from those given. Runs past a row's end are zeros.
+template <class T, int kSteps, int kRows>
+BALLAST_DEVICE void LoadRuns(const FloatRun<T>* array, int rows, int runs, int row, int run,
+                             FloatRun<T> (&out)[kSteps][kRows]) {
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step, run += 4) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      out[step][i] = run < runs ? array[min(row + 8 * i, rows - 1) * runs + run] : FloatRun<T>{};
+    }
+  }
+}
+
+// The smallest tiles are too few to fill the GPU, so their time is one warp's.
+constexpr int TileThreads(int size) { return size == 1 ? 2 * kThreads : kThreads; }
+
 // A block takes 16 kSize rows and 8 kSize tokens of F32, on the tensor cores. Its warps divide k.
-template <class W, int kSize>
+template <class W, int kSize, int kThreads = TileThreads(kSize)>
 __global__ void __launch_bounds__(kThreads) MultiplyFewRowTiles(const Linear op) {
+  constexpr int kWarps = kThreads / kWarpSize;
   constexpr int kSteps = 8 / kSize;                      // Whose loads overlap.
   __shared__ float of_warps[kWarps][8 * kSize][16 + 4];  // Padded, so that lanes differ in bank.
   const int thread = static_cast<int>(threadIdx.x);
@@ -93,26 +110,18 @@ __global__ void __launch_bounds__(kThreads) MultiplyFewRowTiles(const Linear op)
        run += static_cast<int>(gridDim.x * gridDim.y) * kThreads * kLineRuns) {
     ptx::PrefetchLine(weights + run);
   }
+
+  const int first_run = thread / kWarpSize * 4 * kSteps;
+  FloatRun<W> w[kSteps][2 * kSize];
+  LoadRuns(weights, n, runs, first_row + g, first_run + t, w);
   AwaitPredecessor();
 
   float sums[kSize][kSize][4] = {};
 #pragma unroll 1
-  for (int start = thread / kWarpSize * 4 * kSteps; start < runs; start += kWarps * 4 * kSteps) {
-    FloatRun<W> w[kSteps][2 * kSize] = {};
-    FloatRun<float> x[kSteps][kSize] = {};
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const int run = start + 4 * step + t;
-      if (run >= runs) continue;
-#pragma unroll
-      for (int i = 0; i < 2 * kSize; ++i) {
-        w[step][i] = weights[min(first_row + 8 * i + g, n - 1) * runs + run];
-      }
-#pragma unroll
-      for (int i = 0; i < kSize; ++i) {
-        x[step][i] = tokens[min(first_token + 8 * i + g, m - 1) * runs + run];
-      }
-    }
+  for (int start = first_run; start < runs; start += kWarps * 4 * kSteps) {
+    FloatRun<float> x[kSteps][kSize];
+    if (start > first_run) LoadRuns(weights, n, runs, first_row + g, start + t, w);
+    LoadRuns(tokens, m, runs, first_token + g, start + t, x);
     __syncwarp();  // Or the compiler saves registers by loading each step only when it is needed.
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) MultiplyTerms(w[step], x[step], sums);
@@ -153,8 +162,9 @@ cudaError_t LaunchRowTiles(const Linear& op, Context& context) {
            : size == 2 ? MultiplyFewRowTiles<W, 2>
                        : MultiplyFewRowTiles<W, 1>;
   });
-  return LaunchKernel(kernel, {.blocks = blocks(size), .threads = kThreads, .most_shared = true},
-                      context, op);
+  const Grid grid = {
+      .blocks = blocks(size), .threads = Blocks(TileThreads(size)), .most_shared = true};
+  return LaunchKernel(kernel, grid, context, op);
 }
 
 bool TakesRowTiles(const Linear& op) {

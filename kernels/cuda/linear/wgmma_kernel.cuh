@@ -393,7 +393,9 @@ __global__ void __maxnreg__(Shape::kRegisters)
       static_cast<volatile uint32_t&>(signals.started) = 1;
       if (!Shape::kRouted && op.splits > 1) shares.Claim(op);
     }
-    AwaitEarlierWrites();  // Even if it overtakes, since the next kernel waits for this one alone.
+    // The next kernel waits for this one alone, so this must not end before one that it overtakes.
+    // One block sees to that, and the others make way.
+    if (blockIdx.x == 0) AwaitEarlierWrites();
   }
 #else
   __trap();  // Never chosen for other architectures.
