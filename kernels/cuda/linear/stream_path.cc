@@ -76,7 +76,7 @@ void PlanRings(int row_tiles, int most_stages, int stage_bytes, StreamOperands& 
   op.prefetched = tiles > kLongRing || op.stages < kShortRing ? 1 : 0;
   // As this kernel asks for its last tiles, but before a block with a row tile fewer ends: its
   // multiprocessor would then get two of the next kernel's blocks.
-  op.lead = std::max(op.stages + 1, columns);
+  op.lead = std::max(tiles > 2 * kLongRing ? kLongRing + 1 : op.stages + 1, columns);
   if (op.m > 1) op.lead = std::min(op.lead, tiles - 1);  // Not while the tokens are on their way.
 }
 

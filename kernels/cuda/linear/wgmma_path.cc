@@ -127,9 +127,9 @@ int64_t PanelTokens(const Products& op, const Context& context) {
 int PlanStages(const TileKernels& kernels, WgmmaBlock block, const Context& context,
                WgmmaOperands& op) {
   constexpr int kSignalBytes = sizeof(WgmmaSignals);
-  constexpr int kSpareBytes = 4 << 10;      // For the blocks of the next launch to wait in.
-  constexpr int kBytesInFlight = 72 << 10;  // Enough to keep memory busy.
+  constexpr int kSpareBytes = 4 << 10;  // For the blocks of the next launch to wait in.
   constexpr int kStaticAlignment = 1 << 10;
+  const int bytes_in_flight = (block.routed ? 72 : 54) << 10;  // Enough to keep memory busy.
   const int stage_bytes = block.WeightStageBytes(kernels.live_bytes);
   const int room = context.max_shared_bytes() - kSpareBytes - kSignalBytes -
                    RoundUp(kernels.codebook_bytes, kStaticAlignment);
@@ -137,7 +137,7 @@ int PlanStages(const TileKernels& kernels, WgmmaBlock block, const Context& cont
   op.activation_stages = crowded && !block.routed ? 3 : 4;
   op.weights_at = op.activation_stages * block.ActivationStageBytes();
   op.weight_stages = std::min((room - op.weights_at) / stage_bytes, kMaxRingStages);
-  op.in_flight = std::min(CeilDiv(kBytesInFlight, stage_bytes), op.weight_stages);
+  op.in_flight = std::min(CeilDiv(bytes_in_flight, stage_bytes), op.weight_stages);
   op.signals_at = op.weights_at + op.weight_stages * stage_bytes;
   // Never two blocks on one multiprocessor, while another has none.
   return std::max(op.signals_at + kSignalBytes, context.max_shared_bytes() / 2 + kSpareBytes);
