@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "engine/backends/host_limits.h"
 #include "engine/backends/watched_backend.h"
+#include "engine/base/brief_mutex.h"
 #include "engine/base/lru_cache.h"
 #include "engine/passes/passes.h"
 #include "engine/run/device.h"
@@ -41,7 +42,7 @@ struct Engine::State {
   std::unique_ptr<Weights> weights;
   WorkspaceTable workspaces;
 
-  std::mutex programs_mutex;
+  BriefMutex programs_mutex;
   LruCache<std::pair<TokenId, std::string>, std::shared_ptr<const Program>> programs;
 };
 

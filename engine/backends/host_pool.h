@@ -12,6 +12,7 @@
 #include <span>
 
 #include "engine/backends/backend.h"
+#include "engine/base/brief_mutex.h"
 #include "engine/base/caller.h"
 #include "engine/base/share.h"
 #include "engine/base/tally.h"
@@ -93,7 +94,7 @@ class HostPool {
   Backend& backend_;
   const int64_t limit_bytes_;
   const Share share_;
-  mutable std::mutex mutex_;
+  mutable BriefMutex mutex_;
   int64_t bytes_in_use_ = 0;
   Tally by_client_;
   Tally by_call_;

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/base/brief_mutex.h"
 #include "engine/base/lru_cache.h"
 #include "engine/run/executable.h"
 #include "engine/weights/cache.h"
@@ -46,7 +47,7 @@ class Executables {
   const DeviceInfo& device_;
   const RunOptions options_;
   Routines routines_;
-  std::mutex mutex_;
+  BriefMutex mutex_;
   LruCache<Key, Entry> known_;
 };
 

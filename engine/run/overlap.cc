@@ -58,7 +58,8 @@ absl::Status Executor::TakeOff(std::span<const Slice> slices, size_t half,
 }
 
 absl::Status Executor::Land(Flight& flight) {
-  constexpr std::chrono::microseconds kLead{250};  // Enough to take a batch and enqueue it.
+  // Enough to take a batch and enqueue it, or to wake this one's callers.
+  constexpr std::chrono::microseconds kLead{350};
   BALLAST_RETURN_IF_ERROR(backend_.GrowAhead(flight.plan.latest_time));
   const auto expected = std::chrono::duration_cast<Clock::duration>(flight.plan.latest_time);
   BALLAST_ASSIGN_OR_RETURN(const bool has_ended,

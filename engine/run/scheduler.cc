@@ -4,6 +4,8 @@
 #include <array>
 #include <new>
 
+#include "proto/ballast/spin.h"
+
 namespace ballast {
 namespace {
 
@@ -187,7 +189,7 @@ Scheduler::Tickets Scheduler::RunBatch(Taken batch, Lock& lock) {
   } else {
     executor_.Run(batch.slices,
                   {.is_empty = [&] { return queue_depth() == 0; },
-                   .take_next = [&] { return TakeNextEarly(batch); }},
+                   .take_next = [&] { return NearEnd(batch); }},
                   batch.statuses);
   }
   const Clock::duration elapsed = Clock::now() - start;
@@ -262,9 +264,35 @@ Scheduler::Queue::Verdict Scheduler::Offer(const std::shared_ptr<Ticket>& ticket
   return has_room ? Queue::Verdict::kTake : Queue::Verdict::kTakeAndStop;
 }
 
+// Returns the next batch, if that need not wait for this one.
+std::span<const Slice> Scheduler::NearEnd(const Taken& running) {
+  Lock lock(mutex_);
+  const std::span<const Slice> next = TakeNextEarly(running);
+  lock.unlock();
+  if (next.empty()) AnnounceAnswers(running);
+  return next;
+}
+
+// To as many callers as the cores can soon serve. The others are woken meanwhile.
+void Scheduler::AnnounceAnswers(const Taken& running) const {
+  constexpr std::chrono::milliseconds kLongestSpin{1};
+  constexpr int kCallersForEachCore = 3;
+  if (!SpareCores::Exist()) return;
+  const Clock::time_point due = Clock::now() + kLongestSpin;
+  int left = kCallersForEachCore * spare_cores_;
+  const Call* last = nullptr;
+  for (const std::shared_ptr<Ticket>& ticket : running.tickets) {
+    const Job& job = *ticket->job;
+    if (!job.finished() || !ComesBack(job) || std::exchange(last, ticket->call) == ticket->call) {
+      continue;
+    }
+    if (left-- == 0) return;
+    ticket->call->bell.Announce(due);
+  }
+}
+
 // Not if the running batch's jobs, or their clients' next ones, would have been part of it.
 std::span<const Slice> Scheduler::TakeNextEarly(const Taken& running) {
-  const std::scoped_lock lock(mutex_);
   if (running.slow || !slow_.empty() || quick_.empty()) return {};
   const bool regroups = regrouping_.MayWaitNext() && GroupOf(*quick_.front()->job) == last_->serial;
   const auto may_join = [&](const Slice& slice) {

@@ -9,7 +9,7 @@
 // one whose slice takes longer than a turn, after each turn. Slow jobs have a line of their own.
 //
 // Unless it is worth waiting for a batch's own jobs, the next is taken shortly before that one
-// ends.
+// ends. If it is, their callers are woken at that moment instead, to be ready for their answers.
 //
 // Nothing may unwind past a job that is in line or in a batch. If the host has no memory for one,
 // that job fails.
@@ -24,7 +24,9 @@
 #include <utility>
 #include <vector>
 
+#include "engine/backends/host_limits.h"
 #include "engine/base/bell.h"
+#include "engine/base/brief_mutex.h"
 #include "engine/run/batch_maker.h"
 #include "engine/run/executor.h"
 #include "engine/run/fair_queue.h"
@@ -96,6 +98,8 @@ class Scheduler {
   Tickets RunBatch(Taken batch, Lock& lock);
   Taken TakeBatch(Queue& line);
   Queue::Verdict Offer(const std::shared_ptr<Ticket>& ticket, BatchMaker& maker, Taken& batch);
+  std::span<const Slice> NearEnd(const Taken& running);
+  void AnnounceAnswers(const Taken& running) const;
   std::span<const Slice> TakeNextEarly(const Taken& running);
   bool ComesBack(const Job& job) const;
 
@@ -103,8 +107,9 @@ class Scheduler {
   const size_t max_queue_;
   const double turn_seconds_;
   const bool batching_;
+  const int spare_cores_ = UsableCores() - 1;
 
-  mutable std::mutex mutex_;
+  mutable BriefMutex mutex_;
   Queue quick_;
   Queue slow_;
   bool busy_ = false;

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <string>
 
+#include "engine/base/brief_mutex.h"
 #include "engine/base/caller.h"
 #include "engine/graph/program.h"
 #include "engine/weights/cache.h"
@@ -42,7 +43,7 @@ class WorkingSets {
   Use Measure(const Program& program) const;
 
   const WeightCache& cache_;
-  mutable std::mutex mutex_;
+  mutable BriefMutex mutex_;
   std::map<uint64_t, Client> clients_;
   std::map<std::string, Use> programs_;  // Those measured lately, for all their clients.
   Clock::time_point refreshed_;          // When one of those was last measured again.

@@ -15,6 +15,7 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "engine/base/brief_mutex.h"
 #include "engine/base/tally.h"
 #include "engine/state/page.h"
 
@@ -76,7 +77,7 @@ class KvPages {
   // After a page has lost a holder or has moved. It may release the lock for a while.
   void Settle(Page& page, Lock& lock);
 
-  mutable std::mutex mutex_;
+  mutable BriefMutex mutex_;
   std::list<Page> held_;    // Or moving.
   std::list<Page> unheld_;  // The longest unused first.
   std::unordered_map<std::string_view, Page*> listed_;

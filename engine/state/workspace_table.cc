@@ -94,7 +94,7 @@ absl::Status WorkspaceTable::CheckPlace(uint64_t client) const {
 absl::StatusOr<WorkspaceTable::Loan> WorkspaceTable::Borrow(std::string_view id,
                                                             const Caller& caller, bool may_wait) {
   while (true) {
-    std::unique_lock lock(mutex_);
+    std::unique_lock<std::mutex> lock(mutex_);
     const auto found = entries_.find(id);
     if (found == entries_.end()) return Lost(id);
     if (const std::shared_ptr<Entry>& entry = found->second; !entry->lent) {

@@ -13,6 +13,7 @@
 #include <string_view>
 #include <vector>
 
+#include "engine/base/brief_mutex.h"
 #include "engine/base/share.h"
 #include "engine/base/tally.h"
 #include "engine/state/workspace.h"
@@ -76,7 +77,7 @@ class WorkspaceTable {
   const int64_t limit_;
   const size_t max_tensors_;
   const Share share_;
-  mutable std::mutex mutex_;
+  mutable BriefMutex mutex_;
   std::condition_variable returned_;
   Entries entries_;
   Tally by_creator_;

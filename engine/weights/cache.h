@@ -28,6 +28,7 @@
 #include "engine/backends/backend.h"
 #include "engine/backends/device_memory.h"
 #include "engine/backends/host_pool.h"
+#include "engine/base/brief_mutex.h"
 #include "engine/base/caller.h"
 #include "engine/base/lru_cache.h"
 #include "engine/weights/info.h"
@@ -198,7 +199,7 @@ class WeightCache {
   std::atomic<int64_t> staged_bytes_ = 0;
   std::mutex reclaim_mutex_;  // Held until what was evicted is free. Taken before `mutex_`.
 
-  mutable std::mutex mutex_;
+  mutable BriefMutex mutex_;
   WeightTable table_;
   PrivateTables private_;
   // What LeaseShared() has made, by token and key. Their weights' places in the order of use are
