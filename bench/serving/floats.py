@@ -28,7 +28,13 @@ def fp8(served: Served, sizes: Sizes, figures: Figures) -> None:
 
     folder = served.program.with_name("fp8")
     random_folder.write(folder, sizes.shape, "bfloat16", fp8=True)
-    for name, rounds in (("fp8_weights_prefill_tok_s", False), ("fp8_prefill_tok_s", True)):
-        model = CausalLM(served.client, folder.name, prefix="fp8/", fp8_activations=rounds)
+    for name, rounds, dtype in (
+        ("fp8_weights_prefill_tok_s", False, None),
+        ("fp8_prefill_tok_s", True, None),
+        ("fp8_bf16_prefill_tok_s", True, "bf16"),
+    ):
+        model = CausalLM(
+            served.client, folder.name, prefix="fp8/", dtype=dtype, fp8_activations=rounds
+        )
         figures.add(name, *speed.prefill(served, served.save("floats", model.program), sizes))
     served.client.delete(prefix="fp8/")

@@ -8,6 +8,7 @@
 
 #include "engine/backends/backend.h"
 #include "engine/backends/cuda_handles.h"
+#include "engine/base/brief_mutex.h"
 
 namespace ballast {
 
@@ -36,7 +37,7 @@ class CudaPool {
   int64_t max_reserved_bytes_ = 0;
   int64_t max_idle_bytes_ = 0;
   std::atomic<int64_t> lately_allocated_ = 0;
-  std::mutex mutex_;
+  BriefMutex mutex_;
   CudaStream
       stream_;  // Only for allocating and freeing, so waiting for it never waits for compute.
   CudaMemoryPool pool_;

@@ -114,12 +114,14 @@ class Fp8Test : public WeightTest {
     FusedLinears& op = problem.op;
     const bool paired = op.linears.size() == 2;
     Doubles b = problem.want.back();
-    const Doubles a = paired ? problem.want.front() : Random(std::ssize(b));
-    op.join = {.function = *chain.join,
-               .shape = {std::ssize(b)},
-               .a = {.array = paired ? In{op.linears.front().y.data} : Input(a), .strides = {1}},
-               .b = {.array = {op.linears.back().y.data}, .strides = {1}},
-               .out = Output(std::ssize(b), chain.output)};
+    const Doubles a = paired ? problem.want.front() : Random(std::ssize(b), chain.input);
+    const auto result = [](const Linear& linear) { return In{linear.y.data, linear.y.dtype}; };
+    op.join = {
+        .function = *chain.join,
+        .shape = {std::ssize(b)},
+        .a = {.array = paired ? result(op.linears.front()) : Input(a, chain.input), .strides = {1}},
+        .b = {.array = result(op.linears.back()), .strides = {1}},
+        .out = Output(std::ssize(b), chain.output)};
     for (size_t i = 0; i < b.size(); ++i) {
       b[i] = chain.join == Function::kAdd ? a[i] + b[i] : a[i] / (1 + std::exp(-a[i])) * b[i];
     }
@@ -135,9 +137,9 @@ class Fp8Test : public WeightTest {
     for (const auto& [weights, first_row, rows, fp8_activations] : chain.members) {
       const int64_t n = rows < 0 ? weights->matrix.rows : rows;
       const Doubles bias = Random(chain.biases ? n : 0);
-      op.linears.push_back({input, weights->matrix, m, first_row, n,
-                            chain.biases ? Input(bias) : In{},
-                            Output(m * n, chain.join ? kF32 : chain.output), fp8_activations});
+      op.linears.push_back(
+          {input, weights->matrix, m, first_row, n, chain.biases ? Input(bias) : In{},
+           Output(m * n, chain.join ? chain.input : chain.output), fp8_activations});
       problem.results.push_back(op.linears.back().y);
       problem.want.push_back(Expected(op.linears.back(), *weights, x, bias));
     }
@@ -192,6 +194,20 @@ TEST_P(Fp8Test, ANormOfSixteenBitsIsRoundedToThemFirst) {
   const Weights weights = Fp8Weights(70, 256);
   for (const DType type : {kF16, kBF16}) {
     for (const int64_t m : {3, 131}) ExpectContract({{{&weights}}, type, {}, false, type}, m);
+  }
+}
+
+// Other paths round each Linear's result before the join, and so have a looser bound.
+TEST_P(Fp8Test, AGpuJoinsSixteenBitValuesToItsSums) {
+  const Weights weights = Fp8Weights(140, 256);
+  if (!OnGpu() ||
+      !Rounds({.weight = weights.matrix, .m = kFewestRounded, .fp8_activations = true})) {
+    GTEST_SKIP();
+  }
+  for (const DType type : {kF16, kBF16}) {
+    ExpectContract({{{&weights}}, {}, Function::kAdd, true, type, type}, 300);
+    ExpectContract(
+        {{{&weights, 0, 70}, {&weights, 64, 70}}, type, Function::kSwiGlu, true, type, type}, 131);
   }
 }
 

@@ -45,6 +45,7 @@ inline constexpr int kPartBytes = kPartTokens * kStepColumns;   // Of a step.
 
 struct Operands {
   TiledProducts products;
+  DType other_dtype;  // What the epilogue's `other` really points to.
   const uint8_t* x;
   const float* token_factors;
   int m;
@@ -247,9 +248,12 @@ class Multiplier {
     }
     float others[2][kValues] = {};
     if (!Paired() && epilogue.other != nullptr) {
-      ForEachToken(epilogue.other + column, epilogue.pitch, token, [&](int i, const float* at) {
-        if (TokenOf(i) < left) others[0][i] = at[0];
-        if (TokenOf(i) < next_left) others[1][i] = at[kTileRows];
+      WithFloatType(op_.other_dtype, [&]<class T>(T) {
+        const T* other = reinterpret_cast<const T*>(epilogue.other) + column;
+        ForEachToken(other, epilogue.pitch, token, [&](int i, const T* at) {
+          others[0][i] = static_cast<float>(TokenOf(i) < left ? at[0] : T{});
+          others[1][i] = static_cast<float>(TokenOf(i) < next_left ? at[kTileRows] : T{});
+        });
       });
     }
     float values[2][kValues];

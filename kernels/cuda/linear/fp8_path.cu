@@ -34,6 +34,11 @@ cudaError_t LaunchFp8Panel(const Products& op, Context& context, Scratch scratch
                             .token_factors = factors,
                             .m = m,
                             .steps = k / kStepColumns};
+  if (op.join) {
+    operands.products.at[op.linears.size() - 1].epilogue.other =
+        static_cast<const float*>(op.join->other.data);
+    operands.other_dtype = op.join->other.dtype;
+  }
   int row_blocks = 0;
   for (int i = 0; i < op.shares(); row_blocks += RowBlocks(op, i++)) {
     operands.products.at[i].first_block = row_blocks;

@@ -121,7 +121,8 @@ bool CanJoin(const Products& op, const Context& context) {
   const Path path = Choose(op, context).path;
   if (path == Path::kBlas) return BlasCanJoin(op, context);
   if (path == Path::kPieces || path == Path::kLarge) return true;
-  return IsOneKernel(path) && IsJoin(op.join->function) && op.join->other.dtype == DType::kF32;
+  return IsOneKernel(path) && IsJoin(op.join->function) &&
+         (op.join->other.dtype == DType::kF32 || path == Path::kFp8);
 }
 
 bool CanNormalize(const Products& op, const Context& context) {

@@ -16,6 +16,8 @@ namespace ballast::kernels::cuda {
 namespace {
 
 constexpr int kMaxSumBytes = 28 << 10;
+constexpr int kShortRing = 3;
+constexpr int kLongRing = 5;
 
 // Shares the row tiles out: a block for each multiprocessor, or several in turn if a block may have
 // only `most_row_tiles` of each product. Returns the number of blocks.
@@ -61,8 +63,6 @@ int KWays(const TiledProducts& products, int row_tiles) {
 // How deep the rings are, how fast they fill, and when the next kernel starts to fill its own.
 void PlanRings(int row_tiles, int most_stages, int stage_bytes, StreamOperands& op) {
   constexpr int kBytesInFlight = 41 << 10;  // Of a multiprocessor: enough to keep memory busy.
-  constexpr int kShortRing = 3;
-  constexpr int kLongRing = 5;
   const int columns = CeilDiv(op.products.KTiles(), op.k_ways);
   const int tiles = columns * CeilDiv(row_tiles, op.row_ways);
   op.in_flight = std::max(kBytesInFlight / stage_bytes, 1);
@@ -188,8 +188,12 @@ cudaError_t StreamRouted(const RoutedProducts& op, bool follows, Context& contex
               StreamOperands::Deal{fewest, op.RowTiles() - fewest * blocks});
   const Grid grid = PlanBlocks(kernels, kernel, Blocks(blocks * op.Shares(), op.Slots()), context,
                                operands.stream);
-  // One token's product starts with no weights on their way, and latency is all.
-  if (op.m() == 1) operands.stream.in_flight = operands.stream.stages;
+  // One token's product starts with no weights on their way, and latency is all. So it asks for a
+  // whole ring at once, but a short one, since the token queues behind that.
+  if (op.m() == 1) {
+    operands.stream.in_flight = operands.stream.stages =
+        std::min(operands.stream.stages, kShortRing);
+  }
   return LaunchInHalf(kernels, kernels.stream_routed, grid, context, operands);
 }
 
