@@ -22,13 +22,14 @@ bool HasTokenRows(const Graph& graph, const View& view) {
   return view.present() && graph.buffers[view.buffer].elements.axis == Axis::kTokens;
 }
 
-// Only floats can be pooled. That also leaves out indices, which are checked for every token.
+// Only floats can be pooled, and indices are checked for each token.
 bool CanRunOnPooledRows(const Graph& graph, const Node& node) {
   const BatchRule rule = node.op->batch(node);
   const auto has_other_rows = [&](const View& view) {
     return HasTokenRows(graph, view) && !IsFloat(view.dtype);
   };
-  return rule.cut == Cut::kAnywhere && (!rule.reads_tables || node.Is("low_rank")) &&
+  return rule.cut == Cut::kAnywhere && !rule.needs_final &&
+         (!rule.reads_tables || node.Is("low_rank")) &&
          std::ranges::none_of(node.inputs, has_other_rows);
 }
 

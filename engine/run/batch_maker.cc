@@ -18,7 +18,8 @@ bool BatchMaker::Fits(const Job& job) const {
   const Executable& executable = *job.executable();
   const Routine& routine = *executable.routine;
   if (!SharesBatches(job) ||
-      tokens_ + job.tokens_left() > std::min(most_tokens_, executable.batch_tokens)) {
+      tokens_ + job.tokens_left() > std::min(most_tokens_, executable.batch_tokens) ||
+      sequences_ + job.sequences_left() > std::min(most_sequences_, executable.batch_sequences)) {
     return false;
   }
   if (IsNewParty(routine) &&
@@ -30,12 +31,14 @@ bool BatchMaker::Fits(const Job& job) const {
 
 void BatchMaker::Add(Job& job) {
   const Executable& executable = *job.executable();
-  most_tokens_ =
-      slices_.empty() ? executable.batch_tokens : std::min(most_tokens_, executable.batch_tokens);
+  most_tokens_ = std::min(most_tokens_, executable.batch_tokens);
+  most_sequences_ = std::min(most_sequences_, executable.batch_sequences);
   seconds_left_ -= SecondsOf(job);
   if (IsNewParty(*executable.routine)) nodes_ += NodesToMerge(*executable.routine);
   routines_.insert(executable.routine.get());
-  tokens_ += slices_.emplace_back(job.TakeSlice(most_tokens_ - tokens_)).tokens();
+  const Slice& slice = slices_.emplace_back(job.TakeSlice(most_tokens_ - tokens_));
+  tokens_ += slice.tokens();
+  sequences_ += slice.sequences();
 }
 
 bool BatchMaker::IsNewParty(const Routine& routine) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <set>
 #include <vector>
 
@@ -31,7 +32,9 @@ class BatchMaker {
   std::vector<Slice>& slices_;
   double seconds_left_;
   int64_t tokens_ = 0;
-  int64_t most_tokens_ = 0;
+  int64_t most_tokens_ = std::numeric_limits<int64_t>::max();
+  int64_t sequences_ = 0;
+  int64_t most_sequences_ = std::numeric_limits<int64_t>::max();
   std::set<const Routine*> routines_;
   size_t nodes_ = 0;  // Of all the parties.
 };

@@ -70,9 +70,13 @@ bool NeedsWholeSequences(const Graph& graph) {
 
 // The same for nodes that differ only in their buffers and their cache.
 std::string FormOf(Node node) {
-  for (View& input : node.inputs) input.buffer = std::min(input.buffer, 0);
+  std::string absent;  // Keys and values in a cache have shapes, but no buffers.
+  for (View& input : node.inputs) {
+    input.buffer = std::min(input.buffer, 0);
+    if (!input.present()) absent += input.ToString();
+  }
   if (node.attributes.Has("cache")) node.attributes.Set("cache", std::string());
-  return node.ToString();
+  return node.ToString() + absent;
 }
 
 void ApplyBatchRules(Executable& made) {
@@ -93,15 +97,17 @@ void ApplyBatchRules(Executable& made) {
   made.mergeable = made.cut != Cut::kNowhere;
 }
 
-// How much the arena grows for each token, judged where alignment no longer matters.
-absl::StatusOr<int64_t> BytesPerToken(const Executable& made) {
-  constexpr int64_t kTokens = 256;
+// How much the arena grows for each token or sequence, judged where alignment no longer matters.
+absl::StatusOr<int64_t> BytesForEach(Axis axis, const Executable& made) {
+  constexpr int64_t kMany = 256;
   const auto lay_out = [&](const BatchShape& shape) {
     return ArenaLayout::Make(made.graph, {shape}, made.routine->tabled);
   };
+  const BatchShape shape = axis == Axis::kTokens ? BatchShape{.tokens = kMany, .sequences = 1}
+                                                 : BatchShape{.sequences = kMany};
   BALLAST_ASSIGN_OR_RETURN(const ArenaLayout none, lay_out({}));
-  BALLAST_ASSIGN_OR_RETURN(const ArenaLayout many, lay_out({.tokens = kTokens, .sequences = 1}));
-  return std::max<int64_t>((many.bytes() - none.bytes()) / kTokens, 1);
+  BALLAST_ASSIGN_OR_RETURN(const ArenaLayout many, lay_out(shape));
+  return std::max<int64_t>((many.bytes() - none.bytes()) / kMany, 1);
 }
 
 // Every node's cost is at most linear in each of these, so a few shapes give the coefficients.
@@ -164,7 +170,7 @@ absl::StatusOr<std::shared_ptr<const Executable>> Executable::Make(
   }
 
   // Values get half of the scratch allowance: an eighth of that for constants, and three quarters
-  // for what grows with the tokens.
+  // for what grows with the tokens or the sequences.
   const int64_t value_bytes = device.scratch_allowance() / 2;
   BALLAST_ASSIGN_OR_RETURN(Graph graph, Check(*program, {types, arguments.sizes, arguments.shape}));
   BALLAST_ASSIGN_OR_RETURN(CacheRecipe recipe, RecipeOf(graph, *program, generations));
@@ -186,10 +192,13 @@ absl::StatusOr<std::shared_ptr<const Executable>> Executable::Make(
   made->recipe = std::move(recipe);
   made->adapters = std::move(adapters);
   ApplyBatchRules(*made);
-  BALLAST_ASSIGN_OR_RETURN(const int64_t token_bytes, BytesPerToken(*made));
+  BALLAST_ASSIGN_OR_RETURN(const int64_t token_bytes, BytesForEach(Axis::kTokens, *made));
+  BALLAST_ASSIGN_OR_RETURN(const int64_t sequence_bytes, BytesForEach(Axis::kSequences, *made));
   made->estimate = EstimateOf(*made, device);
   made->batch_tokens =
       std::clamp<int64_t>(value_bytes * 3 / 4 / token_bytes, 1, MostTokens(*made, options));
+  made->batch_sequences =
+      std::clamp<int64_t>(value_bytes * 3 / 4 / sequence_bytes, 1, made->batch_tokens);
   made->program = std::move(program);
   return made;
 }

@@ -64,7 +64,8 @@ struct Executable {
   bool mergeable = false;  // Requests may share a batch.
   // Of a model's many layers that ask the same, only the first.
   std::vector<std::pair<const Node*, BatchRule::Admit*>> admitting;
-  int64_t batch_tokens = 1;  // Fewer than the options allow, if its values are large.
+  int64_t batch_tokens = 1;     // Fewer than the options allow, if its values are large.
+  int64_t batch_sequences = 1;  // Likewise. Empty ones count.
   Estimate estimate;
 
   std::vector<kernels::Adapter> adapters;          // Data for its routine.

@@ -56,7 +56,7 @@ BatchShape Job::LargestSlice() const {
   if (executable_->cut == Cut::kAnywhere)
     shape.queries = std::min(shape.queries, executable_->batch_tokens);
   shape.tokens = std::min(shape.tokens, std::max(shape.queries, executable_->batch_tokens));
-  shape.sequences = std::min(shape.sequences, std::max<int64_t>(shape.tokens, 1));
+  shape.sequences = std::min(shape.sequences, executable_->batch_sequences);
   return shape;
 }
 
@@ -141,11 +141,16 @@ Slice Job::TakeSlice(int64_t room) {
   const std::vector<int64_t>& starts = arguments_.starts;
   const int64_t limit = cut == Cut::kNowhere ? starts.back() : next_token_ + room;
   Slice slice = {.job = this, .first_token = next_token_, .first_sequence = next_sequence_};
+  const auto may_add_sequence = [&] {
+    const int64_t taken = next_sequence_ - slice.first_sequence;
+    return has_slices_left() && (cut == Cut::kNowhere || taken < executable_->batch_sequences);
+  };
 
   // Whole sequences while they fit; then part of the next, or if none fitted, all of it.
-  while (has_slices_left() && starts[next_sequence_ + 1] <= limit) ++next_sequence_;
+  while (may_add_sequence() && starts[next_sequence_ + 1] <= limit) ++next_sequence_;
   if (cut != Cut::kAnywhere && next_sequence_ == slice.first_sequence) ++next_sequence_;
-  const bool partial = cut == Cut::kAnywhere && has_slices_left() && starts[next_sequence_] < limit;
+  const bool partial =
+      cut == Cut::kAnywhere && may_add_sequence() && starts[next_sequence_] < limit;
   next_token_ = partial ? limit : starts[next_sequence_];
 
   goes_on_ = step_ + 1 < most_steps_ && Clock::now() < repeat_->until;

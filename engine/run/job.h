@@ -78,13 +78,15 @@ class Job {
   double own_seconds() const { return own_seconds_; }
 
   int64_t tokens_left() const { return arguments_.shape.tokens - next_token_; }
+  int64_t sequences_left() const { return arguments_.shape.sequences - next_sequence_; }
   bool started() const { return next_token_ > change_.reused; }
   bool finished() const { return !has_slices_left() && !long_slice_; }
 
   // For a request with `await_input`: returns once the next slice has all that it reads.
   absl::Status AwaitInput() const;
 
-  // The next slice: at most `room` tokens, unless the program cannot be cut that finely.
+  // The next slice: at most `room` tokens and a batch's sequences, unless the program cannot be
+  // cut that finely.
   Slice TakeSlice(int64_t room);
 
   // The one that it is in the middle of, if any.
@@ -118,7 +120,7 @@ class Job {
         arguments_(std::move(arguments)),
         workspace_(workspace) {}
 
-  bool has_slices_left() const { return next_sequence_ < arguments_.shape.sequences; }
+  bool has_slices_left() const { return sequences_left() > 0; }
 
   absl::Status PrepareAppend();
   absl::Status PrepareOutputs(HostPool& host_pool);

@@ -33,7 +33,8 @@ class SpareCores {
   static inline std::atomic<Clock::time_point> scarce_until_;
 };
 
-// Spinning threads take a quarter of the cores at most, however many streams a process has.
+// Threads that spin for messages take a quarter of the cores at most, however many streams there
+// are.
 class SpinPermit {
  public:
   SpinPermit()

@@ -144,3 +144,15 @@ def test_a_mask_must_cover_a_cache_that_has_grown(client, rng):
         context.run(p, {"x": normal(rng, 8, 2, 64)})
         with fails("INVALID_ARGUMENT", "broadcast", 9):
             context.run(p, {"x": normal(rng, 1, 2, 64)})
+
+
+@pytest.mark.parametrize("kv_heads", [(1, 32768), (32768, 1)])
+def test_every_layer_limits_a_sequences_queries(client, kv_heads):
+    p = ballast.Program()
+    x = p.input("x", "f32", (ballast.TOKENS, 1, 1))
+    q = p.expand(x, (ballast.TOKENS, 32768, 1))
+    keys = [p.expand(x, (ballast.TOKENS, heads, 1)) for heads in kv_heads]
+    first, second = (p.attention(q, k, k, cache=f"layer{i}") for i, k in enumerate(keys))
+    p.output(y=p.pool("last", first + second))
+    with client.workspace() as context, pytest.raises(ballast.Error, match="heads allow 32768"):
+        context.run(p, {"x": np.ones((32769, 1, 1), np.float32)})

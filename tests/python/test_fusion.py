@@ -113,6 +113,24 @@ def test_only_the_pooled_rows_go_through_the_last_layer(client, rng, kind, row):
     assert not got[[1, 4]].any()
 
 
+@pytest.mark.parametrize("lengths", [[1] * 1500, [2] * 1500, [1] + [0] * 1500])
+@pytest.mark.parametrize("kind", ["first", "last"])
+def test_pooled_rows_of_many_sequences_fit_the_scratch(start_server, device, rng, kind, lengths):
+    x, up, down = (
+        rng.standard_normal(s, np.float32) for s in ((sum(lengths), 8), (16384, 8), (8, 16384))
+    )
+    with ballast.Client(start_server(devices=device, memory_budget="64MiB").address) as client:
+        client.upload("up", up)
+        client.upload("down", down)
+        p = ballast.Program()
+        wide = p.linear(p.input("x", "f32", (ballast.TOKENS, 8)), "up")
+        p.output(y=p.pool(kind, p.linear(wide * 2, "down")))
+        got = client.run(p, {"x": x}, lengths=lengths)["y"]
+    rows = x.reshape(-1, lengths[0], 8)[:, 0 if kind == "first" else -1]
+    assert_within(got[: len(rows)], rows @ (2 * up.T.astype(np.float64) @ down.T), EXACT)
+    assert not got[len(rows) :].any()
+
+
 class TorchLlama:
     """In F32, on weights that the `gguf` package decodes."""
 
