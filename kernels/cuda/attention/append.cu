@@ -137,40 +137,25 @@ __global__ void __launch_bounds__(kRotatingThreads, kRotatingBlocks)
 
   const bool quantized = op.cache.dtype == DType::kQ8_0;
   const int chunk = threadIdx.x & (1 << heads.lane_bits) - 1;
-  const int stride = gridDim.y * kRotatingThreads;
-  const auto head_at = [&](int first) {
-    return FindHead(heads, (first + threadIdx.x) >> heads.lane_bits);
-  };
-  const auto fetch = [&](int first) {
-    const auto [kind, head] = head_at(first);
+#pragma unroll 1
+  for (int first = blockIdx.y * kRotatingThreads; first < lanes;
+       first += gridDim.y * kRotatingThreads) {
+    const auto [kind, head] = FindHead(heads, (first + threadIdx.x) >> heads.lane_bits);
     const int count = heads.of[kind].heads;
     HeadChunk own(heads, kind, token * count + head, chunk, head < count);
     own.Fetch();
-    return own;
-  };
-  const auto store = [&](int first, const HeadChunk& own) {
-    const auto [kind, head] = head_at(first);
+    own.FetchWeight();
+    if (first == blockIdx.y * kRotatingThreads) {
+      angle.Write(token, turns);
+      __syncthreads();
+    }
     const Chunk values = own.Finish(turns);
     const bool keys = kind == NewHeads::kKeys;
     const bool appends = kind != NewHeads::kQueries && own.present() && place.exists();
     if (quantized) place.Quantize(keys, head, chunk, values, appends);
-    if (kind == NewHeads::kQueries ? !own.present() : quantized || !appends) return;
+    if (kind == NewHeads::kQueries ? !own.present() : quantized || !appends) continue;
     Packet<kChunkValues>::Store(appends ? place.Layer(keys) : queries,
                                 appends ? place.OffsetOf(keys, head, chunk) : own.index(), values);
-  };
-
-  // A thread's next chunk is on its way while it finishes one.
-  int first = blockIdx.y * kRotatingThreads;
-  HeadChunk next = fetch(first);
-  next.FetchWeight();
-  angle.Write(token, turns);
-  __syncthreads();
-#pragma unroll 1
-  for (; first < lanes; first += stride) {
-    const HeadChunk own = next;
-    next = fetch(first + stride);
-    store(first, own);
-    next.FetchWeight();
   }
 }
 

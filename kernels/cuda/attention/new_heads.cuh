@@ -102,32 +102,32 @@ class HeadChunk {
   // Of that row of a source, if `present`. Otherwise, and past the head's end, it is zeros.
   BALLAST_DEVICE HeadChunk(const NewHeads& heads, NewHeads::Kind kind, int64_t row, int chunk,
                            bool present)
-      : heads_(&heads),
-        source_(&heads.of[kind]),
+      : heads_(heads),
+        source_(heads.of[kind]),
         column_(chunk * kChunkValues),
-        index_(row * source_->size + column_),
-        present_(present && column_ < source_->size),
+        index_(row * source_.size + column_),
+        present_(present && column_ < source_.size),
         rotates_(kind != NewHeads::kValues && column_ < heads.rope.rotary_size) {}
 
   BALLAST_DEVICE bool present() const { return present_; }
   BALLAST_DEVICE int64_t index() const { return index_; }  // Within its source.
 
   BALLAST_DEVICE void FetchWeight() {
-    if (HasNorm()) weight_.Fetch(source_->norm_weight, column_);
+    if (HasNorm()) weight_.Fetch(source_.norm_weight, column_);
   }
 
   BALLAST_DEVICE void Fetch() {
-    if (present_) x_.Fetch(source_->x, index_);
+    if (present_) x_.Fetch(source_.x, index_);
   }
 
   // Called by whole warps, after both of those.
   BALLAST_DEVICE Chunk Finish(const Turn* table) const {
-    Chunk own = x_.Widen(source_->x.dtype);
-    if (heads_->normalizes) Normalize(own);
+    Chunk own = x_.Widen(source_.x.dtype);
+    if (heads_.normalizes) Normalize(own);
 
     Chunk other = Packet<kChunkValues>::Each([&](int i) { return own.at[i ^ 1]; });
-    if (heads_->rope.split_halves) {
-      const int half = static_cast<int>(heads_->rope.rotary_size) / 2;
+    if (heads_.rope.split_halves) {
+      const int half = static_cast<int>(heads_.rope.rotary_size) / 2;
       const int lane = Lane() + (column_ < half ? half : -half) / kChunkValues;
       Unrolled<kChunkValues>([&](int i) { other.at[i] = __shfl_sync(kAllLanes, own.at[i], lane); });
     }
@@ -140,7 +140,7 @@ class HeadChunk {
   }
 
  private:
-  BALLAST_DEVICE bool HasNorm() const { return present_ && source_->norm_weight.data != nullptr; }
+  BALLAST_DEVICE bool HasNorm() const { return present_ && source_.norm_weight.data != nullptr; }
 
   template <class Real>
   BALLAST_DEVICE Real SquaresOfHead(const Chunk& x) const {
@@ -148,26 +148,26 @@ class HeadChunk {
     for (const Real value : x.at) squares += value * value;
 #pragma unroll
     for (int bit = 0; 1 << bit < kWarpSize; ++bit) {
-      if (bit < heads_->lane_bits) squares += __shfl_xor_sync(kAllLanes, squares, 1 << bit);
+      if (bit < heads_.lane_bits) squares += __shfl_xor_sync(kAllLanes, squares, 1 << bit);
     }
     return squares;
   }
 
   BALLAST_DEVICE void Normalize(Chunk& x) const {
     const float squares = SquaresOfHead<float>(x);
-    float factor = rsqrtf(__fdividef(squares, source_->size) + source_->epsilon);
-    const bool is_lost = HasNorm() && !IsTrustworthy(squares, source_->epsilon);
+    float factor = rsqrtf(__fdividef(squares, source_.size) + source_.epsilon);
+    const bool is_lost = HasNorm() && !IsTrustworthy(squares, source_.epsilon);
     if (__builtin_expect(__any_sync(kAllLanes, is_lost), false)) {
-      const double mean = SquaresOfHead<double>(x) / source_->size;
-      if (is_lost) factor = static_cast<float>(rsqrt(mean + source_->epsilon));
+      const double mean = SquaresOfHead<double>(x) / source_.size;
+      if (is_lost) factor = static_cast<float>(rsqrt(mean + source_.epsilon));
     }
     if (!HasNorm()) return;
-    const Chunk weight = weight_.Widen(source_->norm_weight.dtype);
+    const Chunk weight = weight_.Widen(source_.norm_weight.dtype);
     Unrolled<kChunkValues>([&](int i) { x.at[i] = x.at[i] * factor * weight.at[i]; });
   }
 
-  const NewHeads* heads_;
-  const NewHeads::Source* source_;
+  const NewHeads& heads_;
+  const NewHeads::Source& source_;
   int column_;
   int64_t index_;
   bool present_;

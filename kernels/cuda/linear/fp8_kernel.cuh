@@ -9,9 +9,6 @@
 // The tensor cores serve one warpgroup while the other adds. They read both operands from shared
 // memory, so a multiplying warp loads nothing but scales.
 //
-// L2 could not feed every block on its own. So the two blocks of a cluster take the same tokens for
-// neighbouring rows, and each copies half of those tokens to both.
-//
 // One warpgroup takes the first 8 rows of every row tile, and the other the last 8. Warp w of each
 // has row tiles 2w and 2w + 1. For a gated pair those are the same rows of the two weights, so a
 // thread has both of the sums of each of its outputs.
@@ -32,7 +29,6 @@ using Tiles = Tile<formats::FP8_G128>;
 static_assert(Tiles::kSwizzled);
 
 inline constexpr int kParts = 2;
-inline constexpr int kCluster = 2;
 inline constexpr int kStages = 4;
 inline constexpr int kRowTiles = 8;  // Of a piece. There are as many multiplying warps.
 inline constexpr int kHalfTiles = kRowTiles / 2;
@@ -50,10 +46,9 @@ struct Operands {
   const float* token_factors;
   int m;
   int steps;
-  // These count a cluster's two pieces as one.
   int row_pieces;  // How many pieces have the same rows.
   int pieces;
-  int whole_pieces;  // Each of the others is divided between two clusters.
+  int whole_pieces;  // Each of the others is divided between two blocks.
 };
 
 struct Ring {
@@ -77,12 +72,12 @@ template <class Visit>
 BALLAST_DEVICE void ForEachPiece(const Operands& op, Visit visit) {
   const unsigned count = 2 * op.pieces - op.whole_pieces;
 #pragma unroll 1
-  for (unsigned i = blockIdx.x / kCluster; i < count; i += gridDim.x / kCluster) {
+  for (unsigned i = blockIdx.x; i < count; i += gridDim.x) {
     const bool whole = i < op.whole_pieces;
     const unsigned piece = whole ? i : (i + op.whole_pieces) / 2;
     const int first_part = piece % op.row_pieces * kParts + (whole ? 0 : (i - op.whole_pieces) % 2);
     const int parts = min(whole ? kParts : 1, CeilDiv(op.m, kPartTokens) - first_part);
-    const int row_block = piece / op.row_pieces * kCluster + blockIdx.x % kCluster;
+    const int row_block = piece / op.row_pieces;
     const int owner = op.products.Owner(row_block);
     const int first_row_tile = (row_block - op.products.at[owner].first_block) * kRowTiles;
     if (parts > 0) visit(Piece{first_part, parts, owner, first_row_tile >> op.products.paired});
@@ -106,18 +101,12 @@ BALLAST_DEVICE void BringTokens(const Operands& op, Ring& ring) {
   RingCursor at;
   ForEachPiece(op, [&](Piece piece) {
     const int bytes = piece.parts * kPartBytes;
-    const int own = blockIdx.x % kCluster * (bytes / kCluster);
-    const uint8_t* source = op.x + piece.first_part * kPartBytes + own;
+    const uint8_t* source = op.x + piece.first_part * kPartBytes;
     FillStages(ring, at, op.steps, bytes, [&](int stage, uint32_t filled) {
-      const uint32_t target = ptx::SharedAddress(ring.tokens[stage]) + own;
-      ptx::CopyBulkToBoth(target, source, bytes / kCluster, filled);
+      ptx::CopyBulk(ptx::SharedAddress(ring.tokens[stage]), source, bytes, filled);
       source += step_bytes;
     });
   });
-  // The block must outlast the other one's arrivals at its barriers.
-  for (int i = 0; i < kStages; ++i, at.Advance(kStages)) {
-    ptx::AwaitPhase(ptx::SharedAddress(&ring.drained[at.stage]), at.parity ^ 1);
-  }
 }
 
 // The even row tiles or the odd ones: for a pair, those of its second weight or of its first. Past
@@ -216,8 +205,8 @@ class Multiplier {
 #pragma unroll
       for (int part = 0; part < kUsed; ++part) {
         MultiplyPart(part, partial);
-        if (part == kUsed - 1 && LaneIndex() < kCluster) {
-          ptx::ArriveIn(LaneIndex(), ptx::SharedAddress(&ring_.drained[at_.stage]));
+        if (part == kUsed - 1 && ptx::ElectOne()) {
+          ptx::Arrive(ptx::SharedAddress(&ring_.drained[at_.stage]));
         }
 #pragma unroll
         for (int j = 0; j < kSums; ++j) sums[part][j] += partial[j] * scales[j / 2 % 2];
@@ -317,11 +306,10 @@ static __global__ void __launch_bounds__(kThreads, 1)
   auto& ring = *static_cast<Ring*>(__cvta_shared_to_generic(address));
   if (threadIdx.x < kStages) {
     ptx::InitBarrier(ptx::SharedAddress(&ring.filled[threadIdx.x]), kCopiers);
-    ptx::InitBarrier(ptx::SharedAddress(&ring.drained[threadIdx.x]), kCluster * kRowTiles);
+    ptx::InitBarrier(ptx::SharedAddress(&ring.drained[threadIdx.x]), kRowTiles);
     ptx::FenceAsyncProxy();
   }
-  __syncwarp();
-  ptx::SyncCluster();
+  __syncthreads();
 
   const int warp = WarpIndex();
   if (warp < kRowTiles) {

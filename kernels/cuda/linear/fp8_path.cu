@@ -43,19 +43,17 @@ cudaError_t LaunchFp8Panel(const Products& op, Context& context, Scratch scratch
   for (int i = 0; i < op.shares(); row_blocks += RowBlocks(op, i++)) {
     operands.products.at[i].first_block = row_blocks;
   }
-  const int clusters = CeilDiv(context.multiprocessors(), fp8::kCluster);
+  const int blocks = context.multiprocessors();
   operands.row_pieces = CeilDiv(m, fp8::kParts * kPartTokens);
-  operands.pieces = operands.row_pieces * CeilDiv(row_blocks, fp8::kCluster);
+  operands.pieces = operands.row_pieces * row_blocks;
   // A last round that would leave half of the GPU idle is divided.
-  const int last_round = operands.pieces % clusters;
-  const int divided = 2 * last_round <= clusters ? last_round : 0;
+  const int last_round = operands.pieces % blocks;
+  const int divided = 2 * last_round <= blocks ? last_round : 0;
   operands.whole_pieces = operands.pieces - divided;
-  const Grid grid = {
-      .blocks = Blocks(fp8::kCluster * std::min(operands.pieces + divided, clusters)),
-      .threads = fp8::kThreads,
-      .shared_bytes = sizeof(fp8::Ring),
-      .most_shared = true,
-      .cluster = fp8::kCluster};
+  const Grid grid = {.blocks = Blocks(std::min(operands.pieces + divided, blocks)),
+                     .threads = fp8::kThreads,
+                     .shared_bytes = sizeof(fp8::Ring),
+                     .most_shared = true};
   return LaunchKernel(fp8::MultiplyFp8, grid, context, operands);
 }
 

@@ -8,16 +8,6 @@
 
 namespace ballast::kernels::cuda::ptx {
 
-// CopyBulk() into both blocks of a cluster, at the same addresses.
-BALLAST_DEVICE void CopyBulkToBoth(uint32_t target, const void* source, uint32_t bytes,
-                                   uint32_t barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-      "[%0], [%1], %2, [%3], %4;" ::"r"(target),
-      "l"(source), "r"(bytes), "r"(barrier), "h"(uint16_t{0b11})
-      : "memory");
-}
-
 // Two values rounded to E4M3, in the low half of a word. Those out of range become the largest.
 BALLAST_DEVICE uint32_t RoundPairToE4M3(float low, float high) {
   uint16_t result;
