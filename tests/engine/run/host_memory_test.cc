@@ -11,7 +11,8 @@ thread_local int64_t allocations_until_failure = 0;  // None fails while it is 0
 }  // namespace
 
 void* operator new(size_t bytes) {
-  const bool fails = allocations_until_failure > 0 && --allocations_until_failure == 0;
+  const bool fails = allocations_until_failure == 1;
+  if (allocations_until_failure > 0) --allocations_until_failure;
   if (void* data = fails ? nullptr : std::malloc(std::max<size_t>(bytes, 1))) return data;
   throw std::bad_alloc();
 }
