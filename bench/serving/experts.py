@@ -9,7 +9,7 @@ import peer
 import random_mixture
 import speed
 from figures import Figures
-from served import Served
+from pages import Serve
 from sizes import Sizes, random_tokens
 
 import ballast
@@ -20,20 +20,22 @@ _CLIENTS = 64
 
 
 def measure(
-    served: Served, sizes: Sizes, figures: Figures, peer_program: Path, peer_device: str | None
+    serve: Serve, sizes: Sizes, figures: Figures, peer_program: Path, peer_device: str | None
 ) -> None:
-    file, program = served.program.with_name("mixture.gguf"), served.program.with_name("mixture")
-    random_mixture.write(file, sizes.mixture)
-    model = CausalLM(served.client, file.name, prefix="mixture/")
-    program.write_bytes(model.program.serialize())
-    for name, clients, steps in (("", 1, sizes.steps), ("_64", _CLIENTS, sizes.steps // 2)):
-        rate, times = speed.decode(served, program, clients, sizes.keys, steps)
-        figures.add(f"moe_decode{name}_tok_s", rate, times)
-    figures.add("moe_prefill_tok_s", *speed.prefill(served, program, sizes))
-    figures.add("moe_experts_used_percent", 100 * _experts_used(model, sizes))
+    """On a server of its own, which then leaves the GPU's memory to the peer."""
+    with serve() as served:
+        file = served.program.with_name("mixture.gguf")
+        random_mixture.write(file, sizes.mixture)
+        model = CausalLM(served.client, file.name, prefix="mixture/")
+        program = served.save("mixture", model.program)
+        for name, clients, steps in (("", 1, sizes.steps), ("_64", _CLIENTS, sizes.steps // 2)):
+            rate, times = speed.decode(served, program, clients, sizes.keys, steps)
+            figures.add(f"moe_decode{name}_tok_s", rate, times)
+        figures.add("moe_prefill_tok_s", *speed.prefill(served, program, sizes))
+        figures.add("moe_experts_used_percent", 100 * _experts_used(model, sizes))
+        logits = {} if peer_device is None else peer.reference_logits(model, sizes)
     if peer_device is not None:
-        peer.measure_mixture(peer_program, peer_device, file, model, sizes, figures)
-    served.client.delete(prefix="mixture/")
+        peer.measure_mixture(peer_program, peer_device, file, sizes, logits, figures)
     file.unlink()
 
 

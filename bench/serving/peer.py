@@ -74,10 +74,9 @@ def _add_rates(
 
 
 def measure_mixture(
-    program: Path, device: str, file: Path, model: CausalLM, sizes: Sizes, figures: Figures
+    program: Path, device: str, file: Path, sizes: Sizes, reference: _Arrays, figures: Figures
 ) -> None:
     """Only in ggml's own process."""
-    reference = reference_logits(model, sizes)
     printed = _run(program, device, "process", file, dataclasses.replace(sizes, linear_repeats={}))
     _add_rates("ggml_moe", printed, reference, sizes, figures)
     for name in ("moe_decode", "moe_decode_64", "moe_prefill"):

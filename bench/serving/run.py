@@ -89,8 +89,6 @@ def main() -> None:
                 loops.measure(ballast, sizes, figures)
             if "qwen3" in flags.parts:
                 families.qwen3(ballast, sizes, figures)
-            if "experts" in flags.parts:
-                experts.measure(ballast, sizes, figures, flags.peer_program, flags.peer)
             if "traced" in flags.parts:
                 families.traced(ballast, sizes, figures)
             if "bf16" in flags.parts:
@@ -104,6 +102,8 @@ def main() -> None:
             logits = {} if flags.peer is None else peer.reference_logits(ballast.model, sizes)
         if flags.peer is not None:
             peer.measure(flags.peer_program, flags.peer, file, sizes, logits, figures)
+        if "experts" in flags.parts:
+            experts.measure(serve, sizes, figures, flags.peer_program, flags.peer)
         if "pages" in flags.parts:
             pages.measure(sharing, sizes, figures)
         if "scaling" in flags.parts:

@@ -24,7 +24,7 @@ constexpr int64_t kRunsBeforeRecordingAMix = 16;
 
 // Timing each kernel keeps them from overlapping, and can double a batch's time. So after a timed
 // batch, the device computes this many times as long before it times another.
-constexpr double kSampleSpacing = 100;
+constexpr double kSampleSpacing = 300;
 
 // Several kernels of one op are reported as one.
 std::vector<OpTiming> ByOp(const Routine& routine, const LaunchPlan& plan,
