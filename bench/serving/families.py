@@ -5,6 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import os
 import re
+import shutil
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -27,6 +28,7 @@ def qwen3(served: Served, sizes: Sizes, figures: Figures) -> None:
     model = CausalLM(served.client, file.name, prefix="qwen3/")
     _compare(served, sizes, figures, "qwen3", model, served.model)
     served.client.delete(prefix="qwen3/")
+    file.unlink()
 
 
 def traced(served: Served, sizes: Sizes, figures: Figures) -> None:
@@ -47,6 +49,7 @@ def traced(served: Served, sizes: Sizes, figures: Figures) -> None:
     model = _open(served.client, folder.name, traced=True)
     _compare(served, sizes, figures, "traced", model, built_in)
     served.client.delete(prefix="llama/")
+    shutil.rmtree(folder)
 
 
 def _open(client: ballast.Client, folder: str, *, traced: bool) -> CausalLM:

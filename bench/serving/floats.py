@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shutil
+
 import speed
 from figures import Figures
 from served import Served
@@ -21,6 +23,7 @@ def bf16(served: Served, sizes: Sizes, figures: Figures) -> None:
     figures.add("bf16_decode_64_tok_s", *rate)
     figures.add("bf16_prefill_tok_s", *speed.prefill(served, program, sizes))
     served.client.delete(prefix="bf16/")
+    shutil.rmtree(folder)
 
 
 def fp8(served: Served, sizes: Sizes, figures: Figures) -> None:
@@ -38,3 +41,4 @@ def fp8(served: Served, sizes: Sizes, figures: Figures) -> None:
         )
         figures.add(name, *speed.prefill(served, served.save("floats", model.program), sizes))
     served.client.delete(prefix="fp8/")
+    shutil.rmtree(folder)
