@@ -9,7 +9,7 @@ import peer
 import random_mixture
 import speed
 from figures import Figures
-from pages import Serve
+from served import Serve
 from sizes import Sizes, random_tokens
 
 import ballast

@@ -5,7 +5,6 @@ from __future__ import annotations
 import multiprocessing
 import os
 import re
-import shutil
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -27,8 +26,7 @@ def qwen3(served: Served, sizes: Sizes, figures: Figures) -> None:
     random_llama.write(file, sizes.qwen3)
     model = CausalLM(served.client, file.name, prefix="qwen3/")
     _compare(served, sizes, figures, "qwen3", model, served.model)
-    served.client.delete(prefix="qwen3/")
-    file.unlink()
+    served.discard(file, "qwen3/")
 
 
 def traced(served: Served, sizes: Sizes, figures: Figures) -> None:
@@ -48,8 +46,7 @@ def traced(served: Served, sizes: Sizes, figures: Figures) -> None:
         figures.add(f"{name}_mib", mib)
     model = _open(served.client, folder.name, traced=True)
     _compare(served, sizes, figures, "traced", model, built_in)
-    served.client.delete(prefix="llama/")
-    shutil.rmtree(folder)
+    served.discard(folder, "llama/")
 
 
 def _open(client: ballast.Client, folder: str, *, traced: bool) -> CausalLM:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
-
 import speed
 from figures import Figures
 from served import Served
@@ -22,8 +20,7 @@ def bf16(served: Served, sizes: Sizes, figures: Figures) -> None:
     rate = speed.decode(served, program, 64, sizes.keys, sizes.steps // 2)
     figures.add("bf16_decode_64_tok_s", *rate)
     figures.add("bf16_prefill_tok_s", *speed.prefill(served, program, sizes))
-    served.client.delete(prefix="bf16/")
-    shutil.rmtree(folder)
+    served.discard(folder, "bf16/")
 
 
 def fp8(served: Served, sizes: Sizes, figures: Figures) -> None:
@@ -40,5 +37,4 @@ def fp8(served: Served, sizes: Sizes, figures: Figures) -> None:
             served.client, folder.name, prefix="fp8/", dtype=dtype, fp8_activations=rounds
         )
         figures.add(name, *speed.prefill(served, served.save("floats", model.program), sizes))
-    served.client.delete(prefix="fp8/")
-    shutil.rmtree(folder)
+    served.discard(folder, "fp8/")

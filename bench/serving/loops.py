@@ -62,8 +62,7 @@ def checking(served: Served, sizes: Sizes, figures: Figures) -> None:
 @contextmanager
 def _opened(served: Served, file: Path) -> Iterator[CausalLM]:
     yield CausalLM(served.client, file.name, prefix="looping/")
-    served.client.delete(prefix="looping/")
-    file.unlink()
+    served.discard(file, "looping/")
 
 
 def small_model(served: Served, sizes: Sizes, figures: Figures) -> None:

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import TypeAlias
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import speed
 from figures import Figures
-from served import Served
+from served import Serve, Served
 from sizes import Sizes, random_tokens
 
 import ballast
-
-Serve: TypeAlias = Callable[..., AbstractContextManager[Served]]
 
 _PAGE_TOKENS = 64
 _CLIENTS = 64

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import TypeAlias
 
 import numpy as np
 from figures import Figures
 from numpy.typing import NDArray
-from served import Memory, Served
+from served import Memory, Serve, Served
 from sizes import Sizes
 
 _STREAM_KEYS = 64
@@ -40,9 +39,7 @@ def _weights(served: Served, count: int) -> _Cost:
     return times.sum() + time.perf_counter() - start, times, memory
 
 
-def measure(
-    serve: Callable[[], AbstractContextManager[Served]], sizes: Sizes, figures: Figures
-) -> None:
+def measure(serve: Serve, sizes: Sizes, figures: Figures) -> None:
     """Each size gets a new server, since a used one has freed memory to grow into."""
     works: dict[str, tuple[int, Callable[[Served, int], _Cost]]] = {
         "weights": (sizes.weights, _weights),

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import re
+import shutil
 import subprocess
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,6 +53,14 @@ class Served:
         for input_name, values in (inputs or {}).items():
             path.with_name(f"{name}.{input_name}").write_bytes(values.tobytes())
         return path
+
+    def discard(self, path: Path, prefix: str) -> None:
+        """Deletes another model's weights and files. Neither the GPU nor the disk holds all."""
+        self.client.delete(prefix=prefix)
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
     def reload(self) -> float:
         """Seconds to load the model again, after deleting it."""
@@ -104,6 +113,9 @@ class Served:
     def _command(self, *scenario: object, address: str | None = None) -> list[str]:
         program = Path(self._server.binary).with_name("ballast_load")
         return [str(word) for word in (program, address or self.address, *scenario)]
+
+
+Serve: TypeAlias = Callable[..., AbstractContextManager[Served]]
 
 
 @contextmanager
